@@ -1,0 +1,69 @@
+"""Run policies, keep the experience, feed it to torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rollstore import policies
+    from rollstore._core import __version__
+    from rollstore.collection import Collector, Recorder, Stats, collect, evaluate
+    from rollstore.errors import FormatError, NothingToSample
+    from rollstore.formats import convert, export
+    from rollstore.policies import Policy
+    from rollstore.sampling.orders import Prioritized
+    from rollstore.sampling.sampler import Sampler
+    from rollstore.storage.buffer import ReplayBuffer
+    from rollstore.storage.dataset import Dataset
+    from rollstore.storage.save import save
+    from rollstore.storage.writer import DatasetWriter
+
+__all__ = [
+    "Collector",
+    "Dataset",
+    "DatasetWriter",
+    "FormatError",
+    "NothingToSample",
+    "Policy",
+    "Prioritized",
+    "Recorder",
+    "ReplayBuffer",
+    "Sampler",
+    "Stats",
+    "__version__",
+    "collect",
+    "convert",
+    "evaluate",
+    "export",
+    "policies",
+    "save",
+]
+
+# A name's module is imported at its first use, so workers and the command line load only what they need.
+_HOMES = {
+    "_core": ["__version__"],
+    "collection": ["Collector", "Recorder", "Stats", "collect", "evaluate"],
+    "errors": ["FormatError", "NothingToSample"],
+    "formats": ["convert", "export"],
+    "policies": ["Policy"],
+    "sampling.orders": ["Prioritized"],
+    "sampling.sampler": ["Sampler"],
+    "storage.buffer": ["ReplayBuffer"],
+    "storage.dataset": ["Dataset"],
+    "storage.save": ["save"],
+    "storage.writer": ["DatasetWriter"],
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in ("compat", "policies"):
+            return import_module(f"rollstore.{name}")
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f"rollstore.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'rollstore' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

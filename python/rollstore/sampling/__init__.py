@@ -1,0 +1,1 @@
+"""Batches from datasets and replay buffers, and their way to torch."""

@@ -1,0 +1,1 @@
+"""Datasets and replay buffers. Nothing here knows of collection, foreign formats or torch."""

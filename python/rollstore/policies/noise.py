@@ -1,0 +1,128 @@
+"""Exploration noises. They hold settings only: the stepping loop keeps any state, per env."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+from numpy.typing import ArrayLike
+
+from rollstore.policies.uniform import uniform
+
+
+class Noise:
+    """Changes a batch of actions after the policy and before clipping."""
+
+    def _check(self, space: Space[Any]) -> None:
+        """Raise if this noise has no meaning for actions of `space`."""
+
+    def _initial_state(self, n: int, space: Space[Any]) -> Any:
+        return None
+
+    def _apply(self, action: Any, state: Any, space: Space[Any], rng: np.random.Generator) -> tuple[Any, Any]:
+        raise NotImplementedError
+
+
+@dataclass
+class GaussianNoise(Noise):
+    """Adds independent normal noise to continuous actions.
+
+    Attributes:
+        sigma: The standard deviation in the action's own units: one number, or one per dimension.
+    """
+
+    sigma: ArrayLike = 0.1
+
+    def __post_init__(self) -> None:
+        _check_sigma(self.sigma)
+
+    def _check(self, space: Space[Any]) -> None:
+        _check_additive(self, self.sigma, space)
+
+    def _apply(self, action: Any, state: Any, space: Space[Any], rng: np.random.Generator) -> tuple[Any, Any]:
+        return action + rng.standard_normal(action.shape) * self.sigma, None
+
+
+@dataclass
+class OrnsteinUhlenbeckNoise(Noise):
+    """Adds noise that is correlated in time to continuous actions.
+
+    Each env has its own ``x``, which is 0 when an episode starts. At each step it moves by
+    ``-theta * x * dt + sigma * sqrt(dt) * normal`` and is added to the action.
+
+    Attributes:
+        sigma: The scale in the action's own units: one number, or one per dimension.
+        theta: How fast the noise returns to zero.
+        dt: The time that one step stands for.
+    """
+
+    sigma: ArrayLike = 0.2
+    _: KW_ONLY
+    theta: float = 0.15
+    dt: float = 1.0
+
+    def __post_init__(self) -> None:
+        _check_sigma(self.sigma)
+        if not (self.dt > 0 and 0 <= self.theta * self.dt < 2):
+            raise ValueError(
+                f"theta and dt: expected dt > 0 and 0 <= theta * dt < 2, got theta={self.theta}, dt={self.dt}"
+            )
+
+    def _check(self, space: Space[Any]) -> None:
+        _check_additive(self, self.sigma, space)
+
+    def _initial_state(self, n: int, space: Space[Any]) -> Any:
+        return np.zeros((n, *(space.shape or ())))
+
+    def _apply(self, action: Any, state: Any, space: Space[Any], rng: np.random.Generator) -> tuple[Any, Any]:
+        kick = rng.standard_normal(action.shape) * self.sigma * self.dt**0.5
+        state = state * (1 - self.theta * self.dt) + kick
+        return action + state, state
+
+
+@dataclass
+class EpsilonGreedy(Noise):
+    """Replaces an env's whole action by a uniformly random one, with probability `epsilon`.
+
+    To follow a schedule, assign to `epsilon` between calls of `Collector.collect`.
+    """
+
+    epsilon: float = 0.1
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.epsilon <= 1:
+            raise ValueError(f"epsilon: expected a probability from 0 to 1, got {self.epsilon}")
+
+    def _apply(self, action: Any, state: Any, space: Space[Any], rng: np.random.Generator) -> tuple[Any, Any]:
+        from rollstore.storage.nested import leaves, map_leaves
+
+        n = len(next(iter(leaves(action, "action").values())))
+        rows = (rng.random(n) < self.epsilon).nonzero()[0]
+        if not len(rows):
+            return action, None
+
+        def replace(greedy: Any, drawn: Any) -> Any:
+            mixed = greedy.copy()
+            mixed[rows] = drawn
+            return mixed
+
+        return map_leaves(replace, action, uniform(space)(rng, len(rows))), None
+
+
+def _check_sigma(sigma: ArrayLike) -> None:
+    values = np.asarray(sigma, dtype=np.float64)
+    if not np.all(np.isfinite(values) & (values >= 0)):
+        raise ValueError(f"sigma: expected finite numbers that are not negative, got {sigma!r}")
+
+
+def _check_additive(noise: Noise, sigma: ArrayLike, space: Space[Any]) -> None:
+    if not (isinstance(space, spaces.Box) and space.low.dtype.kind == "f"):
+        raise ValueError(
+            f"noise: {type(noise).__name__} needs a Box of floats as the action space, got {space}; "
+            "EpsilonGreedy works with any"
+        )
+    shape = np.shape(sigma)
+    if shape != space.shape[len(space.shape) - len(shape) :]:
+        raise ValueError(f"sigma: expected one number or shape {space.shape}, got shape {shape}")

@@ -1,0 +1,135 @@
+"""`convert`: a foreign source becomes a dataset."""
+
+import logging
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from numbers import Integral
+from pathlib import Path
+from typing import Any, get_args
+
+from numpy.typing import DTypeLike
+from tqdm import tqdm
+
+from rollstore.formats import hosted, table
+from rollstore.formats.containers import blaming, opened
+from rollstore.formats.recording import Ending, Piece, Reading, Recording
+from rollstore.storage.dataset import Dataset
+from rollstore.storage.folder import staged, update_metadata
+from rollstore.storage.writer import DatasetWriter
+
+_log = logging.getLogger("rollstore")
+
+
+def convert(
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    path: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    done: Ending | None = None,
+    episode_length: int | None = None,
+    overwrite: bool = False,
+    compress: bool = False,
+    dtypes: Mapping[str, DTypeLike] | None = None,
+    progress: bool = True,
+) -> Dataset:
+    """Make a dataset at `path` from another library's file or folder, a hosted dataset's name, or a dict of arrays.
+
+    What had to be guessed or left out is logged and kept in `metadata["source"]["notes"]`. If anything goes wrong,
+    `path` stays as it was.
+
+    Args:
+        source: What to read. No code in it is run.
+        path: The folder to create.
+        format: The source's format. By default it is recognised from the content.
+        done: What a bare `done` flag means. Without it, such a flag is taken as terminated, with a warning.
+        episode_length: The time limit: an episode that reaches this many steps ends there, truncated.
+        overwrite: Whether to replace a dataset at `path`.
+        compress: Whether to compress images, as in `DatasetWriter`.
+        dtypes: Narrower dtypes for chosen fields, as in `DatasetWriter`.
+        progress: Whether to show progress bars.
+    """
+    if format is not None and format not in table.READABLE:
+        raise ValueError(f"format must be one of {', '.join(table.READABLE)}, got {format!r}")
+    if done is not None and done not in get_args(Ending):
+        raise ValueError(f"done must be 'terminated' or 'truncated', got {done!r}")
+    if episode_length is not None and (not isinstance(episode_length, Integral) or episode_length < 1):
+        raise ValueError(f"episode_length must be a positive integer, got {episode_length!r}")
+    if not isinstance(source, (str, os.PathLike, Mapping)):
+        raise TypeError(f"source must be a path, a hosted dataset's name or a dict, got {type(source).__name__}")
+
+    file = None if isinstance(source, Mapping) else Path(source).expanduser()
+    entry = hosted.lookup(str(file)) if file is not None and not file.exists() else None
+    path = Path(path).expanduser()
+    if file is not None and entry is None and file.resolve().is_relative_to(path.resolve()):
+        raise ValueError(f"the dataset at {path} would replace its own source, {file}")
+
+    with staged(path, overwrite=overwrite) as draft:
+        if entry is not None:
+            file, episode_length = hosted.fetch(entry.name, progress=progress), episode_length or entry.episode_length
+        label = file or "the dict"
+        with ExitStack() as stack:
+            found = stack.enter_context(opened(source if isinstance(source, Mapping) else Path(label), draft.parent))
+            reading = Reading(*found, file, done, episode_length, stack)
+            with blaming(label):
+                format, read = table.reader(reading, format)
+                recording = read(reading)
+            _store(recording, label, draft, progress, metadata=reading.metadata, compress=compress, dtypes=dtypes)
+
+        _note_boundaries(Dataset(draft).episodes, reading)
+        for note in reading.notes:
+            _log.warning("%s: %s", label, note)
+        if reading.bare_done:
+            reading.note(
+                f"{reading.bare_done} done flags do not say why their episodes ended and were taken as terminated; "
+                "pass done='terminated' or done='truncated', or the time limit as episode_length"
+            )
+            warnings.warn(f"{label}: {reading.notes[-1]}", stacklevel=2)
+        origin = {"format": format, "path": file and str(file), "notes": reading.notes, **reading.origin}
+        update_metadata(
+            draft, {"source": {**origin, "done": done, "episode_length": episode_length and int(episode_length)}}
+        )
+    return Dataset(path)
+
+
+def _store(recording: Recording, label: object, path: Path, progress: bool, **options: Any) -> None:
+    with (
+        DatasetWriter(
+            path,
+            recording.observation_space,
+            recording.action_space,
+            extras=recording.extras,
+            reward_shape=recording.reward_shape,
+            info=True if recording.infos else (),
+            **options,
+        ) as writer,
+        tqdm(total=recording.steps, desc="convert", unit="step", unit_scale=True, disable=not progress) as bar,
+        ThreadPoolExecutor(1, "rollstore-convert") as reader,
+    ):
+        # Reading, inflating and checksums overlap with writing: none of them holds the GIL.
+        ahead = reader.submit(_next, recording.pieces, label)
+        while (piece := ahead.result()) is not None:
+            ahead = reader.submit(_next, recording.pieces, label)
+            steps, marks = piece
+            writer._add_steps(steps, **marks)
+            bar.update(len(steps["reward"]))
+
+
+def _next(pieces: Iterator[Piece], label: object) -> Piece | None:
+    with blaming(label):
+        return next(pieces, None)
+
+
+def _note_boundaries(episodes: Mapping[str, Any], reading: Reading) -> None:
+    total = len(episodes["length"])
+    if cut := int((episodes["end"] == "cut").sum()):
+        reading.note(f"{cut} of {total} episodes break off without an end flag, and are stored as cut")
+    if unknown := int((episodes["start"] == "unknown").sum()):
+        reading.note(f"{unknown} of {total} episodes may not begin at a reset, and their start is stored as unknown")
+    if lacking := total - int(episodes["has_final_obs"].sum()):
+        reading.note(
+            f"{lacking} of {total} episodes lack their final observation; "
+            "the last step of each counts in its return, but is sampled only if it terminated"
+        )

@@ -1,0 +1,128 @@
+"""What holds for every export."""
+
+import hashlib
+import pickle
+from typing import get_args
+
+import numpy as np
+import pytest
+from foreign import assert_same, convert, counting, export, flat, outline
+from gymnasium import spaces
+
+import rollstore as rs
+from optional import need
+from rollstore.formats import outgoing, table
+
+need("h5py")
+formats = pytest.mark.parametrize("format", table.WRITABLE)
+EPISODES = [(2, "truncated"), (1, "truncated"), (3, "truncated")]
+pytestmark = pytest.mark.filterwarnings("ignore:.*taken as terminated")
+
+
+def checksums(folder):
+    return {file: hashlib.sha256(file.read_bytes()).digest() for file in folder.rglob("*") if file.is_file()}
+
+
+def test_the_annotation_lists_the_tables_formats():
+    assert set(get_args(table.Writable)) == set(table.WRITABLE)
+
+
+@formats
+@pytest.mark.parametrize("kind", ["dataset", "view", "buffer"])
+def test_every_export_is_recognised_and_gives_the_same_steps(tmp_path, format, kind):
+    source = convert(counting(EPISODES), tmp_path / "data")
+    if kind == "view":
+        source = source.select([0, 2])
+    expected = flat(source[:])
+    if kind == "buffer":
+        data, source = source, rs.ReplayBuffer(64, source.observation_space, source.action_space)
+        for position in range(3):
+            source.add_episode(data.episode(position))
+    path = export(source, tmp_path / "new" / "folder" / "out", format)
+    assert list(path.parent.iterdir()) == [path]
+    again = convert(path, tmp_path / "again", done="truncated")
+    assert again.metadata["source"]["format"] == format
+    assert_same(flat(again[:]), expected)
+
+
+@pytest.mark.parametrize("format", sorted(set(table.WRITABLE) - {"d4rl"}))
+def test_a_made_up_final_observation_is_never_bootstrapped_from(tmp_path, format):
+    arrays = counting([(3, "truncated"), (1, "truncated"), (2, "terminated"), (2, "truncated")])
+    del arrays["next_obs"]
+    with pytest.warns(UserWarning, match="lack their final observation") as caught:
+        path = export(convert(arrays, tmp_path / "data"), tmp_path / "out", format)
+    assert "3 episodes lack their final observation, so their last step is left out" in str(caught[0].message)
+    again = convert(path, tmp_path / "again")
+    assert [length for length, _ in outline(again)] == [2, 2, 1]
+    assert again["next_obs"][:, 0].tolist() == [11, 12, 31, 0, 41]
+    assert (again["terminated"] | again["truncated"]).tolist() == [False, True, False, True, True]
+
+
+@formats
+def test_an_export_that_fails_halfway_changes_nothing(tmp_path, monkeypatch, format):
+    data = convert(counting(EPISODES), tmp_path / "data")
+    export(data, tmp_path / "old", format)
+    before, entries = checksums(tmp_path), set(tmp_path.iterdir())
+
+    def full_disk(original):
+        def fail_after_one(*arguments, **options):
+            yield next(original(*arguments, **options))
+            raise OSError(28, "No space left on device")
+
+        return fail_after_one
+
+    for name in ("steps", "episodes"):
+        monkeypatch.setattr(outgoing.Outgoing, name, full_disk(getattr(outgoing.Outgoing, name)))
+    for name in ("old", "new"):
+        with pytest.raises(OSError, match="No space left"):
+            export(data, tmp_path / name, format, overwrite=True)
+    assert (checksums(tmp_path), set(tmp_path.iterdir())) == (before, entries)
+
+
+@formats
+def test_only_an_earlier_export_is_replaced_and_only_when_asked(tmp_path, format):
+    data = convert(counting(EPISODES), tmp_path / "data")
+    export(data, tmp_path / "out", format)
+    before = checksums(tmp_path)
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        export(data, tmp_path / "out", format)
+    for taken in (tmp_path, tmp_path / "data", *checksums(tmp_path / "data")):
+        with pytest.raises((FileExistsError, IsADirectoryError)):
+            export(data, taken, format, overwrite=True)
+    assert checksums(tmp_path) == before
+    assert len(convert(export(data.select([1]), tmp_path / "out", format, overwrite=True), tmp_path / "again")) == 1
+
+
+@formats
+def test_an_empty_source_gives_an_empty_file(tmp_path, format):
+    path = export(rs.ReplayBuffer(8, spaces.Box(0, 1, (2,)), spaces.Discrete(2)), tmp_path / "out", format)
+    if format in ("ding", "openrl", "openrl-v1"):
+        content = pickle.loads(path.read_bytes())
+        assert (content if format == "ding" else content["obs"]) == []
+    else:
+        assert len(convert(path, tmp_path / "again")) == 0
+
+
+@pytest.mark.parametrize("format", ["omnisafe", "d4rl", "ding-hdf5"])
+def test_what_a_format_cannot_hold_is_refused_by_name(tmp_path, format):
+    arrays = counting(EPISODES)
+    nested = arrays | {key: {"x": arrays[key]} for key in ("obs", "next_obs")}
+    with pytest.raises(ValueError, match="needs obs to be one array, got a Dict"):
+        export(convert(nested, tmp_path / "nested"), tmp_path / "out", format)
+    with pytest.raises(ValueError, match=r"one reward a step, got the shape \(3,\)"):
+        export(convert(arrays | {"reward": np.ones((6, 3))}, tmp_path / "agents"), tmp_path / "out", format)
+    assert not (tmp_path / "out").exists()
+
+
+def test_bad_arguments_are_named(tmp_path):
+    data = convert(counting(EPISODES), tmp_path / "data")
+    with pytest.raises(ValueError, match=r"format must be one of .*omnisafe.*got 'tianshou'"):
+        export(data, tmp_path / "out", "tianshou")
+    with pytest.raises(TypeError, match="no option 'nstep'; its options are action, episodic, n_step, gamma"):
+        export(data, tmp_path / "out", "ding", nstep=3)
+    with pytest.raises(ValueError, match="n_step must be"):
+        export(data, tmp_path / "out", "ding", n_step=0)
+    with pytest.raises(ValueError, match="dataset_id must"):
+        export(data, tmp_path / "out", "minari", dataset_id="no version")
+    with pytest.raises(TypeError, match="source must be"):
+        export(counting(EPISODES), tmp_path / "out", "d4rl")

@@ -34,6 +34,9 @@ class Policy:
     A plain function or a ``torch.nn.Module`` needs none of this and can be passed as it is.
     """
 
+    _may_change_obs = True
+    _may_give_extras = True
+
     @property
     def name(self) -> str:
         """What summaries and a dataset's metadata call this policy. May be assigned."""

@@ -16,6 +16,8 @@ Draw = Callable[[np.random.Generator, int], Any]
 class RandomPolicy(Policy):
     """What ``policy=None`` means."""
 
+    _may_change_obs = _may_give_extras = False
+
     def __init__(self) -> None:
         self.name = "random"
 

@@ -1,0 +1,131 @@
+"""From observations to the actions that envs receive: the policy, its state, noise and clipping."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rollstore.collection.envs.base import Envs
+from rollstore.collection.options import Options
+from rollstore.collection.rows import Rows, check_rows, copy, put, take, to_numpy
+from rollstore.policies.adapters import is_module
+from rollstore.policies.base import Context, Policy
+from rollstore.policies.noise import Noise
+from rollstore.policies.uniform import RandomPolicy, uniform
+
+
+class Actor:
+    """Acts for one group of envs, and keeps the policy's and the noise's state for each.
+
+    Attributes:
+        random: While true, actions are uniformly random and neither state moves.
+        torch_stream: The context in which a run's torch draws are seeded.
+    """
+
+    def __init__(self, policy: Policy, envs: Envs, options: Options, rng: np.random.Generator, first_env: int) -> None:
+        self.rng = rng
+        self.random = False
+        self.torch_stream: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        self._torch_seed: int | None = int(rng.integers(1 << 62))
+        self._envs = envs
+        self._numbers = np.arange(first_env, first_env + envs.num_envs)
+        self._deterministic, self._clip = options.deterministic, options.clip_actions
+        self._draw = uniform(envs.action_space)
+        self._noise = options.noise
+        self._noise_state = None
+        if self._noise:
+            self._noise._check(envs.action_space)
+            self._noise_state = self._noise._initial_state(envs.num_envs, envs.action_space)
+        self._state: Any = None
+        self.policy = policy
+        self.set_policy(policy, keep_state=False)
+
+    def set_policy(self, policy: Policy, *, keep_state: bool, noise: Noise | None = None) -> None:
+        """Act with `policy` from now on. Open episodes keep their state only if it is of the same class."""
+        policy.bind(self._envs.observation_space, self._envs.action_space)
+        self._act = self._guarded(policy)
+        self._keeps_obs = not policy._may_change_obs
+        if not (keep_state and type(policy).__qualname__ == type(self.policy).__qualname__):
+            self._state = self._initial_state(policy, self._envs.num_envs)
+        self.policy = policy
+        self._noise = noise or self._noise
+
+    def share_torch_stream(self) -> None:
+        """Leave torch's global generators alone, as a thread beside the user's own must."""
+        self._torch_seed, self.torch_stream = None, contextlib.nullcontext()
+
+    def restart(self, envs: Rows) -> None:
+        """Give these envs the state in which an episode starts."""
+        if self._state is not None:
+            self._state = put(copy(self._state), envs, self._initial_state(self.policy, len(envs)))
+        if self._noise_state is not None:
+            self._noise_state[envs] = 0
+
+    def act(self, obs: Any, envs: Rows) -> tuple[Any, dict[str, Any]]:
+        """Return the actions and the policy's extras. `obs` is left unchanged."""
+        n = len(envs)
+        if self.random:
+            return self._draw(self.rng, n), {}
+        everyone = n == self._envs.num_envs
+        state = self._state if everyone or self._state is None else take(self._state, envs)
+        context = Context(self._numbers.take(envs), self.rng, self._deterministic)
+        action, state, extras = _three(self._act(obs if self._keeps_obs else copy(obs), state, context))
+        if state is not None or self._state is not None:
+            self._keep(state, envs, everyone)
+        actions = self._envs.actions
+        action = actions.conform(action, n)
+        if self._noise is not None:
+            drift = take(self._noise_state, envs)
+            action, drift = self._noise._apply(action, drift, self._envs.action_space, self.rng)
+            action, self._noise_state = actions.conform(action, n), put(self._noise_state, envs, drift)
+        return actions.clip(action) if self._clip else action, _extras(extras, n) if extras else {}
+
+    def extras_of(self, policy: Policy, obs: Any, envs: Rows) -> dict[str, Any]:
+        """Return the extras that a policy which is not acting yet would give, so that they get a column."""
+        if not policy._may_give_extras:
+            return {}
+        policy.bind(self._envs.observation_space, self._envs.action_space)
+        context = Context(self._numbers.take(envs), np.random.default_rng(0), self._deterministic)
+        extras = _three(self._guarded(policy)(copy(obs), self._initial_state(policy, len(envs)), context))[2]
+        return _extras(extras or {}, len(envs))
+
+    def _guarded(self, policy: Policy) -> Callable[..., Any]:
+        if "torch" not in sys.modules or isinstance(policy, RandomPolicy):
+            return policy.act
+        from rollstore.policies import modules
+
+        if self._torch_seed is not None:
+            self.torch_stream, self._torch_seed = modules.TorchStream(self._torch_seed), None
+        module: Any = policy
+        return modules.without_gradients(modules.in_eval_mode(module, policy.act) if is_module(policy) else policy.act)
+
+    def _initial_state(self, policy: Policy, n: int) -> Any:
+        state = policy.initial_state(n)
+        check_rows("initial_state", state, n)
+        return state
+
+    def _keep(self, state: Any, envs: Rows, everyone: bool) -> None:
+        if (state is None) != (self._state is None):
+            raise ValueError("state: expected act() to return a state exactly when initial_state() does")
+        check_rows("state", state, len(envs))
+        self._state = state if everyone else put(self._state, envs, state)
+
+
+def _three(result: Any) -> tuple[Any, Any, Any]:
+    if not isinstance(result, tuple) or len(result) != 3:
+        got = f"{len(result)} values" if isinstance(result, tuple) else type(result).__name__
+        raise TypeError(f"policy.act: expected (action, state, extras), got {got}")
+    return result
+
+
+def _extras(extras: Any, n: int) -> dict[str, Any]:
+    if not isinstance(extras, Mapping):
+        raise TypeError(f"extras: expected a dict from policy.act, got {type(extras).__name__}")
+    arrays = {name: to_numpy(value) for name, value in extras.items()}
+    for name, value in arrays.items():
+        check_rows(name, value, n)
+    return arrays

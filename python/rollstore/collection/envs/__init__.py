@@ -1,0 +1,1 @@
+"""Presents every kind of env to the stepping loop as one `Envs`."""

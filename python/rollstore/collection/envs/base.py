@@ -1,0 +1,79 @@
+"""What the stepping loop needs of a group of envs."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from numpy.typing import NDArray
+
+from rollstore.collection import marks
+from rollstore.collection.batching import batcher
+from rollstore.collection.rows import Rows
+from rollstore.storage.spaces import check_space
+
+Infos = Sequence[dict[str, Any]]
+# next_obs, reward (float64), terminated, truncated, extras such as "cost", infos
+Outcome = tuple[Any, NDArray[np.float64], NDArray[np.bool_], NDArray[np.bool_], dict[str, Any], Infos]
+
+
+class Envs(ABC):
+    """Envs with the same spaces, any subset of which can be reset or stepped.
+
+    `envs` arguments are ascending. Results have one row for each, and the caller owns their arrays.
+    """
+
+    pausable = True
+    """Whether envs that are left out of a step stand still. If not, they move on unrecorded."""
+    seeded = True
+    """Whether `reset` applies its seeds."""
+    spec: Any = None
+    metadata: Mapping[str, Any] = MappingProxyType({})
+
+    def __init__(self, num_envs: int, observation_space: Space[Any], action_space: Space[Any]) -> None:
+        check_space("obs", observation_space)
+        check_space("action", action_space)
+        self.num_envs = num_envs
+        self.observation_space = observation_space
+        self.action_space = action_space
+        self.observations = batcher("obs", observation_space)
+        self.actions = batcher("action", action_space, warn=False)
+        self.marks = marks.private()
+
+    @property
+    def limit(self) -> int | None:
+        """The greatest length of an episode, if it is known."""
+        limit = getattr(self.spec, "max_episode_steps", None)
+        return limit if isinstance(limit, int) and limit > 0 else None
+
+    @abstractmethod
+    def reset(self, envs: Rows, seeds: list[int] | None, options: list[Any] | None) -> tuple[Any, Infos]:
+        """Start an episode in each of `envs`, and return their observations and infos."""
+
+    @abstractmethod
+    def step(self, envs: Rows, action: Any) -> Outcome:
+        """Step `envs`, leaving `action` unchanged. The observation of an episode's last step is its true one."""
+
+    def ready(self) -> NDArray[np.bool_] | None:
+        """Return which envs could start an episode now, or None if any can."""
+        return None
+
+    def make_ready(self, rng: np.random.Generator) -> None:
+        """Make more envs ready. Called only while no episode is open."""
+        return
+
+    def expect_tasks(self) -> None:
+        """Prepare for resets with options, or raise if these envs cannot take any."""
+        return
+
+    def render(self, envs: Rows) -> list[Any]:
+        """Render `envs`, and return their frames if the render mode makes any."""
+        raise ValueError(f"render: {type(self).__name__} cannot render")
+
+    def close(self) -> None:
+        """Close the envs that were made for this object, and leave the user's own open."""
+        return

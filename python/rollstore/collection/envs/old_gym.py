@@ -1,0 +1,81 @@
+"""Gives envs written for the old `gym` package the spaces and the `reset` of Gymnasium."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gymnasium import Space, spaces
+
+Reset = Callable[[int | None, Any], tuple[Any, dict[str, Any]]]
+
+
+def current_space(space: Any) -> Any:
+    """Return Gymnasium's equal of an old Gym space. Anything else comes back as it is."""
+    if isinstance(space, Space):
+        return space
+    match type(space).__name__:
+        case "Box":
+            return spaces.Box(space.low, space.high, space.shape, space.dtype)
+        case "Discrete":
+            return spaces.Discrete(space.n, start=getattr(space, "start", 0))
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(space.nvec, dtype=space.dtype)
+        case "MultiBinary":
+            return spaces.MultiBinary(space.n)
+        case "Dict":
+            return spaces.Dict([(key, current_space(part)) for key, part in space.spaces.items()])
+        case "Tuple":
+            return spaces.Tuple([current_space(part) for part in space.spaces])
+    return space
+
+
+def split_reset(result: Any, space: Any) -> tuple[Any, dict[str, Any]]:
+    """Return ``(obs, info)`` from a `reset` that gave either that pair or the observation alone."""
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        return result, {}
+    looks_like_a_pair = isinstance(space, spaces.Tuple) and len(space) == 2 and isinstance(space[1], spaces.Dict)
+    if looks_like_a_pair and result[1].keys() == space[1].keys():
+        return result, {}
+    return result
+
+
+def wrapper_names(env: Any) -> list[str]:
+    """Return the class names of the wrappers around an env, Gymnasium's or old Gym's."""
+    names = []
+    while "env" in getattr(env, "__dict__", ()):
+        names.append(type(env).__name__)
+        env = env.env
+    return names
+
+
+def before_autoreset(result: Sequence[Any]) -> Sequence[Any]:
+    """Return the true step from one in which the `AutoResetWrapper` of Gym or Gymnasium 0.x may have reset the env."""
+    info = result[-1]
+    return (info["final_observation"], *result[1:-1], info["final_info"]) if "final_observation" in info else result
+
+
+def resetter(env: Any) -> Reset:
+    """Return a function ``(seed, options) -> (obs, info)`` that resets `env` in the way it knows."""
+    space = current_space(env.observation_space)
+    # Wrappers pass everything on, so the innermost env's signature is the one that tells.
+    parameters = inspect.signature(getattr(env, "unwrapped", env).reset).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    takes_seed, takes_options = takes_any or "seed" in parameters, takes_any or "options" in parameters
+
+    def reset(seed: int | None, options: Any) -> tuple[Any, dict[str, Any]]:
+        keywords: dict[str, Any] = {}
+        if takes_seed:
+            keywords["seed"] = seed
+        elif hasattr(env, "seed"):
+            env.seed(seed)
+        if options is None:
+            result = env.reset(**keywords)
+        elif takes_options:
+            result = env.reset(options=options, **keywords)
+        else:
+            result = env.reset(options, **keywords)
+        return split_reset(result, space)
+
+    return reset

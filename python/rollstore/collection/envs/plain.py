@@ -1,0 +1,117 @@
+"""Steps single envs one after another, which is faster than Gymnasium's vector classes and loses no info."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rollstore.collection.batching import flags, reals
+from rollstore.collection.envs.agents import Agents, is_parallel
+from rollstore.collection.envs.base import Envs, Infos, Outcome
+from rollstore.collection.envs.old_gym import before_autoreset, current_space, resetter, wrapper_names
+from rollstore.collection.marks import STORING, WHERE
+from rollstore.collection.rows import Rows
+
+
+class PlainEnvs(Envs):
+    """Gymnasium, Safety-Gymnasium, old Gym or PettingZoo parallel envs. `owned` are those to close."""
+
+    def __init__(self, envs: Sequence[Any], owned: Sequence[Any]) -> None:
+        self._originals, self._owned = envs, list(owned)
+        self._agents = [Agents(env) for env in envs] if is_parallel(envs[0]) else None
+        envs = self._agents or envs
+        found = [(current_space(env.observation_space), current_space(env.action_space)) for env in envs]
+        super().__init__(len(envs), *found[0])
+        for number, pair in enumerate(found):
+            if pair != found[0]:
+                raise ValueError(
+                    f"env: expected the same spaces in all envs, got {found[0]} and, in env {number}, {pair}"
+                )
+        self.spec = getattr(envs[0], "spec", None)
+        self.metadata = getattr(self._originals[0], "metadata", {})
+        self._resets = [resetter(env) for env in envs]
+        self._steps = [env.step for env in envs]
+        self._self_resetting = any("AutoResetWrapper" in wrapper_names(env) for env in envs)
+
+    @property
+    def limit(self) -> int | None:
+        limits = [getattr(getattr(env, "spec", None), "max_episode_steps", None) or 0 for env in self._originals]
+        return max(limits) if all(limits) else None
+
+    def reset(self, envs: Rows, seeds: list[int] | None, options: list[Any] | None) -> tuple[Any, Infos]:
+        results = []
+        for row, env in enumerate(envs.tolist()):
+            self.marks[WHERE] = env
+            results.append(self._resets[env](seeds[row] if seeds else None, options[row] if options else None))
+        self.marks[WHERE] = STORING
+        obs, infos = zip(*results, strict=True)
+        return self.observations.stack(obs), infos
+
+    def step(self, envs: Rows, action: Any) -> Outcome:
+        marks, steps = self.marks, self._steps
+        results = []
+        for env, one in zip(envs.tolist(), self.actions.split(action), strict=False):
+            marks[WHERE] = env
+            results.append(steps[env](one))
+        marks[WHERE] = STORING
+        if self._self_resetting:
+            results = [before_autoreset(result) for result in results]
+        obs, reward, terminated, truncated, extras, infos = unpack(results)
+        if self._agents:
+            extras = Agents.extras([self._agents[env] for env in envs])
+        elif reward.ndim == 2 and reward.shape[1] == 1:
+            reward = reward[:, 0]
+        return self.observations.stack(obs), reward, terminated, truncated, extras, infos
+
+    def render(self, envs: Rows) -> list[Any]:
+        return [self._originals[env].render() for env in envs]
+
+    def close(self) -> None:
+        while self._owned:
+            getattr(self._owned.pop(), "close", lambda: None)()
+
+
+def unpack(results: Sequence[Sequence[Any]]) -> Outcome:
+    """Turn what several envs' `step` returned into columns. The observations are left unstacked."""
+    columns = tuple(zip(*results, strict=True))
+    costs: Sequence[Any] | None = None
+    terminated: Sequence[Any]
+    truncated: Sequence[Any]
+    if len(columns) == 5:
+        obs, reward, terminated, truncated, infos = columns
+    elif len(columns) == 6:
+        obs, reward, costs, terminated, truncated, infos = columns
+    elif len(columns) == 4:
+        obs, reward, done, infos = columns
+        truncated = [bool(end and info.get("TimeLimit.truncated")) for end, info in zip(done, infos, strict=True)]
+        terminated = [bool(end) and not timeout for end, timeout in zip(done, truncated, strict=True)]
+    else:
+        raise ValueError(f"env.step: expected 4, 5 or 6 values, got {len(columns)}")
+    if costs is None and any(infos):
+        costs = costs_in(infos)
+    extras = {} if costs is None else {"cost": _cost_column(costs)}
+    n = len(results)
+    return (
+        obs,
+        reals("reward", reward),
+        flags("terminated", terminated, n),
+        flags("truncated", truncated, n),
+        extras,
+        infos,
+    )
+
+
+def costs_in(infos: Infos) -> list[Any] | None:
+    """Return each info's cost, 0 where it has none, or None if no info has one."""
+    for info in infos:
+        if "cost" in info:
+            zero = np.zeros(np.shape(info["cost"]))[()]
+            return [info.get("cost", zero) for info in infos]
+    return None
+
+
+def _cost_column(costs: Sequence[Any]) -> Any:
+    column = reals("cost", costs)
+    return column[:, 0] if column.ndim == 2 and column.shape[1] == 1 else column

@@ -1,0 +1,107 @@
+"""The fields of a dataset that is created for a run, as its first step shows them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from rollstore.collection.options import InfoKeys
+from rollstore.collection.step import Step
+from rollstore.storage.folder import create_dataset
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What only the envs and the policy can tell. `env` is the env's entry in the metadata."""
+
+    observation_space: Space[Any]
+    action_space: Space[Any]
+    env: dict[str, Any]
+    extras: dict[str, Space[Any]] = field(default_factory=dict)
+    reward_shape: tuple[int, ...] = ()
+
+    def fitted(self, step: Step, other_extras: Mapping[str, Any]) -> Layout:
+        """Return the layout that holds `step`, whose fields `preprocess` may have changed, and `other_extras`."""
+        extras = {name: space_of(name, value) for name, value in {**other_extras, **step.extras}.items()}
+        if "cost" in extras and extras["cost"].shape == step.reward.shape[1:]:
+            del extras["cost"]  # Every dataset has room for such a cost.
+        return Layout(
+            _fit("obs", self.observation_space, step.next_obs),
+            _fit("action", self.action_space, step.action),
+            self.env,
+            extras,
+            step.reward.shape[1:],
+        )
+
+
+@dataclass
+class Blueprint:
+    """What the arguments say about the dataset to create."""
+
+    path: Path
+    metadata: dict[str, Any]
+    info: InfoKeys = ()
+    dtypes: Mapping[str, Any] | None = None
+    compress: bool = False
+    exists: bool = False
+
+    def create(self, layout: Layout) -> None:
+        """Create the dataset, empty, for whichever worker asks first."""
+        if self.exists:
+            return
+        create_dataset(
+            self.path,
+            layout.observation_space,
+            layout.action_space,
+            extras=layout.extras,
+            reward_shape=layout.reward_shape,
+            dtypes=self.dtypes,
+            info=self.info,
+            metadata={"env": layout.env, **self.metadata},
+            compress=self.compress,
+            optional_cost="cost" not in layout.extras,
+        )
+        self.exists = True
+
+
+def check_free(path: Path, advice: str) -> None:
+    """Raise if something is at `path`, before any time is spent on envs."""
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise FileExistsError(f"path: {path} already exists; {advice}")
+
+
+def space_of(name: str, batch: Any) -> Space[Any]:
+    """Return the widest space of this batch's structure, shapes and dtypes."""
+    if isinstance(batch, dict):
+        return spaces.Dict([(key, space_of(f"{name}/{key}", part)) for key, part in batch.items()])
+    if isinstance(batch, tuple):
+        return spaces.Tuple([space_of(f"{name}/{key}", part) for key, part in enumerate(batch)])
+    shape, dtype = batch.shape[1:], batch.dtype
+    if dtype.kind == "f":
+        return spaces.Box(-np.inf, np.inf, shape, dtype)
+    if dtype.kind in "iu":
+        return spaces.Box(
+            np.full(shape, np.iinfo(dtype).min, dtype), np.full(shape, np.iinfo(dtype).max, dtype), shape, dtype
+        )
+    if dtype.kind == "b":
+        return spaces.Box(0, 1, shape, dtype)
+    if not shape and all(isinstance(value, str) for value in batch):
+        return spaces.Text(1 << 20, min_length=0)
+    raise ValueError(f"{name}: expected numbers or one string for each env, got an array of {dtype}")
+
+
+def _fit(name: str, space: Space[Any], batch: Any) -> Space[Any]:
+    if isinstance(space, spaces.Dict) and isinstance(batch, dict) and batch.keys() == space.spaces.keys():
+        return spaces.Dict([(key, _fit(f"{name}/{key}", part, batch[key])) for key, part in space.spaces.items()])
+    if isinstance(space, spaces.Tuple) and isinstance(batch, tuple) and len(batch) == len(space):
+        return spaces.Tuple([_fit(f"{name}/{key}", part, batch[key]) for key, part in enumerate(space.spaces)])
+    if isinstance(batch, np.ndarray):
+        text = isinstance(space, spaces.Text) and batch.dtype.kind in "OU"
+        if text or (batch.shape[1:] == space.shape and batch.dtype == space.dtype):
+            return space
+    return space_of(name, batch)

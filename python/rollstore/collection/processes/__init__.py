@@ -1,0 +1,1 @@
+"""Local worker processes: starting them, talking to them, and noticing when they fail."""

@@ -1,0 +1,104 @@
+"""`Recorder`: stores what passes through an env that the user's own loop steps."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+import gymnasium.vector
+
+from rollstore.collection.envs.agents import is_parallel
+from rollstore.collection.envs.autoreset import is_vector
+from rollstore.collection.options import count, info_keys
+from rollstore.collection.taps import AgentsTap, SingleTap, Tap, VectorTap
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class Recorder:
+    """Wraps an env or a vector env, changing nothing that the caller sees, and stores its true steps.
+
+    The steps that next-step autoreset invents are left out, and final observations are kept. A `reset` in
+    mid-episode cuts that episode and keeps its steps. Around a Gymnasium env, the result is a Gymnasium wrapper.
+
+    Args:
+        env: A Gymnasium, Safety-Gymnasium, old Gym or PettingZoo parallel env, or a vector env in any autoreset mode.
+        into: A `ReplayBuffer`, a `DatasetWriter`, or the path of a new dataset, which is complete after `close`.
+        episodes: Record only this many: the first to start, so that short ones are not favoured. One that a
+            `reset` cuts does not count.
+        info: The info keys to store in a new dataset, or True for whole infos.
+    """
+
+    def __new__(cls, env: Any, *args: Any, **kwargs: Any) -> Any:
+        if cls is Recorder and isinstance(env, gymnasium.vector.VectorEnv):
+            return object.__new__(_VectorRecorder)
+        return object.__new__(_EnvRecorder if cls is Recorder and isinstance(env, gymnasium.Env) else cls)
+
+    def __init__(
+        self,
+        env: Any,
+        into: Any | str | os.PathLike[str],
+        *,
+        episodes: int | None = None,
+        info: Iterable[str] | bool = (),
+    ) -> None:
+        if not (hasattr(env, "step") and hasattr(env, "reset")):
+            raise TypeError(f"env: expected an env or a vector env to wrap, got {type(env).__name__}")
+        kind = VectorTap if is_vector(env) else AgentsTap if is_parallel(env) else SingleTap
+        self._tap: Tap = kind(env, into, None if episodes is None else count("episodes", episodes), info_keys(info))
+        self._wrap(env)
+
+    def _wrap(self, env: Any) -> None:
+        self.env = env
+
+    @property
+    def finished(self) -> bool:
+        """Whether all of `episodes` have ended. Later steps pass through unrecorded."""
+        return self._tap.finished
+
+    def reset(self, *args: Any, **kwargs: Any) -> Any:
+        """Reset the env, and return what it returns."""
+        return self._tap.reset(args, kwargs)
+
+    def step(self, action: Any) -> Any:
+        """Step the env, store the step, and return what the env returns."""
+        return self._tap.step(action)
+
+    def close(self, **kwargs: Any) -> None:
+        """Cut the open episodes, complete the dataset and close the env. Safe to call twice."""
+        self._tap.close(kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "env":
+            raise AttributeError(name)
+        return getattr(self.env, name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> Any:
+        self.close()
+
+
+class _EnvRecorder(Recorder, gymnasium.Wrapper):
+    def _wrap(self, env: Any) -> None:
+        gymnasium.Wrapper.__init__(self, env)
+
+    @property
+    def spec(self) -> Any:  # type: ignore[override]
+        return self.env.spec  # The recorder is no part of how the env is made.
+
+
+# Gymnasium 1.0 renamed this class.
+_VectorWrapper: Any = getattr(gymnasium.vector, "VectorWrapper", None) or vars(gymnasium.vector)["VectorEnvWrapper"]
+
+
+class _VectorRecorder(Recorder, _VectorWrapper):  # type: ignore[misc]
+    def _wrap(self, env: Any) -> None:
+        _VectorWrapper.__init__(self, env)
+
+    def __del__(self) -> None:
+        pass  # Some releases close the env here, though its owner may still be using it.

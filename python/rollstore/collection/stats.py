@@ -1,0 +1,189 @@
+"""What a run reports. Tables are built only when they are read, so that a one-step call stays cheap."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollstore.collection.intervals import Summary, summarize_values
+
+ID, SEED, POLICY, TASK, ENV, TAGS = range(6)
+
+
+class Ended(NamedTuple):
+    """Some episodes that ended, one a row. Returns and costs still have their agent axis."""
+
+    tags: NDArray[np.int64]
+    lengths: NDArray[np.int64]
+    terminated: NDArray[np.bool_]
+    truncated: NDArray[np.bool_]
+    returns: NDArray[np.float64]
+    costs: NDArray[np.float64] | None
+    infos: list[dict[str, Any]] | None
+
+
+def _joined(parts: Sequence[Ended]) -> Ended:
+    if not parts:
+        none = np.zeros(0, np.bool_)
+        return Ended(np.zeros((0, TAGS), np.int64), np.zeros(0, np.int64), none, none, np.zeros(0), None, None)
+    tags, lengths, terminated, truncated, returns = (np.concatenate([part[i] for part in parts]) for i in range(5))
+    costs = infos = None
+    if known := [part.costs for part in parts if part.costs is not None]:
+        shape = known[0].shape[1:]
+        costs = np.concatenate([np.zeros((len(p.tags), *shape)) if p.costs is None else p.costs for p in parts])
+    if parts[0].infos is not None:
+        infos = list(itertools.chain.from_iterable(part.infos or () for part in parts))
+    return Ended(tags, lengths, terminated, truncated, returns, costs, infos)
+
+
+@dataclass(slots=True)
+class Tally:
+    """The raw counts behind a `Stats`. The four times are in seconds."""
+
+    steps: int = 0
+    total: float = 0.0
+    env: float = 0.0
+    policy: float = 0.0
+    reset: float = 0.0
+    ended: list[Ended] = field(default_factory=list)
+    _packed: int = 0
+
+    def record(self, ended: Ended) -> None:
+        """Keep some episodes. Small arrays cost far more than their contents, so they are joined now and then."""
+        self.ended.append(ended)
+        if len(self.ended) - self._packed >= 256:
+            self.ended[self._packed :] = [_joined(self.ended[self._packed :])]
+            self._packed += 1
+
+    def add(self, other: Tally, *, among: int = 1) -> None:
+        """Add the counts of a later run, or of one `among` several workers that ran side by side."""
+        self.steps += other.steps
+        self.total += other.total / among
+        self.env += other.env / among
+        self.policy += other.policy / among
+        self.reset += other.reset / among
+        for ended in other.ended:
+            self.record(ended)
+
+    def copy(self) -> Tally:
+        """Return a tally that later additions leave alone."""
+        return Tally(self.steps, self.total, self.env, self.policy, self.reset, list(self.ended))
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What is needed to present a tally."""
+
+    seed: int | None
+    policies: Sequence[str]
+    reward_metric: Callable[[Any], Any] = np.sum
+    info: tuple[str, ...] | bool = ()
+    rates: Sequence[float] = ()  # Each policy's steps a second.
+
+
+class Stats:
+    """The outcome of a run. It prints as a summary per policy."""
+
+    def __init__(self, tally: Tally, labels: Labels) -> None:
+        self._tally, self._labels = tally, labels
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # reward_metric may be a lambda, so the finished table travels in its place.
+        labels = Labels(self._labels.seed, self._labels.policies)
+        return Stats, (self._tally, labels), {"episodes": self.episodes}
+
+    @property
+    def steps(self) -> int:
+        """The number of steps taken, including those of episodes that have not ended."""
+        return self._tally.steps
+
+    @property
+    def seed(self) -> int | None:
+        """The run's seed, also when it was drawn."""
+        return self._labels.seed
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        """The ``total`` time, and its parts in ``env``, ``policy`` and ``reset``, averaged over any workers."""
+        tally = self._tally
+        return {"total": tally.total, "env": tally.env, "policy": tally.policy, "reset": tally.reset}
+
+    @cached_property
+    def episodes(self) -> dict[str, Any]:
+        """The episodes that ended, in the order of their ids, with the columns of `Dataset.episodes`."""
+        ended = _joined(self._tally.ended)
+        order = np.argsort(ended.tags[:, ID], kind="stable")
+        tags, returns = ended.tags[order], ended.returns[order]
+        metric = self._labels.reward_metric
+        if returns.ndim > 1 and metric is not np.sum:
+            returns = np.array([float(metric(vector)) for vector in returns])
+        table = {
+            "id": tags[:, ID].copy(),
+            "length": ended.lengths[order],
+            "return": _per_episode(returns),
+            "start": np.full(len(order), "reset"),
+            "end": np.select([ended.terminated, ended.truncated], ["terminated", "truncated"], "cut")[order],
+            "seed": np.maximum(tags[:, SEED], 0).astype(np.uint64),
+            "has_seed": tags[:, SEED] >= 0,
+            "policy": tags[:, POLICY].copy(),
+            "task": tags[:, TASK].copy(),
+            "env": tags[:, ENV].copy(),
+        }
+        if ended.costs is not None:
+            table["cost"] = _per_episode(ended.costs[order])
+        if self._labels.info:
+            table["info"] = _info_column([(ended.infos or [])[row] for row in order], self._labels.info)
+        return table
+
+    def summary(self, key: Literal["return", "cost", "length"] = "return", *, policy: int | None = None) -> Summary:
+        """Return the mean, spread and confidence interval of a column, for all episodes or one policy's."""
+        if key not in self.episodes:
+            raise KeyError(f"key: expected return, length or, if the env reports one, cost; got {key!r}")
+        values = self.episodes[key]
+        return summarize_values(values if policy is None else values[self.episodes["policy"] == policy])
+
+    def __str__(self) -> str:
+        head = f"{self.steps:,} steps, {len(self.episodes['id']):,} episodes"
+        if (total := self._tally.total) > 0:
+            head += f" in {total:.2f} s ({self.steps / total:,.0f} steps/s)"
+            if self._tally.env > 0:
+                shares = (f"{key} {self.seconds[key] / total:.0%}" for key in ("env", "policy", "reset"))
+                head += f": {', '.join(shares)}"
+        lines = [head]
+        for number, name in enumerate(self._labels.policies):
+            episodes = self.summary("length", policy=number).count
+            rates = "".join(f", {rate:,.0f} steps/s" for rate in self._labels.rates[number : number + 1] if rate)
+            lines.append(f"policy {number} ({name}): {episodes:,} episodes ended{rates}")
+            keys: tuple[Literal["return", "cost", "length"], ...] = ("return", "cost", "length")
+            lines += [f"  {k:<6}  {self.summary(k, policy=number)}" for k in keys if episodes and k in self.episodes]
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def _per_episode(sums: NDArray[np.float64]) -> NDArray[np.float64]:
+    return sums if sums.ndim == 1 else np.asarray(sums.sum(axis=tuple(range(1, sums.ndim))))
+
+
+def _info_column(infos: list[dict[str, Any]], keys: tuple[str, ...] | bool) -> Any:
+    if isinstance(keys, bool):
+        return np.fromiter(infos, object, len(infos))
+    column = {}
+    for key in keys:
+        given = np.array([key in info for info in infos], np.bool_)
+        values = [info[key] for info in infos if key in info]
+        numeric = all(np.isscalar(value) or isinstance(value, np.ndarray) for value in values)
+        found = np.array(values) if numeric and len({np.shape(value) for value in values}) <= 1 else None
+        if found is None or found.dtype.kind not in "biuf":
+            column[key] = np.fromiter((info.get(key) for info in infos), object, len(infos))
+        else:
+            column[key] = np.zeros((len(infos), *found.shape[1:]), found.dtype)
+            column[key][given] = found
+        column[f"_{key}"] = given
+    return column

@@ -1,0 +1,89 @@
+"""Other libraries' checkpoints, recognised by content and read as policies."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from rollstore.errors import FormatError
+from rollstore.policies.checkpoints.locate import locate
+from rollstore.policies.checkpoints.omnisafe import load_omnisafe
+
+if TYPE_CHECKING:
+    import torch
+
+    from rollstore.policies.base import Policy
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    model: torch.nn.Module | None = None,
+    vecnormalize: str | os.PathLike[str] | Literal[False] | None = None,
+) -> Policy:
+    """Read a checkpoint as a policy that gives the env's actions.
+
+    Its observation normalizer is frozen, and its output before scaling to the env's bounds is the
+    extra ``policy_action``. OmniSafe and DI-engine checkpoints and plain state dicts are read
+    weights-only. A ``torch.export`` program is code, and a Stable-Baselines3 zip is unpickled:
+    load those two only from a source that you trust.
+
+    Args:
+        path: An OmniSafe run folder (its last epoch) or one of its checkpoints, a DI-engine DQN
+            checkpoint or experiment folder, a ``torch.export`` program, a Stable-Baselines3 zip,
+            or, with ``model``, any state dict.
+        model: The network that a state dict or a DI-engine checkpoint belongs to. The weights go
+            into a copy of it.
+        vecnormalize: A Stable-Baselines3 model's ``VecNormalize`` file, or ``False`` for none.
+            By default it is looked for beside the zip.
+
+    Raises:
+        FileNotFoundError: There is no checkpoint at ``path``, or a file that it needs is missing.
+        FormatError: The file is damaged or of another kind. The message says what to pass instead.
+    """
+    file = locate(Path(path).expanduser())
+    members = _zip_members(file)
+    is_sb3 = "policy.pth" in members
+    is_program = not members.isdisjoint({"archive_format", "serialized_exported_program.json"})
+    if vecnormalize is not None and not is_sb3:
+        raise ValueError(f"vecnormalize= is for Stable-Baselines3 zips, and {file} is not one")
+    if model is not None and (is_sb3 or is_program):
+        raise ValueError(f"{file} holds its own network: leave out model=")
+    if is_sb3:
+        from rollstore.policies.checkpoints.sb3 import load_sb3
+
+        return load_sb3(file, vecnormalize)
+    if is_program:
+        from rollstore.policies.checkpoints.exported import ExportedPolicy
+
+        return ExportedPolicy(file)
+    if "constants.pkl" in members:
+        raise FormatError(
+            f"{file} is a TorchScript archive: pass torch.jit.load(path) itself as the policy, "
+            "or save the module with torch.export"
+        )
+    return _load_weights(file, model)
+
+
+def _load_weights(file: Path, model: torch.nn.Module | None) -> Policy:
+    from rollstore.policies.checkpoints.weights import read_checkpoint
+
+    checkpoint = read_checkpoint(file)
+    if "pi" not in checkpoint:
+        from rollstore.policies.checkpoints.ding import load_network
+
+        return load_network(file, checkpoint, model)
+    if model is not None:
+        raise ValueError(f"{file} is an OmniSafe checkpoint, which loads alone: leave out model=")
+    return load_omnisafe(file, checkpoint)
+
+
+def _zip_members(file: Path) -> set[str]:
+    """The last part of each member's name; nothing for a file that is no whole zip archive."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return {name.rpartition("/")[2] for name in archive.namelist()}
+    except zipfile.BadZipFile:
+        return set()

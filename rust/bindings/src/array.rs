@@ -1,0 +1,123 @@
+//! NumPy arrays through the C API. rust-numpy's own borrows take a process-wide lock, and accept Fortran order.
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+
+use numpy::npyffi::{self, NPY_TYPES, NpyTypes, PY_ARRAY_API, PyArrayObject, npy_intp};
+use pyo3::prelude::*;
+use rollstore_core::dtype::Dtype;
+
+/// NumPy's type numbers on a 64-bit Unix. Where two name one dtype, new arrays get the first.
+const TYPES: [(NPY_TYPES, Dtype); 14] = [
+    (NPY_TYPES::NPY_FLOAT, Dtype::Float32),
+    (NPY_TYPES::NPY_DOUBLE, Dtype::Float64),
+    (NPY_TYPES::NPY_BOOL, Dtype::Bool),
+    (NPY_TYPES::NPY_LONG, Dtype::Int64),
+    (NPY_TYPES::NPY_UBYTE, Dtype::Uint8),
+    (NPY_TYPES::NPY_INT, Dtype::Int32),
+    (NPY_TYPES::NPY_BYTE, Dtype::Int8),
+    (NPY_TYPES::NPY_SHORT, Dtype::Int16),
+    (NPY_TYPES::NPY_USHORT, Dtype::Uint16),
+    (NPY_TYPES::NPY_UINT, Dtype::Uint32),
+    (NPY_TYPES::NPY_ULONG, Dtype::Uint64),
+    (NPY_TYPES::NPY_HALF, Dtype::Float16),
+    (NPY_TYPES::NPY_LONGLONG, Dtype::Int64),
+    (NPY_TYPES::NPY_ULONGLONG, Dtype::Uint64),
+];
+
+/// A C-contiguous array in native byte order.
+pub struct Array<'py>(Bound<'py, PyAny>);
+
+impl<'py> Array<'py> {
+    /// The value itself if it is such an array, else NumPy's conversion of it, with the dtype that NumPy finds.
+    #[inline]
+    pub fn of(value: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
+        let py = value.py();
+        // SAFETY: the fields are read only of what is an array, and the conversion returns a new reference or null.
+        unsafe {
+            if npyffi::PyArray_CheckExact(py, value.as_ptr()) != 0 {
+                let fields = &(*value.as_ptr().cast::<PyArrayObject>()).fields;
+                if fields.flags & npyffi::NPY_ARRAY_C_CONTIGUOUS != 0 && (*fields.descr).fields.byteorder as u8 != b'>'
+                {
+                    return Ok(Array(value.clone()));
+                }
+            }
+            let wanted = npyffi::NPY_ARRAY_C_CONTIGUOUS | npyffi::NPY_ARRAY_NOTSWAPPED | npyffi::NPY_ARRAY_ENSUREARRAY;
+            let array = PY_ARRAY_API.PyArray_CheckFromAny(py, value.as_ptr(), null_mut(), 0, 0, wanted, null_mut());
+            Bound::from_owned_ptr_or_err(py, array).map(Array)
+        }
+    }
+
+    #[inline]
+    fn fields(&self) -> &npyffi::PyArrayObject_fields {
+        // SAFETY: it is an array, which this keeps alive.
+        unsafe { &(*self.0.as_ptr().cast::<PyArrayObject>()).fields }
+    }
+
+    pub fn object(&self) -> &Bound<'py, PyAny> {
+        &self.0
+    }
+
+    /// `None` for strings, objects and the like.
+    #[inline]
+    pub fn dtype(&self) -> Option<Dtype> {
+        // SAFETY: an array keeps its descriptor alive.
+        let number = unsafe { (*self.fields().descr).fields.type_num };
+        TYPES.iter().find(|&&(known, _)| known as c_int == number).map(|&(_, dtype)| dtype)
+    }
+
+    #[inline]
+    pub fn shape(&self) -> &[usize] {
+        match self.fields().nd {
+            0 => &[],
+            // SAFETY: it has that many dimensions, none negative.
+            axes => unsafe { std::slice::from_raw_parts(self.fields().dimensions.cast(), axes as usize) },
+        }
+    }
+
+    /// The elements, or nothing if they are not numbers.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        match self.shape().iter().product::<usize>() * self.dtype().map_or(0, Dtype::size) {
+            0 => &[],
+            // SAFETY: it is contiguous. As with any NumPy function, a caller must not change it during the call.
+            size => unsafe { std::slice::from_raw_parts(self.fields().data.cast(), size) },
+        }
+    }
+}
+
+/// An array over memory that `owner` keeps alive. With `strides` it is a read-only view, and without, contiguous.
+///
+/// # Safety
+/// Every element lies in that memory. Without `strides`, nothing but Python uses it from now on.
+#[inline]
+pub unsafe fn over<'py>(
+    owner: &Bound<'py, PyAny>,
+    start: *const u8,
+    dtype: Dtype,
+    shape: &[usize],
+    strides: Option<&[usize]>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let py = owner.py();
+    let (number, _) = TYPES.into_iter().find(|&(_, known)| known == dtype).expect("every dtype is listed");
+    let flags = if strides.is_some() { 0 } else { npyffi::NPY_ARRAY_WRITEABLE };
+    // SAFETY: NumPy only reads the shape and strides, and takes over the references to the descriptor and the owner.
+    unsafe {
+        let array = PY_ARRAY_API.PyArray_NewFromDescr(
+            py,
+            npyffi::get_type_object(py, NpyTypes::PyArray_Type),
+            PY_ARRAY_API.PyArray_DescrFromType(py, number as c_int),
+            shape.len() as c_int,
+            shape.as_ptr().cast::<npy_intp>().cast_mut(),
+            strides.map_or(null_mut(), |strides| strides.as_ptr().cast::<npy_intp>().cast_mut()),
+            start.cast_mut().cast(),
+            flags,
+            null_mut(),
+        );
+        let array = Bound::from_owned_ptr_or_err(py, array)?;
+        if PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_ptr().cast(), owner.clone().into_ptr()) < 0 {
+            return Err(PyErr::fetch(py));
+        }
+        Ok(array)
+    }
+}

@@ -1,0 +1,67 @@
+//! The `envs` argument.
+
+use std::borrow::Cow;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use rollstore_core::dtype::{Dtype, Number};
+
+use crate::array::Array;
+
+/// The envs that a target writes.
+#[derive(Clone)]
+pub struct Envs {
+    /// Envs are numbered below this.
+    pub count: usize,
+    /// Whether steps come with a leading axis.
+    pub batched: bool,
+    own: Vec<usize>,
+    is_own: Vec<bool>,
+}
+
+impl Envs {
+    pub fn all(count: usize, batched: bool) -> Envs {
+        Envs { count, batched, own: (0..count).collect(), is_own: vec![true; count] }
+    }
+
+    pub fn only(&self, envs: &Bound<'_, PyAny>) -> PyResult<Envs> {
+        let (own, mut is_own) = (self.choose(Some(envs))?.into_owned(), vec![false; self.count]);
+        for &env in &own {
+            if std::mem::replace(&mut is_own[env], true) {
+                return Err(PyValueError::new_err(format!("envs: expected each env once, got {env} twice")));
+            }
+        }
+        Ok(Envs { own, is_own, ..*self })
+    }
+
+    /// The envs that a call names, or all of its own.
+    #[inline]
+    pub fn choose(&self, envs: Option<&Bound<'_, PyAny>>) -> PyResult<Cow<'_, [usize]>> {
+        envs.map_or(Ok(Cow::Borrowed(&self.own)), |envs| self.parse(envs).map(Cow::Owned))
+    }
+
+    fn parse(&self, envs: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
+        let refuse = || {
+            let own = if self.own.len() == self.count {
+                format!("below {}", self.count)
+            } else {
+                format!("among {:?}", self.own)
+            };
+            PyValueError::new_err(format!(
+                "envs: expected a sequence of env numbers {own}, got {:.80}",
+                envs.to_string()
+            ))
+        };
+        let array = Array::of(envs).map_err(|_| refuse())?;
+        // A mask would pass for the numbers 0 and 1.
+        let dtype =
+            array.dtype().filter(|&dtype| dtype != Dtype::Bool && array.shape().len() <= 1).ok_or_else(refuse)?;
+        let number = |bytes| match dtype.load(bytes) {
+            Number::Int(env) => usize::try_from(env).ok().filter(|&env| self.is_own.get(env) == Some(&true)),
+            Number::Float(_) => None,
+        };
+        let chosen: Vec<usize> =
+            array.bytes().chunks_exact(dtype.size()).map(number).collect::<Option<_>>().ok_or_else(refuse)?;
+        if !self.batched && chosen.len() > 1 { Err(refuse()) } else { Ok(chosen) }
+    }
+}

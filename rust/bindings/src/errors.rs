@@ -1,0 +1,45 @@
+//! The Python exception for each of the core's errors.
+
+use std::io;
+
+use pyo3::exceptions::{PyMemoryError, PyOSError, PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+use rollstore_core::Error;
+use serde::de::DeserializeOwned;
+
+pyo3::import_exception!(rollstore.errors, FormatError);
+pyo3::import_exception!(rollstore.errors, NothingToSample);
+
+pub trait OrRaise<T> {
+    fn or_raise(self) -> PyResult<T>;
+}
+
+impl<T> OrRaise<T> for rollstore_core::Result<T> {
+    #[inline]
+    fn or_raise(self) -> PyResult<T> {
+        self.map_err(exception)
+    }
+}
+
+#[cold]
+fn exception(error: Error) -> PyErr {
+    match error {
+        Error::Invalid(message) => PyValueError::new_err(message),
+        Error::Format(message) => FormatError::new_err(message),
+        Error::Busy(message) => PyRuntimeError::new_err(message),
+        Error::Memory(message) => PyMemoryError::new_err(message),
+        Error::Empty(message) => NothingToSample::new_err(message),
+        Error::Io { path, source } => match source.raw_os_error() {
+            Some(code) => {
+                let text = source.to_string();
+                PyOSError::new_err((code, text.split(" (os error").next().map(String::from), path.into_os_string()))
+            }
+            None => io::Error::new(source.kind(), format!("{}: {source}", path.display())).into(),
+        },
+    }
+}
+
+/// Reads one of the JSON values in which the Python layer describes what it wants.
+pub fn parse<T: DeserializeOwned>(name: &str, json: &str) -> PyResult<T> {
+    serde_json::from_str(json).map_err(|error| PyValueError::new_err(format!("{name}: {error}")))
+}

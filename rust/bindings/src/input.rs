@@ -1,0 +1,280 @@
+//! Checks the arguments of `add` and brings each leaf into its stored dtype, before anything is stored.
+
+use std::ffi::CString;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use pyo3::exceptions::{PyTypeError, PyUserWarning, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyFloat, PyInt, PyMapping, PyString, PyTuple};
+use rollstore_core::dtype::{self, Loss, Number};
+use rollstore_core::intake::{Column, Steps};
+use rollstore_core::layout::{Field, Layout};
+use smallvec::SmallVec;
+
+use crate::array::Array;
+use crate::tree::{Tree, unexpected_keys};
+
+/// How the Python layer describes the arguments: `Schema.arguments` in `storage/schema.py`.
+#[derive(FromPyObject)]
+pub struct Template<'py> {
+    obs: Bound<'py, PyAny>,
+    action: Bound<'py, PyAny>,
+    extras: Bound<'py, PyAny>,
+    info: Vec<usize>,
+    narrowed: Vec<usize>,
+    optional_cost: bool,
+}
+
+pub struct Arguments {
+    pub layout: Arc<Layout>,
+    obs: Tree,
+    action: Tree,
+    extras: Vec<(Py<PyString>, Tree)>,
+    info: Vec<usize>,
+    optional_cost: bool,
+    /// For each field, whether rounding was asked for or has been warned of.
+    may_round: Vec<AtomicBool>,
+}
+
+/// The arguments of one call.
+pub struct Given<'a, 'py> {
+    pub obs: &'a Bound<'py, PyAny>,
+    pub action: &'a Bound<'py, PyAny>,
+    pub reward: &'a Bound<'py, PyAny>,
+    pub next_obs: &'a Bound<'py, PyAny>,
+    pub terminated: &'a Bound<'py, PyAny>,
+    pub truncated: &'a Bound<'py, PyAny>,
+    pub extras: Option<&'a Bound<'py, PyAny>>,
+    /// For each info field, a sequence with each step's JSON.
+    pub info: Option<Bound<'py, PyAny>>,
+}
+
+/// One leaf in its stored dtype.
+#[derive(Default)]
+enum Leaf<'py> {
+    #[default]
+    Absent,
+    Array(Array<'py>),
+    Scalar([u8; 8], u8),
+    Made(Box<(Vec<u8>, Vec<usize>)>),
+}
+
+impl Leaf<'_> {
+    #[inline]
+    fn column(&self) -> Column<'_> {
+        match self {
+            Leaf::Absent => Column::default(),
+            Leaf::Array(array) => Column { data: array.bytes(), ends: &[] },
+            Leaf::Scalar(bytes, size) => Column { data: &bytes[..*size as usize], ends: &[] },
+            Leaf::Made(made) => Column { data: &made.0, ends: &made.1 },
+        }
+    }
+}
+
+impl Arguments {
+    pub fn new(layout: Arc<Layout>, template: Template) -> PyResult<Arguments> {
+        let fields = layout.fields.len();
+        let Tree::Dict(_, extras) = Tree::new("extras", &template.extras, fields)? else {
+            return Err(PyTypeError::new_err("extras: expected a dict"));
+        };
+        Ok(Arguments {
+            obs: Tree::new("obs", &template.obs, layout.obs_fields)?,
+            action: Tree::new("action", &template.action, fields)?,
+            extras,
+            info: template.info.into_iter().filter(|&field| field < fields).collect(),
+            optional_cost: template.optional_cost,
+            may_round: (0..fields).map(|field| AtomicBool::new(template.narrowed.contains(&field))).collect(),
+            layout,
+        })
+    }
+
+    /// Calls `store` with `count` steps, or one without a leading axis, and with whether they came with a cost.
+    #[inline]
+    pub fn with_steps<'py, T>(
+        &self,
+        given: Given<'_, 'py>,
+        count: Option<usize>,
+        store: impl FnOnce(Steps, bool) -> PyResult<T>,
+    ) -> PyResult<T> {
+        let (layout, batched) = (&*self.layout, count.is_some());
+        let mut leaves: SmallVec<[Leaf; 12]> = SmallVec::new();
+        leaves.resize_with(layout.fields.len() + layout.obs_fields, Leaf::default);
+        let (after, before) = leaves.split_at_mut(layout.fields.len());
+        self.obs
+            .walk(given.obs, batched, &mut |field, value| self.convert(field, "", value, count, &mut before[field]))?;
+        self.obs.walk(given.next_obs, batched, &mut |field, value| {
+            self.convert(field, "next_", value, count, &mut after[field])
+        })?;
+        let mut take =
+            |field: usize, value: &Bound<'py, PyAny>| self.convert(field, "", value, count, &mut after[field]);
+        self.action.walk(given.action, batched, &mut take)?;
+        take(layout.reward, given.reward)?;
+        take(layout.terminated, given.terminated)?;
+        take(layout.truncated, given.truncated)?;
+        if given.extras.is_some() || self.extras.len() > usize::from(self.optional_cost) {
+            let none = given.obs.py().None().into_bound(given.obs.py());
+            self.walk_extras(given.extras.unwrap_or(&none), batched, &mut take)?;
+        }
+        if let Some(info) = &given.info {
+            for (position, &field) in self.info.iter().enumerate() {
+                after[field] = strings(&layout.fields[field], "", &info.get_item(position)?, count.or(Some(1)))?;
+            }
+        }
+        let cost_given = layout.cost.is_some_and(|cost| !matches!(after[cost], Leaf::Absent));
+        let columns: SmallVec<[Column; 12]> = leaves.iter().map(Leaf::column).collect();
+        let (after, before) = columns.split_at(layout.fields.len());
+        store(Steps { count: count.unwrap_or(1), before, after }, cost_given)
+    }
+
+    fn walk_extras<'py>(
+        &self,
+        extras: &Bound<'py, PyAny>,
+        batched: bool,
+        take: &mut impl FnMut(usize, &Bound<'py, PyAny>) -> PyResult<()>,
+    ) -> PyResult<()> {
+        let refuse = || unexpected_keys("extras", self.extras.iter().map(|(key, _)| key), extras);
+        let mut left = extras.cast::<PyMapping>().map_err(|_| refuse())?.len()?;
+        for (key, tree) in &self.extras {
+            if extras.contains(key)? {
+                tree.walk(&extras.get_item(key)?, batched, take)?;
+                left -= 1;
+            } else if !(self.optional_cost && matches!(tree, Tree::Leaf(field) if Some(*field) == self.layout.cost)) {
+                return Err(refuse());
+            }
+        }
+        if left > 0 { Err(refuse()) } else { Ok(()) }
+    }
+
+    #[inline]
+    fn convert<'py>(
+        &self,
+        index: usize,
+        prefix: &str,
+        value: &Bound<'py, PyAny>,
+        count: Option<usize>,
+        leaf: &mut Leaf<'py>,
+    ) -> PyResult<()> {
+        let field = &self.layout.fields[index];
+        if field.variable {
+            *leaf = strings(field, prefix, value, count)?;
+        } else if let Some(number) = (count.is_none() && field.shape.is_empty()).then(|| python_number(value)).flatten()
+        {
+            let (mut bytes, size) = ([0; 8], field.dtype.size());
+            field.dtype.store(number, &mut bytes[..size]);
+            self.judge(value.py(), index, prefix, (number.loss(field.dtype.load(&bytes[..size])), number))?;
+            *leaf = Leaf::Scalar(bytes, size as u8);
+        } else {
+            let array = Array::of(value).map_err(|error| no_array(field, prefix, value, Some(error)))?;
+            let Some(dtype) = array.dtype() else { return Err(no_array(field, prefix, array.object(), None)) };
+            if !array.shape().iter().eq(count.iter().chain(&field.shape)) {
+                return Err(wrong_shape(field, prefix, count, &array));
+            }
+            *leaf = if dtype == field.dtype {
+                Leaf::Array(array)
+            } else {
+                let mut bytes = vec![0; count.unwrap_or(1) * field.size()];
+                self.judge(
+                    value.py(),
+                    index,
+                    prefix,
+                    dtype::cast_checked(dtype, array.bytes(), field.dtype, &mut bytes),
+                )?;
+                Leaf::Made(Box::new((bytes, Vec::new())))
+            };
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn judge(&self, py: Python<'_>, index: usize, prefix: &str, (loss, value): (Loss, Number)) -> PyResult<()> {
+        if loss == Loss::None || (loss == Loss::Rounded && self.may_round[index].load(Relaxed)) {
+            return Ok(());
+        }
+        let Field { name, dtype, .. } = &self.layout.fields[index];
+        let value = match value {
+            Number::Int(value) => value.to_string(),
+            Number::Float(value) => format!("{value:?}"),
+        };
+        let message = format!("{prefix}{name}: expected values that {} holds exactly, got {value}", dtype.name());
+        if loss == Loss::Changed {
+            return Err(PyValueError::new_err(message));
+        }
+        let message = CString::new(format!("{message}; such values are rounded"))?;
+        PyErr::warn(py, &py.get_type::<PyUserWarning>(), &message, 1)?;
+        self.may_round[index].store(true, Relaxed);
+        Ok(())
+    }
+}
+
+#[inline]
+fn python_number(value: &Bound<'_, PyAny>) -> Option<Number> {
+    if let Ok(flag) = value.cast_exact::<PyBool>() {
+        Some(Number::Int(flag.is_true().into()))
+    } else if value.is_exact_instance_of::<PyInt>() {
+        value.extract::<i64>().ok().map(|value| Number::Int(value.into()))
+    } else {
+        value.cast::<PyFloat>().ok().map(|float| Number::Float(float.value()))
+    }
+}
+
+/// Text, or the JSON that the Python layer made of infos, as UTF-8.
+fn strings<'py>(field: &Field, prefix: &str, value: &Bound<'py, PyAny>, count: Option<usize>) -> PyResult<Leaf<'py>> {
+    let (name, mut data, mut ends) = (&field.name, Vec::new(), Vec::new());
+    let mut push = |item: &Bound<'py, PyAny>| {
+        let Ok(text) = item.cast::<PyString>() else {
+            return Err(PyTypeError::new_err(format!(
+                "{prefix}{name}: expected a str, got {}",
+                item.get_type().name()?
+            )));
+        };
+        let bytes =
+            text.to_str().map_err(|error| PyValueError::new_err(format!("{prefix}{name}: {error}")))?.as_bytes();
+        if bytes.len() > field.size() {
+            let message =
+                format!("{prefix}{name}: expected at most {} bytes of UTF-8, got {}", field.size(), bytes.len());
+            return Err(PyValueError::new_err(message));
+        }
+        data.extend_from_slice(bytes);
+        ends.push(data.len());
+        Ok(())
+    };
+    match count {
+        None => push(value)?,
+        Some(count) if !value.is_instance_of::<PyString>() && value.len().ok() == Some(count) => {
+            (0..count).try_for_each(|index| push(&value.get_item(index)?))?;
+        }
+        Some(count) => {
+            let message = format!(
+                "{prefix}{name}: expected a sequence of {count} strings, got {:.80}",
+                value.repr()?.to_string()
+            );
+            return Err(PyValueError::new_err(message));
+        }
+    }
+    Ok(Leaf::Made(Box::new((data, ends))))
+}
+
+#[cold]
+fn no_array(field: &Field, prefix: &str, value: &Bound<'_, PyAny>, cause: Option<PyErr>) -> PyErr {
+    let got = value.repr().map_or_else(|_| "something else".into(), |text| text.to_string());
+    let why = cause.map_or(String::new(), |cause| format!(" ({cause})"));
+    PyTypeError::new_err(format!(
+        "{prefix}{}: expected an array of {}, got {got:.80}{why}",
+        field.name,
+        field.dtype.name()
+    ))
+}
+
+#[cold]
+fn wrong_shape(field: &Field, prefix: &str, count: Option<usize>, array: &Array) -> PyErr {
+    let show =
+        |shape: &[usize]| PyTuple::new(array.object().py(), shape).map_or(String::new(), |shape| shape.to_string());
+    let expected: Vec<usize> = count.iter().chain(&field.shape).copied().collect();
+    PyValueError::new_err(format!(
+        "{prefix}{}: expected shape {}, got {}",
+        field.name,
+        show(&expected),
+        show(array.shape())
+    ))
+}

@@ -1,0 +1,182 @@
+//! The sampler: one call for a batch.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use numpy::{PyArray1, PyArrayMethods, PyReadonlyArray1, PyUntypedArrayMethods};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::sync::MutexExt;
+use rollstore_core::dtype::{self, Dtype, Loss};
+use rollstore_core::sample::{self, Batch, Block, SavedPriorities, Shape, Share, Spec, Stream};
+
+use crate::array::Array;
+use crate::errors::{OrRaise, parse};
+use crate::output::Form;
+use crate::source::Source;
+
+#[pyclass(frozen, module = "rollstore._core")]
+pub struct Sampler {
+    inner: Mutex<sample::Sampler>,
+    form: Form,
+    wrap: Option<Py<PyAny>>,
+    sequences: bool,
+}
+
+type Saved = (Py<PyArray1<u64>>, Py<PyArray1<f64>>, f64);
+
+impl Sampler {
+    fn lock(&self, py: Python<'_>) -> MutexGuard<'_, sample::Sampler> {
+        self.inner.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// `None` if a pass ended without another window.
+    fn draw(&self, py: Python<'_>, lent: Option<Block>) -> PyResult<Option<Batch>> {
+        let sampler = &mut *self.lock(py);
+        let batch = if sampler.is_brief() { sampler.sample(lent) } else { py.detach(|| sampler.sample(lent)) };
+        Ok(Some(batch.or_raise()?).filter(|batch| batch.windows > 0))
+    }
+}
+
+/// An array's elements as `T`, which `dtype` names, and its shape.
+fn numbers<T: bytemuck::Pod>(name: &str, value: &Bound<'_, PyAny>, dtype: Dtype) -> PyResult<(Vec<T>, Vec<usize>)> {
+    let array = Array::of(value)?;
+    let refuse = || {
+        PyTypeError::new_err(format!(
+            "{name}: expected numbers that fit {}, got {:.80}",
+            dtype.name(),
+            value.to_string()
+        ))
+    };
+    let from = array.dtype().ok_or_else(refuse)?;
+    let mut numbers = vec![T::zeroed(); array.bytes().len() / from.size()];
+    let target = bytemuck::cast_slice_mut(&mut numbers);
+    if from == dtype {
+        target.copy_from_slice(array.bytes());
+    } else if dtype::cast_checked(from, array.bytes(), dtype, target).0 == Loss::Changed {
+        return Err(refuse());
+    }
+    Ok((numbers, array.shape().into()))
+}
+
+#[pymethods]
+impl Sampler {
+    /// Each share is a source, its fraction, its columns and its required columns. `wrap` is called on each array of a batch.
+    #[new]
+    fn new(
+        py: Python<'_>,
+        spec: &str,
+        shares: Vec<(PyRef<Source>, f64, String, String)>,
+        template: &Bound<'_, PyAny>,
+        seed: u64,
+        wrap: Option<Py<PyAny>>,
+    ) -> PyResult<Sampler> {
+        let spec: Spec = parse("sampler", spec)?;
+        let share = |(source, fraction, columns, required): (PyRef<Source>, f64, String, String)| {
+            Ok(Share {
+                source: source.0.clone(),
+                fraction,
+                columns: parse("columns", &columns)?,
+                required: parse("columns", &required)?,
+            })
+        };
+        let shares = shares.into_iter().map(share).collect::<PyResult<Vec<_>>>()?;
+        let (stack, sequences) = (spec.frame_stack as usize, spec.shape != Shape::Step);
+        let inner = py.detach(|| sample::Sampler::new(spec, shares.clone(), Stream::new(seed))).or_raise()?;
+        let form = Form::new(shares[0].source.layout(), &shares[0].columns, stack, sequences, template)?;
+        Ok(Sampler { inner: Mutex::new(inner), form, wrap, sequences })
+    }
+
+    /// The next batch, or `None` if a pass ended without one.
+    fn sample<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let wrap = self.wrap.as_ref().map(|wrap| wrap.bind(py));
+        self.draw(py, None)?.map(|batch| self.form.deliver(py, batch, wrap, false)).transpose()
+    }
+
+    /// As `sample`, through one transfer. The batch is gathered into `staging`, or into what `grow(size)` returns
+    /// if that is too small; `send(size)` then gives a function that makes each array from (offset, dtype, shape).
+    fn sample_staged<'py>(
+        &self,
+        staging: Bound<'py, PyArray1<u8>>,
+        grow: &Bound<'py, PyAny>,
+        send: &Bound<'py, PyAny>,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let (py, mut memory) = (staging.py(), staging.try_readwrite()?);
+        let room = memory.as_slice_mut()?;
+        // SAFETY: the staging array is borrowed until the batch is gone, and no array is made over the block.
+        let lent =
+            room.as_ptr().cast::<u64>().is_aligned().then(|| unsafe { Block::lent(room.as_mut_ptr(), room.len()) });
+        let Some(batch) = self.draw(py, lent)? else { return Ok(None) };
+        if !batch.block.is_lent() {
+            if staging.len() >= batch.size {
+                room[..batch.size].copy_from_slice(batch.all());
+            } else {
+                let larger = grow.call1((batch.size,))?.cast_into::<PyArray1<u8>>()?;
+                larger.try_readwrite()?.as_slice_mut()?[..batch.size].copy_from_slice(batch.all());
+            }
+        }
+        let place = send.call1((batch.size,))?;
+        self.form.deliver(py, batch, Some(&place), true).map(Some)
+    }
+
+    fn update_priorities(
+        &self,
+        py: Python<'_>,
+        step_ids: &Bound<'_, PyAny>,
+        priorities: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        let (mut ids, id_shape) = numbers::<u64>("step_id", step_ids, Dtype::Int64)?;
+        let (mut priorities, shape) = numbers::<f64>("priorities", priorities, Dtype::Float64)?;
+        // A slice is known by its first step.
+        if let (true, &[_, length]) = (self.sequences, id_shape.as_slice()) {
+            ids = ids.into_iter().step_by(length.max(1)).collect();
+        }
+        if ids.len() != priorities.len() || shape.iter().skip(1).any(|&axis| axis != 1) {
+            let each = if self.sequences { "slice" } else { "step" };
+            let message =
+                format!("priorities: expected one for each {each}, shape [{}], got shape {shape:?}", ids.len());
+            return Err(PyValueError::new_err(message));
+        }
+        self.lock(py).update_priorities(&ids, &mut priorities).or_raise()
+    }
+
+    fn set_beta(&self, py: Python<'_>, beta: f64) {
+        self.lock(py).beta = beta;
+    }
+
+    fn passes(&self, py: Python<'_>) -> u64 {
+        self.lock(py).state().1.passes
+    }
+
+    fn left_out(&self, py: Python<'_>) -> (u64, u64) {
+        self.lock(py).left_out()
+    }
+
+    /// The stream and the position, as a JSON list.
+    fn tell(&self, py: Python<'_>) -> String {
+        serde_json::json!(self.lock(py).state()).to_string()
+    }
+
+    fn seek(&self, py: Python<'_>, state: &str) -> PyResult<()> {
+        let (stream, position) = parse("state", state)?;
+        self.lock(py).seek(stream, position).or_raise()
+    }
+
+    fn save_priorities(&self, py: Python<'_>) -> PyResult<Vec<Saved>> {
+        let export = |SavedPriorities { step_ids, weights, largest }| {
+            (PyArray1::from_vec(py, step_ids).unbind(), PyArray1::from_vec(py, weights).unbind(), largest)
+        };
+        Ok(self.lock(py).save_priorities().or_raise()?.into_iter().map(export).collect())
+    }
+
+    fn load_priorities(
+        &self,
+        py: Python<'_>,
+        saved: Vec<(PyReadonlyArray1<u64>, PyReadonlyArray1<f64>, f64)>,
+    ) -> PyResult<()> {
+        let import = |(ids, weights, largest): (PyReadonlyArray1<u64>, PyReadonlyArray1<f64>, f64)| {
+            Ok(SavedPriorities { step_ids: ids.to_vec()?, weights: weights.to_vec()?, largest })
+        };
+        let saved = saved.into_iter().map(import).collect::<PyResult<Vec<_>>>()?;
+        self.lock(py).load_priorities(&saved).or_raise()
+    }
+}

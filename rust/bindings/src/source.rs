@@ -1,0 +1,200 @@
+//! Datasets and rings, to be read.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use numpy::{PyArray1, PyReadonlyArray1};
+use pyo3::exceptions::{PyIndexError, PyTypeError};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use rollstore_core::dataset::Dataset;
+use rollstore_core::episode::Episode;
+use rollstore_core::layout::{Layout, Medium};
+use rollstore_core::ring::{Home, Ring};
+use rollstore_core::sample::{self, Column};
+use rollstore_core::source::{self, Spot, View};
+
+use crate::array;
+use crate::errors::{OrRaise, parse};
+use crate::output::Form;
+
+#[pyclass(frozen, module = "rollstore._core")]
+pub struct Source(pub source::Source);
+
+impl Source {
+    fn dataset(&self) -> PyResult<&Dataset> {
+        let source::Source::Dataset(dataset) = &self.0 else { return Err(PyTypeError::new_err("expected a dataset")) };
+        Ok(dataset)
+    }
+
+    pub fn ring(&self) -> PyResult<&Arc<Ring>> {
+        let source::Source::Ring(ring) = &self.0 else { return Err(PyTypeError::new_err("expected a replay buffer")) };
+        Ok(ring)
+    }
+
+    fn track(&self, position: usize) -> PyResult<&Dataset> {
+        Some(self.dataset()?)
+            .filter(|dataset| position < dataset.episode_count())
+            .ok_or_else(|| PyIndexError::new_err(position))
+    }
+}
+
+/// The episode table as a dict of arrays. `$name: $value` makes a column from each `$episode`.
+macro_rules! table {
+    ($py:expr, $visit:expr, |$episode:ident| { $($name:ident: $value:expr),* $(,)? }) => {{
+        $(let mut $name = Vec::new();)*
+        $py.detach(|| $visit(&mut |$episode: Episode| { $($name.push($value);)* }));
+        let table = PyDict::new($py);
+        $(table.set_item(stringify!($name), PyArray1::from_vec($py, $name))?;)*
+        Ok(table)
+    }};
+}
+
+fn table<'py>(py: Python<'py>, visit: impl Fn(&mut dyn FnMut(Episode)) + Sync) -> PyResult<Bound<'py, PyDict>> {
+    table!(py, visit, |episode| {
+        id: episode.id as i64,
+        first_step: episode.first_step as i64,
+        length: episode.length as i64,
+        reward: episode.reward,
+        cost: episode.cost,
+        unknown_start: episode.unknown_start,
+        end: episode.end as u8,
+        has_final_obs: episode.has_final_obs,
+        seed: episode.seed.unwrap_or(0),
+        has_seed: episode.seed.is_some(),
+        task: episode.task.map_or(-1, |task| task as i64),
+        policy: i64::from(episode.policy),
+        env: i64::from(episode.env),
+    })
+}
+
+#[pymethods]
+impl Source {
+    /// A ring in memory or at `path`. With `attach` it must be there already, with this `uid`.
+    #[staticmethod]
+    #[allow(clippy::too_many_arguments)]
+    fn open_ring(
+        py: Python<'_>,
+        path: Option<PathBuf>,
+        uid: u64,
+        attach: bool,
+        fields: &str,
+        about: &str,
+        capacity: u64,
+        lanes: usize,
+    ) -> PyResult<Source> {
+        let layout = Layout::arrange(parse("fields", fields)?, Medium::Ring).or_raise()?;
+        let home = path
+            .as_deref()
+            .map_or(Home::Memory, |path| if attach { Home::Existing { path, uid } } else { Home::File(path) });
+        let ring = py.detach(|| Ring::open(home, uid, layout, about, capacity, lanes)).or_raise()?;
+        Ok(Source(source::Source::Ring(Arc::new(ring))))
+    }
+
+    /// A ring's path and uid.
+    fn address(&self) -> PyResult<(PathBuf, u64)> {
+        self.ring().map(|ring| (ring.address().0.to_owned(), ring.address().1))
+    }
+
+    /// For each lane of a ring: the ids of its oldest row and of its head, and whether its last episode was cut.
+    fn lanes(&self) -> PyResult<Vec<(u64, u64, bool)>> {
+        let view = self.ring()?.view();
+        let id = |track, at| view.step_id(Spot { track, at });
+        Ok(view
+            .lanes
+            .iter()
+            .enumerate()
+            .map(|(track, lane)| (id(track, lane.oldest), id(track, lane.head), lane.cut))
+            .collect())
+    }
+
+    fn clear(&self) -> PyResult<()> {
+        self.ring().map(|ring| ring.clear())
+    }
+
+    fn size(&self) -> u64 {
+        match &self.0 {
+            source::Source::Dataset(dataset) => dataset.stored_size(),
+            source::Source::Ring(ring) => ring.size() as u64,
+        }
+    }
+
+    fn steps(&self) -> u64 {
+        match &self.0 {
+            source::Source::Dataset(dataset) => dataset.candidates(),
+            source::Source::Ring(ring) => ring.steps(),
+        }
+    }
+
+    fn episode_count(&self) -> PyResult<usize> {
+        self.dataset().map(Dataset::episode_count)
+    }
+
+    /// The whole table, or a dataset's one line at `position`.
+    #[pyo3(signature = (position=None))]
+    fn episodes<'py>(&self, py: Python<'py>, position: Option<usize>) -> PyResult<Bound<'py, PyDict>> {
+        let Some(position) = position else { return table(py, |visit| self.0.episodes(visit)) };
+        let dataset = self.track(position)?;
+        table(py, |visit| visit(dataset.episode(position)))
+    }
+
+    fn select(&self, positions: PyReadonlyArray1<u32>) -> PyResult<Source> {
+        Ok(Source(source::Source::Dataset(Arc::new(self.dataset()?.select(positions.as_slice()?).or_raise()?))))
+    }
+
+    /// A read-only view of one field in all rows of a dataset's episode, if they are evenly spaced.
+    fn view<'py>(this: &Bound<'py, Self>, position: usize, field: usize) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let dataset = this.get().track(position)?;
+        let field = dataset.layout().fields.get(field).ok_or_else(|| PyIndexError::new_err(field))?;
+        let Some((start, stride)) = dataset.strided(position, field) else { return Ok(None) };
+        let shape = [&[dataset.extent(position).end as usize], field.shape.as_slice()].concat();
+        let inner = (1..shape.len()).map(|axis| shape[axis + 1..].iter().product::<usize>() * field.dtype.size());
+        let strides: Vec<usize> = std::iter::once(stride).chain(inner).collect();
+        // SAFETY: the episode's rows are in maps that this source keeps alive.
+        unsafe { array::over(this.as_any(), start, field.dtype, &shape, Some(&strides)) }.map(Some)
+    }
+
+    /// For each column of a dataset: the mean, the sum of squared deviations, the minimum and the maximum.
+    fn statistics(&self, py: Python<'_>, columns: &str) -> PyResult<Vec<[Py<PyArray1<f64>>; 4]>> {
+        let (columns, steps, mut signal): (Vec<Column>, _, _) =
+            (parse("columns", columns)?, self.dataset()?.candidates(), Ok(()));
+        let go_on = || {
+            signal = Python::attach(|py| py.check_signals());
+            signal.is_ok()
+        };
+        let all = py.detach(|| sample::statistics(&self.0, &columns, steps, go_on)).or_raise()?;
+        let arrays = |of: sample::Moments| {
+            [of.mean, of.squares, of.min, of.max].map(|values| PyArray1::from_vec(py, values).unbind())
+        };
+        signal.map(|()| all.into_iter().map(arrays).collect())
+    }
+}
+
+/// Reads the same columns of whichever steps it is asked for.
+#[pyclass(frozen, module = "rollstore._core")]
+pub struct Reader {
+    source: source::Source,
+    columns: Vec<Column>,
+    form: Form,
+}
+
+#[pymethods]
+impl Reader {
+    #[new]
+    fn new(source: &Source, columns: &str, template: &Bound<'_, PyAny>) -> PyResult<Reader> {
+        let (columns, layout): (Vec<Column>, _) = (parse("columns", columns)?, source.0.layout());
+        columns.iter().try_for_each(|column| column.check(layout)).or_raise()?;
+        Ok(Reader { source: source.0.clone(), form: Form::new(layout, &columns, 1, false, template)?, columns })
+    }
+
+    fn run<'py>(&self, py: Python<'py>, first: u64, count: usize) -> PyResult<Bound<'py, PyAny>> {
+        let batch = py.detach(|| sample::read(&self.source, &self.columns, count, |index| first + index as u64));
+        self.form.deliver(py, batch.or_raise()?, None, false)
+    }
+
+    fn take<'py>(&self, py: Python<'py>, step_ids: PyReadonlyArray1<i64>) -> PyResult<Bound<'py, PyAny>> {
+        let ids = step_ids.as_slice()?;
+        let batch = py.detach(|| sample::read(&self.source, &self.columns, ids.len(), |index| ids[index] as u64));
+        self.form.deliver(py, batch.or_raise()?, None, false)
+    }
+}

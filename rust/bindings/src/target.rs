@@ -1,0 +1,263 @@
+//! The native base of `DatasetWriter`, `ReplayBuffer` and its handles, so that `add` runs no Python.
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use pyo3::exceptions::{PyUserWarning, PyValueError};
+use pyo3::prelude::*;
+use pyo3::sync::MutexExt;
+use pyo3::types::{PyDict, PyTuple};
+use rollstore_core::dataset::{self, Seat};
+use rollstore_core::episode::Tag;
+use rollstore_core::intake::{Intake, Marks};
+use rollstore_core::{ring, source};
+
+use crate::array::Array;
+use crate::envs::Envs;
+use crate::errors::OrRaise;
+use crate::input::{Arguments, Given, Template};
+use crate::source::Source;
+use crate::tags::Tags;
+
+/// Storing less than this takes less time than handing the interpreter to another thread and getting it back.
+const BRIEF_BYTES: usize = 256 << 10;
+
+enum Store {
+    Closed,
+    Files(Box<Intake<dataset::Writer>>),
+    Ring(Intake<ring::Writer>),
+}
+
+/// Runs `$body` on the intake of either kind. In a forked child, a ring's lanes are claimed anew.
+macro_rules! with_intake {
+    ($store:expr, |$intake:ident| $body:expr) => {
+        match $store {
+            Store::Closed => Err(rollstore_core::Error::Invalid("the writer is closed".into())),
+            Store::Files($intake) => $body,
+            Store::Ring($intake) => {
+                if $intake.sink.is_forked() {
+                    *$intake = ring_intake($intake.sink.ring());
+                }
+                $body
+            }
+        }
+    };
+}
+
+fn ring_intake(ring: &Arc<ring::Ring>) -> Intake<ring::Writer> {
+    Intake::new(ring::Writer::new(ring.clone()), ring.layout().clone(), ring.lanes())
+}
+
+struct Setup {
+    arguments: Arguments,
+    envs: Envs,
+    row_bytes: usize,
+}
+
+#[pyclass(frozen, subclass, module = "rollstore._core")]
+pub struct Target {
+    setup: OnceLock<Setup>,
+    store: Mutex<Store>,
+    warned: AtomicBool,
+}
+
+impl Target {
+    #[inline]
+    fn setup(&self) -> PyResult<&Setup> {
+        self.setup.get().ok_or_else(|| PyValueError::new_err("the writer is closed"))
+    }
+
+    #[inline]
+    fn lock(&self, py: Python<'_>) -> MutexGuard<'_, Store> {
+        self.store.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn open(&self, py: Python<'_>, store: Store, arguments: Arguments, envs: Envs) -> PyResult<()> {
+        let row_bytes = arguments.layout.fields.iter().filter(|field| !field.variable).map(|field| field.size()).sum();
+        self.setup
+            .set(Setup { arguments, envs, row_bytes })
+            .map_err(|_| PyValueError::new_err("it is open already"))?;
+        *self.lock(py) = store;
+        Ok(())
+    }
+
+    /// Runs something that may wait on a dataset's writer, without the interpreter.
+    fn on_files<T: Send>(
+        &self,
+        py: Python<'_>,
+        job: impl FnOnce(&mut dataset::Writer) -> rollstore_core::Result<T> + Send,
+    ) -> PyResult<T> {
+        let Store::Files(intake) = &mut *self.lock(py) else {
+            return Err(PyValueError::new_err("the writer is closed"));
+        };
+        py.detach(|| job(&mut intake.sink)).or_raise()
+    }
+}
+
+impl Store {
+    #[inline]
+    fn note_cost(&mut self, given: bool) {
+        if let (Store::Files(intake), true) = (self, given) {
+            intake.sink.note_cost();
+        }
+    }
+}
+
+#[pymethods]
+impl Target {
+    #[new]
+    #[pyo3(signature = (*_args, **_kwargs))]
+    fn new(_args: &Bound<'_, PyTuple>, _kwargs: Option<&Bound<'_, PyDict>>) -> Target {
+        Target { setup: OnceLock::new(), store: Mutex::new(Store::Closed), warned: AtomicBool::new(false) }
+    }
+
+    /// Store one step, or with `num_envs` one for each env, along a leading axis. Nothing is stored if it raises.
+    ///
+    /// `next_obs` is the true next observation, also at an episode's end. If `obs` is not the env's last `next_obs`,
+    /// its open episode is cut and a new one starts. `envs` says which envs the steps are from, if not from all.
+    /// `info` is the step's info, a sequence of them or Gymnasium's batched dict, for a writer made with `info=`.
+    #[pyo3(signature = (obs, action, reward, next_obs, terminated, truncated, *, extras=None, envs=None, info=None))]
+    #[allow(clippy::too_many_arguments)]
+    fn add<'py>(
+        this: &Bound<'py, Self>,
+        obs: &Bound<'py, PyAny>,
+        action: &Bound<'py, PyAny>,
+        reward: &Bound<'py, PyAny>,
+        next_obs: &Bound<'py, PyAny>,
+        terminated: &Bound<'py, PyAny>,
+        truncated: &Bound<'py, PyAny>,
+        extras: Option<&Bound<'py, PyAny>>,
+        envs: Option<&Bound<'py, PyAny>>,
+        info: Option<&Bound<'py, PyAny>>,
+    ) -> PyResult<()> {
+        let (py, target) = (this.py(), this.get());
+        let setup = target.setup()?;
+        let envs = setup.envs.choose(envs)?;
+        let count = setup.envs.batched.then_some(envs.len());
+        let info = info.map(|info| this.call_method1("_encode_info", (info, count))).transpose()?;
+        let given = Given { obs, action, reward, next_obs, terminated, truncated, extras, info };
+        let invented = setup.arguments.with_steps(given, count, |steps, cost_given| {
+            let (store, envs) = (&mut *target.lock(py), &*envs);
+            store.note_cost(cost_given);
+            let mut add = || with_intake!(&mut *store, |intake| intake.add(envs, steps));
+            if steps.count * setup.row_bytes < BRIEF_BYTES { add() } else { py.detach(add) }.or_raise()
+        })?;
+        if invented && !target.warned.swap(true, Relaxed) {
+            let message =
+                c"an episode starts from the final observation of the last, with reward 0: this looks like the \
+                step that a vector env's next-step autoreset invents. It was stored; rs.Recorder leaves such steps out";
+            PyErr::warn(py, &py.get_type::<PyUserWarning>(), message, 1)?;
+        }
+        Ok(())
+    }
+
+    /// End the open episodes of `envs`, or of all, as cut. The next step of each starts a new episode.
+    #[pyo3(signature = (envs=None))]
+    fn cut(&self, py: Python<'_>, envs: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
+        let (envs, store) = (self.setup()?.envs.choose(envs)?, &mut *self.lock(py));
+        with_intake!(store, |intake| envs.iter().try_for_each(|&env| intake.cut(env))).or_raise()
+    }
+
+    fn _open_ring(
+        &self,
+        py: Python<'_>,
+        source: &Source,
+        template: Template,
+        envs: Option<&Bound<'_, PyAny>>,
+        batched: bool,
+    ) -> PyResult<()> {
+        let ring = source.ring()?;
+        let all = Envs::all(ring.lanes(), batched);
+        let envs = envs.map_or(Ok(all.clone()), |envs| all.only(envs))?;
+        self.open(py, Store::Ring(ring_intake(ring)), Arguments::new(ring.layout().clone(), template)?, envs)
+    }
+
+    /// Takes the next attempt at a (series, share), or else a new series. Returns the series.
+    fn _open_files(
+        &self,
+        py: Python<'_>,
+        path: PathBuf,
+        template: Template,
+        num_envs: Option<usize>,
+        first_env: u32,
+        seat: Option<(u32, u32)>,
+    ) -> PyResult<u32> {
+        let envs = Envs::all(num_envs.unwrap_or(1), num_envs.is_some());
+        // One more than the envs: whole episodes have a lane to themselves.
+        let (seat, lanes) =
+            (seat.map_or(Seat::NewSeries, |(series, share)| Seat::Share { series, share }), envs.count + 1);
+        let writer = py.detach(|| dataset::Writer::open(&path, seat, lanes, first_env)).or_raise()?;
+        let (layout, series) = (writer.layout().clone(), writer.name().series);
+        let store = Store::Files(Box::new(Intake::new(writer, layout.clone(), lanes)));
+        self.open(py, store, Arguments::new(layout, template)?, envs).map(|()| series)
+    }
+
+    fn _tag(&self, py: Python<'_>, envs: &Bound<'_, PyAny>, tags: Tags) -> PyResult<()> {
+        let envs = self.setup()?.envs.choose(Some(envs))?;
+        let tags = tags.checked(envs.len())?;
+        with_intake!(&mut *self.lock(py), |intake| intake.begin(&envs, |index| tags.get(index, index))).or_raise()
+    }
+
+    /// Stores consecutive steps in one lane. Each byte of `marks` has `FIRST` = 1 and `NO_NEXT_OBS` = 2.
+    fn _extend<'py>(
+        &self,
+        lane: Option<&Bound<'py, PyAny>>,
+        fields: [Bound<'py, PyAny>; 7],
+        info: Option<Bound<'py, PyAny>>,
+        marks: &Bound<'py, PyAny>,
+        tags: Tags<'py>,
+    ) -> PyResult<()> {
+        let (py, setup, marks) = (marks.py(), self.setup()?, Array::of(marks)?);
+        let (marks, [obs, action, reward, next_obs, terminated, truncated, extras]) = (marks.bytes(), &fields);
+        let lane = match lane {
+            Some(lane) => setup.envs.choose(Some(lane))?.first().copied(),
+            None => matches!(*self.lock(py), Store::Files(_) | Store::Closed).then_some(setup.envs.count),
+        };
+        let (lane, tags) =
+            (lane.ok_or_else(|| PyValueError::new_err("envs: expected one"))?, tags.checked(marks.len())?);
+        let firsts: Vec<usize> = (0..marks.len()).filter(|&step| marks[step] & 1 != 0).collect();
+        let mark = |step: usize| Marks { first: marks[step] & 1 != 0, no_next_obs: marks[step] & 2 != 0 };
+        let tag = |step: usize| -> Tag { tags.get(step, firsts.binary_search(&step).unwrap_or(usize::MAX)) };
+        let given = Given { obs, action, reward, next_obs, terminated, truncated, extras: Some(extras), info };
+        setup.arguments.with_steps(given, Some(marks.len()), |steps, cost_given| {
+            let store = &mut *self.lock(py);
+            store.note_cost(cost_given);
+            py.detach(|| with_intake!(store, |intake| intake.extend(lane, steps, mark, tag))).or_raise()
+        })
+    }
+
+    /// Cuts the open episode in the lane that `_extend` uses for `None`.
+    fn _cut_extended(&self, py: Python<'_>) -> PyResult<()> {
+        let lane = self.setup()?.envs.count;
+        let Store::Files(intake) = &mut *self.lock(py) else { return Ok(()) };
+        py.detach(|| intake.cut(lane)).or_raise()
+    }
+
+    /// Shortens an episode that is no longer open from `length` steps to `keep`, or drops it with 0.
+    fn _trim(&self, py: Python<'_>, id: u64, length: u64, keep: u64) -> PyResult<()> {
+        self.on_files(py, |writer| writer.trim(id, length, keep))
+    }
+
+    fn _inherited_source(&self, py: Python<'_>) -> PyResult<Source> {
+        Ok(Source(source::Source::Dataset(Arc::new(self.on_files(py, |writer| writer.inherited())?))))
+    }
+
+    fn _flush(&self, py: Python<'_>) -> PyResult<()> {
+        self.on_files(py, dataset::Writer::flush)
+    }
+
+    /// Ends a dataset's segment for good, or gives up a ring's lanes until the next step.
+    fn _close(&self, py: Python<'_>) -> PyResult<()> {
+        let store = &mut *self.lock(py);
+        let close = || match std::mem::replace(store, Store::Closed) {
+            Store::Files(mut intake) if !intake.sink.is_forked() => intake.sink.flush(),
+            Store::Ring(mut intake) => {
+                *store = Store::Ring(ring_intake(intake.sink.ring()));
+                intake.sink.release()
+            }
+            _ => Ok(()),
+        };
+        py.detach(close).or_raise()
+    }
+}

@@ -1,0 +1,55 @@
+//! The names of a segment's files.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
+
+use crate::layout::{Layout, Place};
+
+/// One writer's files: an *attempt* at a *share* of a *series* of episode ids.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable, Serialize, Deserialize)]
+#[repr(C)]
+pub struct Name {
+    pub series: u32,
+    pub share: u32,
+    pub attempt: u32,
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{:04}-{:04}-{:02}", self.series, self.share, self.attempt)
+    }
+}
+
+impl Name {
+    /// The segment that a file belongs to, if any. A file manager's copy of one ("….index 2") belongs to it too.
+    pub fn of_file(file_name: &str) -> Option<Name> {
+        let (stem, _) = file_name.split_once('.')?;
+        let mut numbers = stem.split('-').map(|number| number.parse().ok());
+        let name = Name { series: numbers.next()??, share: numbers.next()??, attempt: numbers.next()?? };
+        (name.to_string() == stem).then_some(name)
+    }
+
+    pub fn index(&self, folder: &Path) -> PathBuf {
+        folder.join(format!("{self}.index"))
+    }
+
+    /// The data files: the rows, each plane, and the heap if the layout has one.
+    pub fn parts(&self, folder: &Path, layout: &Layout) -> Vec<PathBuf> {
+        let planes = (0..layout.planes.len()).map(|plane| format!("plane{plane}"));
+        let heap = layout.fields.iter().any(|field| matches!(field.place, Place::Heap { .. })).then(|| "heap".into());
+        let endings = std::iter::once("rows".into()).chain(planes).chain(heap);
+        endings.map(|ending: String| folder.join(format!("{self}.{ending}"))).collect()
+    }
+}
+
+/// Where a data file ends after `rows` rows and `heap` bytes of heap. `part` counts as in [`Name::parts`].
+pub fn part_size(layout: &Layout, part: usize, rows: u64, heap: u64) -> Option<u64> {
+    match part.checked_sub(1).map(|plane| layout.planes.get(plane)) {
+        None => rows.checked_mul(layout.row_size as u64),
+        Some(Some(&field)) => rows.checked_mul(layout.fields[field].stride() as u64),
+        Some(None) => Some(heap),
+    }
+}

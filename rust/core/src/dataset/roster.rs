@@ -1,0 +1,56 @@
+//! The list of every segment that was made, through which the loss of a whole segment shows.
+
+use std::collections::BTreeSet;
+use std::fs::{self, OpenOptions};
+use std::io::{ErrorKind, Read, Write};
+use std::path::Path;
+
+use super::name::Name;
+use crate::error::{At, fail};
+use crate::{Result, os};
+
+const FILE: &str = "roster";
+const ENTRY_BYTES: usize = 16;
+/// Each segment takes a few of the roughly 65,000 mappings that a process may have.
+pub const MAX_SEGMENTS: usize = 16_384;
+
+fn entry(name: Name) -> Vec<u8> {
+    let bytes = bytemuck::bytes_of(&name);
+    [bytes, &crc32fast::hash(bytes).to_le_bytes()].concat()
+}
+
+pub fn enrol(folder: &Path, name: Name) -> Result<()> {
+    let path = folder.join(FILE);
+    let mut file = OpenOptions::new().create(true).append(true).open(&path).at(&path)?;
+    file.write_all(&entry(name)).and_then(|()| file.sync_all()).and_then(|()| os::sync_name(&path)).at(&path)
+}
+
+/// Each entry's name, or `None` if it is damaged. Zeros, which power loss can leave, are no entry.
+fn read(folder: &Path) -> Result<Vec<Option<Name>>> {
+    let (path, mut bytes) = (folder.join(FILE), Vec::new());
+    match fs::File::open(&path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        file => file.at(&path)?.take((2 * MAX_SEGMENTS * ENTRY_BYTES) as u64).read_to_end(&mut bytes).at(&path)?,
+    };
+    let parse = |bytes: &[u8]| bytes.get(..12).map(bytemuck::pod_read_unaligned).filter(|&name| entry(name) == bytes);
+    Ok(bytes.chunks(ENTRY_BYTES).filter(|bytes| bytes.iter().any(|&byte| byte != 0)).map(parse).collect())
+}
+
+/// The segments that the roster lists or that have a file in the folder.
+pub fn segments(folder: &Path) -> Result<BTreeSet<Name>> {
+    let mut names: BTreeSet<Name> = read(folder)?.into_iter().flatten().collect();
+    for file in fs::read_dir(folder).at(folder)? {
+        names.extend(file.at(folder)?.file_name().to_str().and_then(Name::of_file));
+    }
+    if names.len() > MAX_SEGMENTS {
+        fail!(Format, "{} has {} segments, more than the limit of {MAX_SEGMENTS}", folder.display(), names.len());
+    }
+    Ok(names)
+}
+
+pub fn verify(folder: &Path) -> Result<()> {
+    match read(folder)?.iter().position(Option::is_none) {
+        Some(entry) => fail!(Format, "entry {entry} of {} is damaged; no episode is", folder.join(FILE).display()),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,73 @@
+//! Checks every committed byte against its checksum.
+
+use super::name::part_size;
+use super::segment::{Segment, read_header};
+use super::{Description, Snapshot, roster};
+use crate::error::fail;
+use crate::{Result, os};
+
+/// How far ahead of the check the disk is kept busy.
+const AHEAD: usize = 16 << 20;
+/// A report names no more episodes than this.
+const NAMED: usize = 20;
+
+impl Snapshot {
+    /// Calls `progress` with the bytes checked so far, now and then. It can stop the check by returning false.
+    pub fn verify(&self, mut progress: impl FnMut(u64) -> bool) -> Result<()> {
+        let (folder, mut checked, mut damaged) = (&self.folder, 0, Vec::new());
+        Description::read(folder)?;
+        for segment in &self.segments {
+            let (mut requested, mut reported) = (vec![0; segment.parts.len()], checked);
+            let before = damaged.len();
+            for number in 0..segment.records().len() {
+                match self.check(segment, number, &mut requested) {
+                    Some(bytes) => checked += bytes,
+                    None => damaged.push((segment.id_base.wrapping_add(segment.records()[number].id), segment.name)),
+                }
+                if checked - reported >= AHEAD as u64 {
+                    reported = checked;
+                    if !progress(checked) {
+                        return Ok(());
+                    }
+                }
+            }
+            if damaged.len() == before && !segment.records_are_intact() {
+                fail!(Format, "{} is damaged: its records fail their checksum", segment.name.index(folder).display());
+            }
+        }
+        if !damaged.is_empty() {
+            damaged.sort_unstable();
+            damaged.dedup();
+            let named: Vec<_> =
+                damaged.iter().take(NAMED).map(|(id, name)| format!("episode {id} (segment {name})")).collect();
+            let more =
+                if damaged.len() > NAMED { format!(" and {} more", damaged.len() - NAMED) } else { String::new() };
+            fail!(Format, "{} is damaged: the checksum fails for {}{more}", folder.display(), named.join(", "));
+        }
+        for name in roster::segments(folder)? {
+            if read_header(folder, self.description.uid, name)?.blemished {
+                fail!(Format, "one copy of the commit in {} is damaged; no episode is", name.index(folder).display());
+            }
+        }
+        progress(checked);
+        roster::verify(folder)
+    }
+
+    /// The number of data bytes that a record covers, if they and the record are as they were written.
+    pub(super) fn check(&self, segment: &Segment, number: usize, requested: &mut [usize]) -> Option<u64> {
+        let (layout, record) = (&self.description.layout, &segment.records()[number]);
+        let (rows, heap) = segment.start_of(number);
+        let mut data = Vec::with_capacity(segment.parts.len());
+        for (part, (map, requested)) in segment.parts.iter().zip(requested).enumerate() {
+            let end = part_size(layout, part, record.rows_end, record.heap_end)? as usize;
+            data.push(map.get(part_size(layout, part, rows, heap)? as usize..end)?);
+            if *requested < map.len().min(end + AHEAD / 2) {
+                let ahead = &map[*requested..map.len().min(end + AHEAD)];
+                os::will_need(ahead.as_ptr(), ahead.len());
+                *requested += ahead.len();
+            }
+        }
+        let size = data.iter().map(|bytes| bytes.len() as u64).sum();
+        (record.checksum(data) == record.crc).then_some(size)
+    }
+}

@@ -1,0 +1,259 @@
+//! Where each field of a row lives.
+//!
+//! A row is written when an observation arrives: the observation, and the action, reward, flags and extras that led
+//! to it. A reset writes a row with an observation alone, so a step is two neighbouring rows.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Result;
+use crate::dtype::Dtype;
+use crate::error::fail;
+
+pub const MAX_FIELDS: usize = 1024;
+pub const MAX_AXES: usize = 16;
+pub const MAX_FIELD_BYTES: usize = 1 << 28;
+pub const MAX_ROW_BYTES: usize = 1 << 21;
+/// Fields of this size and above are kept out of the row, so that reading rewards reads no pixels.
+const LARGE: usize = 1024;
+pub const HEADER_BYTES: usize = 8;
+/// A row refers to a heap value by its offset and its length, each a `u64`.
+pub const HEAP_REF_BYTES: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    /// Part of the observation. These fields come first.
+    Obs,
+    /// Part of the step that led to the observation: zero in an episode's first row.
+    Step,
+    /// The info that came with the observation, a reset's too.
+    Info,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "in", rename_all = "lowercase")]
+pub enum Place {
+    #[default]
+    #[serde(skip)]
+    Nowhere,
+    Row {
+        offset: usize,
+    },
+    /// An array of its own, with one slot for each row.
+    Plane {
+        plane: usize,
+    },
+    /// In the heap, with the reference at `offset` in the row.
+    Heap {
+        offset: usize,
+        codec: Codec,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Codec {
+    Raw,
+    Lz4,
+}
+
+/// One leaf of a step: an array of a fixed shape or, if `variable`, a byte string no longer than that shape.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Field {
+    pub name: String,
+    pub role: Role,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub variable: bool,
+    #[serde(default)]
+    pub place: Place,
+    #[serde(skip)]
+    size: usize,
+}
+
+impl Field {
+    pub fn new(name: &str, role: Role, dtype: Dtype, shape: &[usize]) -> Field {
+        Field { name: name.into(), role, dtype, shape: shape.into(), variable: false, place: Place::Nowhere, size: 0 }
+    }
+
+    /// The bytes of one value; of the longest, if variable.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// The bytes of one slot in a plane. A variable value there follows its length, a `u64`.
+    #[inline]
+    pub fn stride(&self) -> usize {
+        self.size.next_multiple_of(8) + if self.variable { 8 } else { 0 }
+    }
+
+    fn measure(&mut self) -> Result<()> {
+        let Field { name, shape, .. } = self;
+        if shape.len() > MAX_AXES {
+            fail!(Invalid, "{name}: expected at most {MAX_AXES} axes, got {}", shape.len());
+        }
+        let unless_empty = shape.iter().try_fold(self.dtype.size(), |size, &axis| size.checked_mul(axis.max(1)));
+        match unless_empty {
+            Some(size) if size <= MAX_FIELD_BYTES => self.size = if shape.contains(&0) { 0 } else { size },
+            _ => fail!(Invalid, "{name}: expected at most {MAX_FIELD_BYTES} bytes a step, got the shape {shape:?}"),
+        }
+        Ok(())
+    }
+}
+
+/// What the rows are laid out for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Medium {
+    Ring,
+    Files { compress: bool },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Layout {
+    pub fields: Vec<Field>,
+    pub row_size: usize,
+    /// How many fields make the observation.
+    pub obs_fields: usize,
+    /// The field in each plane.
+    pub planes: Vec<usize>,
+    pub reward: usize,
+    pub cost: Option<usize>,
+    pub terminated: usize,
+    pub truncated: usize,
+}
+
+impl Layout {
+    /// Gives each field a place. The observation goes last in the row, so that a step is one stretch of memory.
+    pub fn arrange(mut fields: Vec<Field>, medium: Medium) -> Result<Layout> {
+        fields.iter_mut().try_for_each(Field::measure)?;
+        let mut order: Vec<usize> = (0..fields.len()).collect();
+        order.sort_by_key(|&index| (fields[index].role == Role::Obs, std::cmp::Reverse(fields[index].dtype.size())));
+        let (mut end, mut planes) = (HEADER_BYTES, 0);
+        let mut reserve = |size: usize, alignment: usize| {
+            end = end.next_multiple_of(alignment) + size;
+            end - size
+        };
+        for index in order {
+            let field = &mut fields[index];
+            field.place = match (field.name.as_str(), medium) {
+                ("terminated", _) => Place::Row { offset: 0 },
+                ("truncated", _) => Place::Row { offset: 1 },
+                (_, Medium::Files { .. }) if field.variable => {
+                    Place::Heap { offset: reserve(HEAP_REF_BYTES, 8), codec: Codec::Raw }
+                }
+                (name, _) if !field.variable && (field.size < LARGE || name == "reward" || name == "cost") => {
+                    Place::Row { offset: reserve(field.size, field.dtype.size()) }
+                }
+                (_, Medium::Files { compress: true }) => {
+                    Place::Heap { offset: reserve(HEAP_REF_BYTES, 8), codec: Codec::Lz4 }
+                }
+                _ => Place::Plane { plane: planes },
+            };
+            planes += usize::from(matches!(field.place, Place::Plane { .. }));
+        }
+        Layout::checked(fields, end.next_multiple_of(8), medium)
+    }
+
+    /// Accepts places that came from a file. Whatever passes can be read without leaving a row.
+    pub fn checked(mut fields: Vec<Field>, row_size: usize, medium: Medium) -> Result<Layout> {
+        if fields.len() > MAX_FIELDS {
+            fail!(Invalid, "expected at most {MAX_FIELDS} fields, got {}", fields.len());
+        }
+        if !(HEADER_BYTES..=MAX_ROW_BYTES).contains(&row_size) || !row_size.is_multiple_of(8) {
+            fail!(Invalid, "expected a row size that is a multiple of 8 up to {MAX_ROW_BYTES}, got {row_size}");
+        }
+        fields.iter_mut().try_for_each(Field::measure)?;
+        let obs_fields = fields.iter().take_while(|field| field.role == Role::Obs).count();
+        let in_row = |offset: usize, size, alignment| {
+            offset.is_multiple_of(alignment) && offset.checked_add(size).is_some_and(|end| end <= row_size)
+        };
+        let mut planes = Vec::new();
+        for (index, field) in fields.iter().enumerate() {
+            let fits = match field.place {
+                Place::Nowhere => false,
+                Place::Row { offset } => !field.variable && in_row(offset, field.size, field.dtype.size()),
+                Place::Plane { plane } => {
+                    planes.push((plane, index));
+                    field.stride() > 0 && (medium == Medium::Ring || !field.variable)
+                }
+                Place::Heap { offset, codec } => {
+                    medium != Medium::Ring
+                        && field.variable == (codec == Codec::Raw)
+                        && in_row(offset, HEAP_REF_BYTES, 8)
+                }
+            };
+            if !fits || (field.role == Role::Obs) != (index < obs_fields) {
+                fail!(Invalid, "{}: {:?} is no place for it in rows of {row_size} bytes", field.name, field.place);
+            }
+        }
+        planes.sort_unstable();
+        if planes.iter().enumerate().any(|(number, &(plane, _))| plane != number) {
+            fail!(Invalid, "expected planes numbered from 0 with one field each");
+        }
+        let find =
+            |name| fields.iter().position(|field| field.name == name && matches!(field.place, Place::Row { .. }));
+        let flag =
+            |name, offset| find(name).filter(|&at| fields[at].place == Place::Row { offset } && fields[at].size == 1);
+        let (Some(reward), Some(terminated), Some(truncated)) =
+            (find("reward"), flag("terminated", 0), flag("truncated", 1))
+        else {
+            fail!(Invalid, "expected the fields reward, terminated and truncated in the row");
+        };
+        let cost = find("cost");
+        let planes = planes.into_iter().map(|(_, index)| index).collect();
+        Ok(Layout { fields, row_size, obs_fields, planes, reward, cost, terminated, truncated })
+    }
+
+    /// The bytes that one row takes with its planes, leaving out the heap.
+    pub fn bytes_per_row(&self) -> usize {
+        self.row_size + self.planes.iter().map(|&index| self.fields[index].stride()).sum::<usize>()
+    }
+}
+
+/// The first word of a row: a byte each for `terminated`, `truncated` and the marks, then the timestep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header(pub u64);
+
+impl Header {
+    const NO_OBS: u64 = 1 << 16;
+    const UNKNOWN_START: u64 = 2 << 16;
+
+    /// The header without its two flags, which are written as fields.
+    #[inline]
+    pub fn new(timestep: u64, no_obs: bool, unknown_start: bool) -> Header {
+        Header((timestep << 24) | (u64::from(no_obs) * Self::NO_OBS) | (u64::from(unknown_start) * Self::UNKNOWN_START))
+    }
+
+    /// How many steps of the episode came before this row's observation.
+    #[inline]
+    pub fn timestep(self) -> u64 {
+        self.0 >> 24
+    }
+
+    #[inline]
+    pub fn terminated(self) -> bool {
+        self.0 & 0xff != 0
+    }
+
+    #[inline]
+    pub fn truncated(self) -> bool {
+        self.0 & 0xff00 != 0
+    }
+
+    /// The row ends an episode whose final observation is not known.
+    #[inline]
+    pub fn no_obs(self) -> bool {
+        self.0 & Self::NO_OBS != 0
+    }
+
+    #[inline]
+    pub fn unknown_start(self) -> bool {
+        self.0 & Self::UNKNOWN_START != 0
+    }
+
+    #[inline]
+    pub fn ends_episode(self) -> bool {
+        self.0 & (0xffff | Self::NO_OBS) != 0
+    }
+}

@@ -1,0 +1,88 @@
+//! The calls that only Linux has.
+
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use super::{DiskReads, advise, check};
+
+/// A file in memory that has no name to leave behind and is not limited by the size of `/dev/shm`.
+pub struct SharedMemory {
+    pub file: File,
+    /// Where other processes can open it while this one lives.
+    pub path: PathBuf,
+}
+
+impl SharedMemory {
+    pub fn new() -> io::Result<SharedMemory> {
+        // SAFETY: the name is a C string, and the new descriptor is ours alone.
+        let file = unsafe { File::from_raw_fd(check(libc::memfd_create(c"rollstore".as_ptr(), libc::MFD_CLOEXEC))?) };
+        let path = fs::canonicalize("/proc/self")?.join(format!("fd/{}", file.as_raw_fd()));
+        Ok(SharedMemory { file, path })
+    }
+}
+
+/// A path that opens `file` anew, even if `path` no longer does.
+pub fn path_again(file: &File, _path: &Path) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+/// The most memory that this process could have: the machine's, or its container's limit.
+pub fn memory_limit() -> u64 {
+    ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
+        .iter()
+        .filter_map(|path| fs::read_to_string(path).ok()?.trim().parse().ok())
+        .fold(super::physical_memory(), u64::min)
+}
+
+/// A number that changes when the machine restarts.
+pub fn boot_id() -> io::Result<u64> {
+    Ok(crc32fast::hash(&fs::read("/proc/sys/kernel/random/boot_id")?).into())
+}
+
+/// Gives `file` real blocks for `size` bytes, so that writing through a map cannot be a bus error.
+pub fn reserve(file: &File, size: u64) -> io::Result<()> {
+    // SAFETY: the descriptor is open.
+    match unsafe { libc::posix_fallocate(file.as_raw_fd(), 0, size as libc::off_t) } {
+        0 => Ok(()),
+        code => Err(io::Error::from_raw_os_error(code)),
+    }
+}
+
+/// Sends written bytes on their way to the disk, so that a later sync finds little to do.
+pub fn start_writeback(file: &File, offset: u64, size: usize) {
+    // SAFETY: the descriptor is open. An error shows in the sync that follows.
+    unsafe { libc::sync_file_range(file.as_raw_fd(), offset as _, size as _, libc::SYNC_FILE_RANGE_WRITE) };
+}
+
+/// Waits until mapped bytes are in memory, and enters them in the page table.
+pub fn populate(start: *const u8, size: usize) {
+    advise(start, size, libc::MADV_POPULATE_READ);
+}
+
+/// Asks for huge pages as private memory is touched.
+pub fn prefer_huge_pages(start: *const u8, size: usize) {
+    advise(start, size, libc::MADV_HUGEPAGE);
+}
+
+pub fn disk_reads() -> DiskReads {
+    super::disk_reads_of(libc::RUSAGE_THREAD)
+}
+
+/// Swaps two paths, in one step where the file system can.
+pub fn exchange(first: &Path, second: &Path) -> io::Result<()> {
+    let (from, to) = (CString::new(first.as_os_str().as_bytes())?, CString::new(second.as_os_str().as_bytes())?);
+    let here = libc::AT_FDCWD;
+    // SAFETY: both are C strings. This is the raw call because glibc before 2.28 has no wrapper.
+    let result =
+        unsafe { libc::syscall(libc::SYS_renameat2, here, from.as_ptr(), here, to.as_ptr(), libc::RENAME_EXCHANGE) };
+    match check(result as libc::c_int) {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::ENOSYS)) => {
+            super::exchange_in_steps(first, second)
+        }
+        other => other.map(drop),
+    }
+}

@@ -1,0 +1,111 @@
+//! What is asked of the operating system. The Linux-only calls are in `linux`, and their counterparts in `portable`.
+
+mod fork;
+#[cfg(target_os = "linux")]
+mod linux;
+#[cfg(any(test, not(target_os = "linux")))]
+#[cfg_attr(target_os = "linux", allow(dead_code))]
+mod portable;
+
+use std::fs::{File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+pub use fork::{ByteLocks, generation};
+#[cfg(target_os = "linux")]
+pub use linux::*;
+#[cfg(not(target_os = "linux"))]
+pub use portable::*;
+use tempfile::NamedTempFile;
+
+/// What this thread has read from disks so far.
+#[derive(Clone, Copy, Default)]
+pub struct DiskReads {
+    pub major_faults: u64,
+    pub bytes: u64,
+}
+
+fn disk_reads_of(who: libc::c_int) -> DiskReads {
+    // SAFETY: zeros are a valid `rusage`, which the call fills.
+    let usage = unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(who, &mut usage);
+        usage
+    };
+    DiskReads { major_faults: usage.ru_majflt as u64, bytes: usage.ru_inblock as u64 * 512 }
+}
+
+fn check(result: libc::c_int) -> io::Result<libc::c_int> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+fn page_size() -> usize {
+    // SAFETY: it only reads a constant.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+fn physical_memory() -> u64 {
+    // SAFETY: it only reads a constant.
+    unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) as u64 * page_size() as u64 }
+}
+
+/// Gives advice that leaves the contents as they are. It is only advice, so a refusal is ignored.
+fn advise(start: *const u8, size: usize, advice: libc::c_int) {
+    let skip = start.addr() % page_size();
+    // SAFETY: no advice used here changes memory, and the kernel checks the range.
+    unsafe { libc::madvise(start.wrapping_sub(skip).cast_mut().cast(), size + skip, advice) };
+}
+
+/// Starts reading mapped bytes from the disk, without waiting for them.
+pub fn will_need(start: *const u8, size: usize) {
+    // Linux reads no more for one call than the device's read-ahead, which is at least this by default.
+    const PIECE: usize = 128 << 10;
+    for offset in (0..size).step_by(PIECE) {
+        advise(start.wrapping_add(offset), PIECE.min(size - offset), libc::MADV_WILLNEED);
+    }
+}
+
+/// A hidden file beside `path`, to be renamed to it.
+pub fn draft(path: &Path) -> io::Result<NamedTempFile> {
+    tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder_of(path))
+}
+
+/// Makes a file appear whole and durably. Unless `replace`, fails with `AlreadyExists` if the name is taken.
+pub fn publish(path: &Path, bytes: &[u8], replace: bool) -> io::Result<()> {
+    let mut file = draft(path)?;
+    file.as_file_mut().write_all(bytes)?;
+    file.as_file().sync_all()?;
+    if replace { file.persist(path) } else { file.persist_noclobber(path) }?;
+    sync_name(path)
+}
+
+/// Makes it durable that `path` exists, by syncing its folder.
+pub fn sync_name(path: &Path) -> io::Result<()> {
+    File::open(folder_of(path))?.sync_all()
+}
+
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// The bytes that may still be written on the file system of `file`.
+pub fn free_space(file: &File) -> io::Result<u64> {
+    use std::os::fd::AsRawFd;
+    // SAFETY: zeros are a valid `statvfs`, which the call fills.
+    unsafe {
+        let mut status: libc::statvfs = std::mem::zeroed();
+        check(libc::fstatvfs(file.as_raw_fd(), &mut status))?;
+        #[allow(clippy::unnecessary_cast)] // The widths differ between systems.
+        Ok(status.f_bavail as u64 * status.f_frsize as u64)
+    }
+}
+
+/// Swaps two paths by three renames. A crash between them leaves `second`'s contents under a name ending in `.old`.
+fn exchange_in_steps(first: &Path, second: &Path) -> io::Result<()> {
+    let mut aside = first.as_os_str().to_owned();
+    aside.push(".old");
+    std::fs::rename(second, &aside)?;
+    std::fs::rename(first, second).inspect_err(|_| drop(std::fs::rename(&aside, second)))?;
+    std::fs::rename(&aside, first)
+}

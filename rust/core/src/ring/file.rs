@@ -1,0 +1,220 @@
+//! The memory under a ring: making it, opening it again, and knowing whether it can be trusted.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use memmap2::{Advice, MmapRaw};
+use serde_json::{Value, json};
+
+use super::Home;
+use super::geometry::HEADER_BYTES;
+use crate::error::{At, fail};
+use crate::layout::Layout;
+use crate::os::{self, ByteLocks, SharedMemory};
+use crate::{Error, Result};
+
+const VERSION: u64 = 1;
+const MAGIC: u64 = u64::from_le_bytes(*b"ROLLRING");
+const MAX_DESCRIPTION_BYTES: u64 = 64 << 20;
+
+/// The words of the header. Those that change while writing are in the second cache line.
+mod word {
+    pub const MAGIC: usize = 0;
+    pub const VERSION: usize = 1;
+    pub const UID: usize = 2;
+    pub const DESCRIPTION_BYTES: usize = 3;
+    pub const IN_FILE: usize = 4;
+    /// 0 if all is on the disk, else 1 + the id of the boot in which it was written.
+    pub const DIRTY_IN: usize = 5;
+    pub const CLEARS: usize = 6;
+    pub const NEXT_EPISODE: usize = 8;
+}
+
+pub struct Backing {
+    map: MmapRaw,
+    file: File,
+    pub path: PathBuf,
+    _memory: Option<SharedMemory>,
+}
+
+pub fn describe(layout: &Layout, about: &str, capacity: u64, lanes: usize) -> Vec<u8> {
+    let about: Value = serde_json::from_str(about).unwrap_or_default();
+    let rows = json!({"row_size": layout.row_size, "fields": layout.fields});
+    json!({"about": about, "capacity": capacity, "num_envs": lanes, "rows": rows}).to_string().into_bytes()
+}
+
+fn write_header(file: &File, uid: u64, description: &[u8], in_file: bool) -> io::Result<()> {
+    file.write_all_at(bytemuck::bytes_of(&[MAGIC, VERSION, uid, description.len() as u64, in_file.into()]), 0)?;
+    file.write_all_at(description, HEADER_BYTES as u64)
+}
+
+/// Makes the file appear whole, with all its blocks, unless someone else just did.
+fn create(path: &Path, uid: u64, description: &[u8], size: usize) -> Result<()> {
+    let draft = os::draft(path).at(path)?;
+    let free = os::free_space(draft.as_file()).at(path)?;
+    let reserved =
+        if size as u64 > free { Err(ErrorKind::StorageFull.into()) } else { os::reserve(draft.as_file(), size as u64) };
+    let explain = |error: io::Error| {
+        io::Error::new(error.kind(), format!("the buffer needs {size} bytes and {free} are free ({error})"))
+    };
+    reserved.map_err(explain).at(path)?;
+    write_header(draft.as_file(), uid, description, true).and_then(|()| draft.as_file().sync_all()).at(path)?;
+    match draft.persist_noclobber(path).map_err(io::Error::from) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+        persisted => persisted.and_then(|_| os::sync_name(path)).at(path),
+    }
+}
+
+/// Names the first thing that a stored description has otherwise than the wanted one.
+fn difference(name: &str, stored: &Value, wanted: &Value) -> Option<String> {
+    match wanted.as_object() {
+        Some(entries) if ["", "about"].contains(&name) => {
+            entries.iter().find_map(|(key, value)| difference(key, &stored[key], value))
+        }
+        _ => (stored != wanted)
+            .then(|| format!("{name}: it has {:.200}, and got {:.200}", stored.to_string(), wanted.to_string())),
+    }
+}
+
+/// Checks that a file is the ring that is asked for, before any of it is mapped.
+fn check(file: &File, path: &Path, description: &[u8], size: usize) -> Result<()> {
+    let (shown, found) = (path.display(), file.metadata().at(path)?.len());
+    let mut header = [0u64; HEADER_BYTES / 8];
+    if file.read_exact_at(bytemuck::bytes_of_mut(&mut header), 0).is_err() || header[word::MAGIC] != MAGIC {
+        fail!(Format, "{shown} exists and is not a rollstore replay buffer");
+    }
+    if header[word::VERSION] != VERSION {
+        fail!(
+            Format,
+            "{shown} has format version {}, not the {VERSION} read here: upgrade rollstore",
+            header[word::VERSION]
+        );
+    }
+    let mut stored = vec![0; header[word::DESCRIPTION_BYTES].min(MAX_DESCRIPTION_BYTES) as usize];
+    let read = file.read_exact_at(&mut stored, HEADER_BYTES as u64);
+    if read.is_err() || stored != description {
+        let parsed = serde_json::from_slice(&stored).ok().zip(serde_json::from_slice(description).ok());
+        match parsed.and_then(|(stored, wanted)| difference("", &stored, &wanted)) {
+            Some(difference) => fail!(Invalid, "{shown} holds a buffer that was made with another {difference}"),
+            None => fail!(Format, "{shown} is damaged: its description cannot be read"),
+        }
+    }
+    if found < size as u64 {
+        fail!(Format, "{shown} is truncated: expected {size} bytes, got {found}");
+    }
+    if header[word::DIRTY_IN] != 0 && header[word::DIRTY_IN] != 1 + os::boot_id().at(path)? {
+        fail!(
+            Format,
+            "{shown} was not closed before the machine restarted or the file was copied here, so any of its rows \
+             may be torn: delete it to start again"
+        );
+    }
+    Ok(())
+}
+
+impl Backing {
+    pub fn open(home: Home, uid: u64, description: &[u8], size: usize) -> Result<Backing> {
+        let (path, memory) = match home {
+            Home::Memory => {
+                let limit = os::memory_limit();
+                if size as u64 > limit {
+                    fail!(
+                        Memory,
+                        "the buffer needs {size} bytes and the memory holds {limit}: lower capacity, or give a path"
+                    );
+                }
+                let memory = SharedMemory::new().at(Path::new("shared memory"))?;
+                memory
+                    .file
+                    .set_len(size as u64)
+                    .and_then(|()| write_header(&memory.file, uid, description, false))
+                    .at(&memory.path)?;
+                (memory.path.clone(), Some(memory))
+            }
+            Home::File(path) if !path.exists() => {
+                (create(path, uid, description, size).map(|()| path.to_owned())?, None)
+            }
+            Home::File(path) | Home::Existing { path, .. } => (path.to_owned(), None),
+        };
+        let opened = match &memory {
+            Some(memory) => memory.file.try_clone(),
+            None => OpenOptions::new().read(true).write(true).open(&path),
+        };
+        if let Home::Existing { uid, .. } = home {
+            let mut found = [0; 8];
+            let read = opened.as_ref().is_ok_and(|file| file.read_exact_at(&mut found, word::UID as u64 * 8).is_ok());
+            if !read || u64::from_le_bytes(found) != uid {
+                let reason =
+                    "the buffer is gone: one without a path can be opened only while its creator lives and keeps it";
+                return Err(Error::Io { path, source: io::Error::new(ErrorKind::NotFound, reason) });
+            }
+        }
+        let file = opened.at(&path)?;
+        check(&file, &path, description, size)?;
+        let map = memmap2::MmapOptions::new().len(size).map_raw(&file).at(&path)?;
+        let backing = Backing { map, file, path, _memory: memory };
+        if backing.in_file() {
+            backing.map.advise(Advice::Random).at(&backing.path)?;
+        }
+        Ok(backing)
+    }
+
+    #[inline]
+    pub fn base(&self) -> *const u8 {
+        self.map.as_ptr()
+    }
+
+    /// `count` words from the byte `offset`, a multiple of 8.
+    #[inline]
+    pub fn words(&self, offset: usize, count: usize) -> &[AtomicU64] {
+        // SAFETY: the map is aligned and lives as long as `self`, and everyone changes it only through atomics.
+        let all = unsafe { std::slice::from_raw_parts(self.base().cast::<AtomicU64>(), self.map.len() / 8) };
+        &all[offset / 8..][..count]
+    }
+
+    fn word(&self, index: usize) -> &AtomicU64 {
+        &self.words(index * 8, 1)[0]
+    }
+
+    pub fn uid(&self) -> u64 {
+        self.word(word::UID).load(Relaxed)
+    }
+
+    pub fn in_file(&self) -> bool {
+        self.word(word::IN_FILE).load(Relaxed) != 0
+    }
+
+    pub fn clears(&self) -> &AtomicU64 {
+        self.word(word::CLEARS)
+    }
+
+    pub fn next_episode(&self) -> &AtomicU64 {
+        self.word(word::NEXT_EPISODE)
+    }
+
+    pub fn locks(&self) -> Result<ByteLocks> {
+        ByteLocks::open(&os::path_again(&self.file, &self.path)).at(&self.path)
+    }
+
+    /// Records on the disk, before any row changes, that only this boot's page cache has the truth.
+    pub fn mark_dirty(&self) -> io::Result<()> {
+        if self.in_file() && self.word(word::DIRTY_IN).load(Relaxed) == 0 {
+            self.word(word::DIRTY_IN).store(1 + os::boot_id()?, Relaxed);
+            self.map.flush_range(0, HEADER_BYTES)?;
+        }
+        Ok(())
+    }
+
+    /// Puts everything on the disk, and records that. No writer may be at work.
+    pub fn mark_clean(&self) -> io::Result<()> {
+        if self.word(word::DIRTY_IN).load(Relaxed) != 0 {
+            self.map.flush()?;
+            self.word(word::DIRTY_IN).store(0, Relaxed);
+            self.map.flush_range(0, HEADER_BYTES)?;
+        }
+        Ok(())
+    }
+}

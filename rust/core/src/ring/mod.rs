@@ -1,0 +1,116 @@
+//! A replay buffer in shared memory or in a file, with one lane for each env and one writer for each lane.
+
+mod file;
+mod geometry;
+pub mod protocol;
+mod view;
+mod writer;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use self::file::Backing;
+pub use self::geometry::MAX_LANES;
+use self::geometry::{CONTROL_WORDS, Geometry, RECORD_WORDS};
+use self::protocol::Lane;
+pub use self::view::{LaneState, RingView};
+pub use self::writer::Writer;
+use crate::Result;
+use crate::layout::Layout;
+
+pub struct Ring {
+    layout: Arc<Layout>,
+    geometry: Geometry,
+    backing: Backing,
+}
+
+/// Where a ring lives.
+#[derive(Clone, Copy)]
+pub enum Home<'a> {
+    Memory,
+    /// This file, which is made if it does not exist.
+    File(&'a Path),
+    /// Where [`Ring::address`] said.
+    Existing {
+        path: &'a Path,
+        uid: u64,
+    },
+}
+
+/// The words that describe a lane. Only its writer changes them, except for `floor`.
+struct Control<'a> {
+    lane: Lane<'a, AtomicU64>,
+    /// Rows below this were cleared.
+    floor: &'a AtomicU64,
+    /// How many episodes were begun, each with a record.
+    episodes: &'a AtomicU64,
+    /// The head when an episode was last cut.
+    cut_at: &'a AtomicU64,
+}
+
+impl Ring {
+    /// `about` is kept with the layout; a file opens again only if both are the same.
+    pub fn open(home: Home, uid: u64, layout: Layout, about: &str, capacity: u64, lanes: usize) -> Result<Ring> {
+        let description = file::describe(&layout, about, capacity, lanes);
+        let geometry = Geometry::new(&layout, capacity, lanes, description.len())?;
+        let backing = Backing::open(home, uid, &description, geometry.size)?;
+        Ok(Ring { layout: Arc::new(layout), geometry, backing })
+    }
+
+    pub fn layout(&self) -> &Arc<Layout> {
+        &self.layout
+    }
+
+    pub fn lanes(&self) -> usize {
+        self.geometry.lanes
+    }
+
+    /// The rows of one lane.
+    #[inline]
+    pub fn lane_capacity(&self) -> u64 {
+        self.geometry.capacity
+    }
+
+    /// The bytes that it takes when full.
+    pub fn size(&self) -> usize {
+        self.geometry.size
+    }
+
+    pub fn in_file(&self) -> bool {
+        self.backing.in_file()
+    }
+
+    /// What another process needs to open it.
+    pub fn address(&self) -> (&Path, u64) {
+        (&self.backing.path, self.backing.uid())
+    }
+
+    /// Forgets every step. Each lane keeps its newest observation, from which its open episode goes on.
+    pub fn clear(&self) {
+        for lane in 0..self.lanes() {
+            let control = self.control(lane);
+            control.floor.fetch_max(control.lane.readable().end.saturating_sub(1), Relaxed);
+        }
+        self.backing.clears().fetch_add(1, Relaxed);
+    }
+
+    /// How often it has been cleared.
+    pub fn clears(&self) -> u64 {
+        self.backing.clears().load(Relaxed)
+    }
+
+    #[inline]
+    fn control(&self, lane: usize) -> Control<'_> {
+        let words = self.backing.words(self.geometry.control + lane * CONTROL_WORDS * 8, 5);
+        let lane = Lane { announced: &words[0], head: &words[1], capacity: self.geometry.capacity };
+        Control { lane, floor: &words[2], episodes: &words[3], cut_at: &words[4] }
+    }
+
+    /// A lane's record of its episode number `ordinal`: first row, id, seed, task + 1, and policy with has-seed.
+    #[inline]
+    fn record(&self, lane: usize, ordinal: u64) -> &[AtomicU64] {
+        let slot = lane as u64 * self.geometry.records + ordinal % self.geometry.records;
+        self.backing.words(self.geometry.table + slot as usize * RECORD_WORDS * 8, RECORD_WORDS)
+    }
+}

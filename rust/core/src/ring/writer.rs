@@ -1,0 +1,178 @@
+//! The writing side of a ring's lanes.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use super::Ring;
+use crate::episode::{End, Tag};
+use crate::error::{At, fail};
+use crate::intake::{Sink, pack};
+use crate::layout::Header;
+use crate::os::{self, ByteLocks};
+use crate::{Result, racy};
+
+/// The lock on byte `i` of the file is the claim on lane `i`. This one keeps claims apart from marking it clean.
+const GATE: std::ops::Range<u64> = super::MAX_LANES as u64..super::MAX_LANES as u64 + 1;
+
+/// Where the next row of a claimed lane goes.
+#[derive(Clone, Copy)]
+struct Cursor {
+    position: u64,
+    slot: u64,
+}
+
+/// Writes the lanes that it has claimed. It claims each at its first use, and holds it until `release` or death.
+pub struct Writer {
+    ring: Arc<Ring>,
+    locks: Option<ByteLocks>,
+    cursors: Vec<Option<Cursor>>,
+    generation: u64,
+    row: Vec<u8>,
+}
+
+impl Writer {
+    pub fn new(ring: Arc<Ring>) -> Writer {
+        let (cursors, row) = (vec![None; ring.lanes()], vec![0; ring.layout.row_size]);
+        Writer { ring, locks: None, cursors, generation: os::generation(), row }
+    }
+
+    pub fn ring(&self) -> &Arc<Ring> {
+        &self.ring
+    }
+
+    /// Whether this is a forked child's copy, whose claims stayed with the parent.
+    #[inline]
+    pub fn is_forked(&self) -> bool {
+        self.generation != os::generation()
+    }
+
+    /// Cuts the open episodes and gives up the lanes. The last writer of a file leaves it safe from power loss.
+    pub fn release(&mut self) -> Result<()> {
+        if self.is_forked() {
+            return Ok(());
+        }
+        (0..self.cursors.len()).try_for_each(|lane| self.cut(lane))?;
+        self.cursors.fill(None);
+        let backing = &self.ring.backing;
+        let locks = self.locks.take();
+        if backing.in_file() {
+            let locks = locks.map_or_else(|| backing.locks(), Ok)?;
+            let alone = locks.lock(GATE).and_then(|()| locks.try_lock(0..GATE.start)).at(&backing.path)?;
+            if alone {
+                backing.mark_clean().at(&backing.path)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn claim(&mut self, lanes: &[usize]) -> Result<()> {
+        let backing = &self.ring.backing;
+        let locks = match &mut self.locks {
+            Some(locks) => locks,
+            none => none.insert(backing.locks()?),
+        };
+        let wanted: Vec<usize> = lanes.iter().copied().filter(|&lane| self.cursors[lane].is_none()).collect();
+        let byte = |lane: usize| lane as u64..lane as u64 + 1;
+        let lock_all = || -> io::Result<Option<usize>> {
+            for (taken, &lane) in wanted.iter().enumerate() {
+                if !locks.try_lock(byte(lane))? {
+                    wanted[..taken].iter().try_for_each(|&lane| locks.unlock(byte(lane)))?;
+                    return Ok(Some(lane));
+                }
+            }
+            backing.mark_dirty().map(|()| None)
+        };
+        if backing.in_file() {
+            locks.lock(GATE).at(&backing.path)?;
+        }
+        let refused = lock_all();
+        locks.unlock(GATE).at(&backing.path)?;
+        if let Some(lane) = refused.at(&backing.path)? {
+            fail!(Busy, "env {lane} of this buffer already has a live writer: close that one first");
+        }
+        for lane in wanted {
+            let position = self.ring.control(lane).lane.readable().end;
+            self.cursors[lane] = Some(Cursor { position, slot: position % self.ring.lane_capacity() });
+            // Whatever episode an earlier writer left open is over.
+            self.cut(lane)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn cursor(&self, lane: usize) -> Cursor {
+        self.cursors[lane].expect("a lane is claimed before it is written")
+    }
+}
+
+impl Sink for Writer {
+    #[inline]
+    fn admit(&mut self, lanes: &[usize]) -> Result<()> {
+        if self.is_forked() {
+            fail!(Busy, "this writer's envs were claimed by the process that it was forked from");
+        }
+        if lanes.iter().all(|&lane| self.cursors[lane].is_some()) { Ok(()) } else { self.claim(lanes) }
+    }
+
+    fn begin(&mut self, lane: usize, tag: &Tag) {
+        let (ring, position) = (&*self.ring, self.cursor(lane).position);
+        let control = ring.control(lane);
+        // The record that this one replaces is of rows that the announcement gives up.
+        control.lane.announce(position + 1);
+        let mut ordinal = control.episodes.load(Relaxed);
+        if ordinal > 0 && ring.record(lane, ordinal - 1)[0].load(Relaxed) == position {
+            ordinal -= 1; // A killed writer began it, and published no row.
+        }
+        let id = ring.backing.next_episode().fetch_add(1, Relaxed);
+        let policy = u64::from(tag.policy) | (u64::from(tag.seed.is_some()) << 32);
+        let record = [position, id, tag.seed.unwrap_or(0), tag.task.map_or(0, |task| task + 1), policy];
+        racy::write(ring.record(lane, ordinal), bytemuck::bytes_of(&record));
+        control.episodes.store(ordinal + 1, Release);
+    }
+
+    #[inline]
+    fn push<'a>(&mut self, lane: usize, header: Header, value: impl Fn(usize) -> &'a [u8]) {
+        let (ring, Cursor { position, slot }) = (&*self.ring, self.cursor(lane));
+        let (layout, geometry) = (&*ring.layout, &ring.geometry);
+        let index = (lane as u64 * geometry.capacity + slot) as usize;
+        pack(layout, &mut self.row, header, &value);
+        ring.control(lane).lane.announce(position + 1);
+        racy::write(ring.backing.words(geometry.rows + index * layout.row_size, layout.row_size / 8), &self.row);
+        for (&start, &number) in geometry.planes.iter().zip(&layout.planes) {
+            let (field, bytes) = (&layout.fields[number], value(number));
+            let words = ring.backing.words(start + index * field.stride(), field.stride() / 8);
+            if field.variable {
+                words[0].store(bytes.len() as u64, Relaxed);
+                racy::write(&words[1..][..bytes.len().div_ceil(8)], bytes);
+            } else {
+                racy::write(words, bytes);
+            }
+        }
+        let slot = if slot + 1 == geometry.capacity { 0 } else { slot + 1 };
+        self.cursors[lane] = Some(Cursor { position: position + 1, slot });
+    }
+
+    /// An episode's first row is published only here, with its second, so every episode has a step.
+    #[inline]
+    fn stepped(&mut self, lane: usize, _end: Option<End>) -> Result<()> {
+        self.ring.control(lane).lane.publish(self.cursor(lane).position);
+        Ok(())
+    }
+
+    fn cut(&mut self, lane: usize) -> Result<()> {
+        if let Some(cursor) = self.cursors[lane].filter(|_| !self.is_forked()) {
+            self.ring.control(lane).cut_at.store(cursor.position, Relaxed);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        if self.locks.is_some() {
+            let _ = self.release();
+        }
+    }
+}

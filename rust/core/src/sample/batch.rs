@@ -1,0 +1,158 @@
+//! A batch: all its columns in one block of memory, which it owns.
+
+use std::sync::{Arc, Mutex};
+
+use crate::Result;
+use crate::error::fail;
+
+const ALIGNMENT: usize = 64;
+const SPARE_BLOCKS: usize = 4;
+
+/// Blocks of batches that were dropped. Using one again saves the page faults and the zeroing of new memory.
+pub type Pool = Arc<Mutex<Vec<Vec<u8>>>>;
+
+pub struct Block {
+    start: *mut u8,
+    size: usize,
+    owner: Option<(Vec<u8>, Pool)>,
+}
+
+// SAFETY: the block is the only way to its bytes.
+unsafe impl Send for Block {}
+// SAFETY: as above, and a shared block gives only an address.
+unsafe impl Sync for Block {}
+
+impl Block {
+    /// Memory that stays the caller's, such as a pinned staging buffer.
+    ///
+    /// # Safety
+    /// It outlives the block and any batch in it, nothing else uses it meanwhile, and it is aligned to 8 bytes.
+    pub unsafe fn lent(start: *mut u8, size: usize) -> Block {
+        Block { start, size, owner: None }
+    }
+
+    fn take(pool: &Pool, size: usize) -> Result<Block> {
+        // The pool is never waited for: after a fork its lock may be held by a thread that no longer exists.
+        let spare = pool.try_lock().ok().and_then(|mut spares| spares.pop());
+        let wanted = size.saturating_add(ALIGNMENT);
+        let mut bytes = match spare.filter(|bytes| (wanted..=wanted.saturating_mul(2)).contains(&bytes.len())) {
+            Some(bytes) => bytes,
+            None => match bytemuck::try_zeroed_vec(wanted) {
+                Ok(bytes) => bytes,
+                Err(()) => fail!(Memory, "there is no memory for a batch of {size} bytes"),
+            },
+        };
+        let start = bytes.as_mut_ptr().wrapping_add(bytes.as_ptr().align_offset(ALIGNMENT));
+        Ok(Block { start, size, owner: Some((bytes, pool.clone())) })
+    }
+
+    pub fn start(&self) -> *mut u8 {
+        self.start
+    }
+
+    pub fn is_lent(&self) -> bool {
+        self.owner.is_none()
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if let Some((bytes, pool)) = self.owner.take()
+            && let Ok(mut spares) = pool.try_lock()
+            && spares.len() < SPARE_BLOCKS
+        {
+            spares.push(bytes);
+        }
+    }
+}
+
+/// The size of a column's value, and whether there is one for each cell or one for each window.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Width {
+    pub bytes: usize,
+    pub per_cell: bool,
+}
+
+pub struct Batch {
+    pub block: Block,
+    /// The bytes in use.
+    pub size: usize,
+    /// Where each column starts in the block, and its bytes for one window.
+    columns: Vec<(usize, usize)>,
+    pub windows: usize,
+    room: usize,
+    /// The cells in each window.
+    pub length: usize,
+    /// The variable values.
+    pub heap: Vec<u8>,
+}
+
+impl Batch {
+    /// An empty batch with room for `room` windows, in `lent` if that is large enough.
+    pub(super) fn new(widths: &[Width], room: usize, length: usize, pool: &Pool, lent: Option<Block>) -> Result<Batch> {
+        let mut size = 0usize;
+        let place = |width: &Width| {
+            let window = width.bytes.saturating_mul(if width.per_cell { length } else { 1 });
+            let start = size;
+            size =
+                size.saturating_add(window.saturating_mul(room)).saturating_add(ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+            (start, window)
+        };
+        let columns = widths.iter().map(place).collect();
+        let block = lent.filter(|block| block.size >= size).map_or_else(|| Block::take(pool, size), Ok)?;
+        Ok(Batch { block, size, columns, windows: 0, room, length, heap: Vec::new() })
+    }
+
+    pub fn offset(&self, column: usize) -> usize {
+        self.columns[column].0
+    }
+
+    /// Every column, at its offset.
+    pub fn all(&self) -> &[u8] {
+        // SAFETY: as in `bytes`.
+        unsafe { std::slice::from_raw_parts(self.block.start, self.size) }
+    }
+
+    fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the block has at least `size` initialised bytes, which are this batch's alone.
+        unsafe { std::slice::from_raw_parts_mut(self.block.start, self.size) }
+    }
+
+    /// A column's values for the windows that are in the batch.
+    pub fn column(&self, column: usize) -> &[u8] {
+        let (start, window) = self.columns[column];
+        &self.all()[start..][..window * self.windows]
+    }
+
+    /// A column's room for the next `count` windows.
+    #[inline]
+    pub(super) fn vacancy(&mut self, column: usize, count: usize) -> &mut [u8] {
+        assert!(self.windows + count <= self.room);
+        let ((start, window), filled) = (self.columns[column], self.windows);
+        &mut self.bytes()[start + filled * window..][..count * window]
+    }
+
+    /// Removes a window by moving the last into its place.
+    pub(super) fn swap_remove(&mut self, index: usize) {
+        self.windows -= 1;
+        for column in 0..self.columns.len() {
+            let ((start, window), last) = (self.columns[column], self.windows);
+            self.bytes().copy_within(start + last * window..start + (last + 1) * window, start + index * window);
+        }
+    }
+
+    /// Gives the windows another length, cutting them or padding them with zeros.
+    pub(super) fn resize(&mut self, widths: &[Width], length: usize, pool: &Pool) -> Result<()> {
+        let mut resized = Batch::new(widths, self.room, length, pool, None)?;
+        for column in 0..self.columns.len() {
+            let (from, to) = (self.columns[column].1, resized.columns[column].1);
+            let target = resized.vacancy(column, self.windows);
+            target.fill(0);
+            for (old, new) in self.column(column).chunks(from.max(1)).zip(target.chunks_mut(to.max(1))) {
+                new[..from.min(to)].copy_from_slice(&old[..from.min(to)]);
+            }
+        }
+        *self = Batch { windows: self.windows, heap: std::mem::take(&mut self.heap), ..resized };
+        Ok(())
+    }
+}

@@ -1,0 +1,225 @@
+//! Fills a batch's columns from resolved cells.
+
+use super::batch::{Batch, Width};
+use super::cells::{Cell, Cells};
+use super::column::{Column, Tap, Value};
+use super::large;
+use crate::dtype::{self, Dtype, Number};
+use crate::layout::{Field, Layout, Place};
+use crate::source::{Row, Spot, View};
+use crate::{Result, racy};
+
+/// Values that need a cast are gathered in pieces of about this size, which stay in the cache.
+const CAST_BYTES: usize = 16 << 10;
+
+/// The columns of a batch as one source gives them.
+#[derive(Clone)]
+pub struct Plan {
+    pub columns: Vec<Column>,
+    pub widths: Vec<Width>,
+    pub stack: u32,
+    pub gamma: f64,
+    /// Added to step ids, to say which source they are from.
+    pub id_tag: u64,
+    /// The fields that are wanted from outside the row.
+    pub outside: Vec<usize>,
+}
+
+impl Plan {
+    pub fn new(layout: &Layout, columns: Vec<Column>, stack: u32, gamma: f64, id_tag: u64) -> Result<Plan> {
+        columns.iter().try_for_each(|column| column.check(layout))?;
+        let width = |column: &Column| Width {
+            bytes: column.size(layout, stack as usize),
+            per_cell: column.value != Value::Weight,
+        };
+        let mut outside: Vec<usize> = columns.iter().filter_map(Column::field).collect();
+        outside.retain(|&field| !matches!(layout.fields[field].place, Place::Row { .. }));
+        outside.sort_unstable();
+        outside.dedup();
+        Ok(Plan { widths: columns.iter().map(width).collect(), columns, stack, gamma, id_tag, outside })
+    }
+
+    /// The bytes of one cell in all columns.
+    pub fn cell_size(&self) -> usize {
+        self.widths.iter().map(|width| width.bytes).sum()
+    }
+
+    pub fn frames(&self, column: &Column, layout: &Layout) -> u32 {
+        if column.is_stacked(layout) { self.stack } else { 1 }
+    }
+
+    /// Appends the windows of `cells` to `batch`. `weights` has one for each, if a column wants them.
+    pub fn gather(
+        &self,
+        view: &impl View,
+        cells: &Cells,
+        weights: &[f64],
+        batch: &mut Batch,
+        scratch: &mut Vec<u8>,
+    ) -> Result<()> {
+        let (layout, windows) = (view.layout(), cells.cells.len() / batch.length);
+        for (index, column) in self.columns.iter().enumerate() {
+            let (target, dtype) = (batch.vacancy(index, windows), column.dtype);
+            let flag = |holds: bool| Number::Int(holds.into());
+            match column.value {
+                Value::Field { field, tap } => {
+                    let frames = self.frames(column, layout);
+                    copy_and_cast(cells, &layout.fields[field], tap, frames, dtype, target, scratch);
+                }
+                Value::Sum { field } => discounted_sums(cells, &layout.fields[field], self.gamma, dtype, target),
+                Value::ToGo { field } => sums_to_go(view, cells, &layout.fields[field], dtype, target),
+                Value::Discount => discounts(cells, self.gamma, dtype, target),
+                Value::Mask => fill(dtype, target, cells.cells.iter().map(|cell| flag(!cell.is_padding()))),
+                Value::HasNext => fill(dtype, target, cells.cells.iter().map(|cell| flag(cell.next != 0))),
+                Value::Weight => fill(dtype, target, weights.iter().map(|&weight| Number::Float(weight))),
+                Value::StepId => count_up(cells, dtype, target, 1, |spot, _| view.step_id(spot) + self.id_tag),
+                Value::EpisodeId => count_up(cells, dtype, target, 0, |spot, _| view.episode_id(spot)),
+                Value::Timestep => count_up(cells, dtype, target, 1, |spot, origin| spot.at - origin),
+                Value::IsFirst => {
+                    target.fill(0);
+                    for piece in cells.pieces.iter().filter(|piece| piece.at == piece.span.origin) {
+                        dtype.store(flag(true), &mut target[piece.cell * dtype.size()..][..dtype.size()]);
+                    }
+                }
+            }
+        }
+        for &field in &self.outside {
+            large::gather(view, self, field, cells, batch)?;
+        }
+        batch.windows += windows;
+        Ok(())
+    }
+}
+
+/// Stores one number in each element. The usual dtypes get loops of their own.
+#[inline(always)]
+fn fill(dtype: Dtype, target: &mut [u8], numbers: impl Iterator<Item = Number>) {
+    macro_rules! each {
+        ($dtype:expr) => {
+            target.chunks_exact_mut($dtype.size()).zip(numbers).for_each(|(slot, number)| $dtype.store(number, slot))
+        };
+    }
+    match dtype {
+        Dtype::Float32 => each!(Dtype::Float32),
+        Dtype::Int64 => each!(Dtype::Int64),
+        Dtype::Bool => each!(Dtype::Bool),
+        _ => each!(dtype),
+    }
+}
+
+/// Fills each piece from a number for its first step, which rises by `rise` with each step. Padding gets zeros.
+fn count_up(cells: &Cells, dtype: Dtype, target: &mut [u8], rise: u64, first: impl Fn(Spot, u64) -> u64) {
+    target.fill(0);
+    for piece in &cells.pieces {
+        let first = first(Spot { track: piece.span.track, at: piece.at }, piece.span.origin);
+        let numbers = (0..piece.count as u64).map(|step| Number::Int((first + step * rise).into()));
+        fill(dtype, &mut target[piece.cell * dtype.size()..], numbers);
+    }
+}
+
+fn copy_and_cast(
+    all: &Cells,
+    field: &Field,
+    tap: Tap,
+    frames: u32,
+    dtype: Dtype,
+    target: &mut [u8],
+    scratch: &mut Vec<u8>,
+) {
+    let (Place::Row { offset }, size @ 1..) = (field.place, field.size()) else { return };
+    if dtype == field.dtype {
+        return copy(&all.rows, &all.cells, offset, size, tap, frames, target);
+    }
+    let cell_size = size * frames as usize;
+    let step = CAST_BYTES.div_ceil(cell_size);
+    scratch.resize(scratch.len().max(step * cell_size), 0);
+    let targets = target.chunks_mut(step * cell_size / field.dtype.size() * dtype.size());
+    for (cells, target) in all.cells.chunks(step).zip(targets) {
+        let stored = &mut scratch[..cells.len() * cell_size];
+        copy(&all.rows, cells, offset, size, tap, frames, stored);
+        dtype::cast(field.dtype, stored, dtype, target);
+    }
+}
+
+/// Copies `size` bytes at `offset` of a row, for each frame of each cell.
+fn copy(rows: &[Row], cells: &[Cell], offset: usize, size: usize, tap: Tap, frames: u32, target: &mut [u8]) {
+    /// The loop, compiled anew wherever `size` is a constant.
+    #[inline(always)]
+    fn each(rows: &[Row], indices: impl Iterator<Item = usize>, offset: usize, size: usize, target: &mut [u8]) {
+        for (slot, index) in target.chunks_exact_mut(size).zip(indices) {
+            // SAFETY: the row is a live view's or the row of zeros, and the layout keeps the field within either.
+            unsafe { racy::read(rows[index].plus(offset).0, slot) };
+        }
+    }
+    #[inline(always)]
+    fn by_width(rows: &[Row], indices: impl Iterator<Item = usize>, offset: usize, size: usize, target: &mut [u8]) {
+        match size {
+            1 => each(rows, indices, offset, 1, target),
+            4 => each(rows, indices, offset, 4, target),
+            8 => each(rows, indices, offset, 8, target),
+            17..=32 => each(rows, indices, offset, size, target),
+            33..1024 => each(rows, indices, offset, size, target),
+            _ => each(rows, indices, offset, size, target),
+        }
+    }
+    let cells = cells.iter();
+    match (tap, frames) {
+        (Tap::Before, 1) => by_width(rows, cells.map(|cell| cell.row as usize), offset, size, target),
+        (Tap::After, 1) => by_width(rows, cells.map(|cell| cell.row as usize + 1), offset, size, target),
+        (Tap::Last, 1) => by_width(rows, cells.map(|cell| cell.last as usize), offset, size, target),
+        _ => each(
+            rows,
+            cells.flat_map(|cell| (0..frames).rev().map(move |age| cell.index(tap, age))),
+            offset,
+            size,
+            target,
+        ),
+    }
+}
+
+fn discounted_sums(all: &Cells, field: &Field, gamma: f64, dtype: Dtype, target: &mut [u8]) {
+    let sum = |cell: &Cell, element| {
+        let rows = all.rows[cell.row as usize + 1..cell.last as usize + 1].iter().rev();
+        // SAFETY: the rows are a live view's, and the field is of its layout.
+        Number::Float(rows.fold(0.0, |later, row| unsafe { row.element(field, element) } + gamma * later))
+    };
+    match field.size() / field.dtype.size() {
+        1 => fill(dtype, target, all.cells.iter().map(|cell| sum(cell, 0))),
+        elements => fill(dtype, target, all.cells.iter().flat_map(|cell| (0..elements).map(move |at| sum(cell, at)))),
+    }
+}
+
+fn discounts(all: &Cells, gamma: f64, dtype: Dtype, target: &mut [u8]) {
+    let mut power = (0, 0.0);
+    let discount = |cell: &Cell| {
+        let steps = cell.last - cell.row;
+        if steps != power.0 {
+            power = (steps, if cell.is_padding() { 0.0 } else { gamma.powi(steps as i32) });
+        }
+        // SAFETY: the row is a live view's, or the row of zeros.
+        let terminated = unsafe { all.rows[cell.last as usize].header() }.terminated();
+        Number::Float(if terminated { 0.0 } else { power.1 })
+    };
+    fill(dtype, target, all.cells.iter().map(discount));
+}
+
+/// Sums from the episode's end backwards, so that a step's value is the same whichever window it is in.
+fn sums_to_go(view: &impl View, all: &Cells, field: &Field, dtype: Dtype, target: &mut [u8]) {
+    let (elements, mut rows) = (field.size() / field.dtype.size(), Vec::new());
+    target.fill(0);
+    for piece in &all.pieces {
+        rows.clear();
+        view.rows(piece.span.track, piece.at + 1..piece.span.last + 1, |row| rows.push(row));
+        for element in 0..elements {
+            let mut sum = 0.0;
+            for (step, row) in rows.iter().enumerate().rev() {
+                // SAFETY: the row and the field are the view's.
+                sum += unsafe { row.element(field, element) };
+                if step < piece.count {
+                    let slot = ((piece.cell + step) * elements + element) * dtype.size();
+                    dtype.store(Number::Float(sum), &mut target[slot..slot + dtype.size()]);
+                }
+            }
+        }
+    }
+}

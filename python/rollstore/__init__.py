@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rollstore import policies
     from rollstore._core import __version__
-    from rollstore.collection import Collector, Recorder, Stats, collect, evaluate
+    from rollstore.collection import Collector, Recorder, Stats, WorkerError, collect, evaluate
     from rollstore.errors import FormatError, NothingToSample
     from rollstore.formats import convert, export
     from rollstore.policies import Policy
@@ -29,6 +29,7 @@ __all__ = [
     "ReplayBuffer",
     "Sampler",
     "Stats",
+    "WorkerError",
     "__version__",
     "collect",
     "convert",
@@ -41,7 +42,7 @@ __all__ = [
 # A name's module is imported at its first use, so workers and the command line load only what they need.
 _HOMES = {
     "_core": ["__version__"],
-    "collection": ["Collector", "Recorder", "Stats", "collect", "evaluate"],
+    "collection": ["Collector", "Recorder", "Stats", "WorkerError", "collect", "evaluate"],
     "errors": ["FormatError", "NothingToSample"],
     "formats": ["convert", "export"],
     "policies": ["Policy"],

@@ -1,0 +1,86 @@
+"""A dataset kept on the device. The core only chooses steps; their values are looked up there."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from rollstore import _core
+from rollstore.sampling.device import Batch
+from rollstore.sampling.keys import BatchColumns
+from rollstore.sampling.options import Options, Source
+from rollstore.storage.dataset import Dataset
+from rollstore.storage.nested import map_leaves
+
+# What depends on the window and not on the step, and so comes from the core with each batch.
+_DRAWN_KEYS = ("step_id", "mask", "is_first", "weight")
+_UPLOAD_BYTES = 16 << 20
+# torch cannot index these, so they are moved as signed integers of the same bits.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+def check(sources: Sequence[Source], columns: BatchColumns, options: Options) -> Dataset:
+    if len(sources) > 1 or not isinstance(sources[0], Dataset):
+        raise ValueError("resident=True copies its source to the device once, so it expects one Dataset")
+    if options.frame_stack > 1:
+        raise ValueError(
+            "resident=True keeps each step's values whole, which a frame_stack would multiply: use prefetch"
+        )
+    if texts := [name for name, kind in columns.described().items() if kind == "text"]:
+        raise ValueError(f"resident=True: a device holds only numbers, so leave {texts} out of fields")
+    return sources[0]
+
+
+def drawn_columns(data: Dataset, keys: Sequence[str], options: Options) -> BatchColumns:
+    drawn = [key for key in _DRAWN_KEYS if key in keys or key == "step_id"]
+    dtypes = {key: dtype for key, dtype in (options.dtypes or {}).items() if key in drawn}
+    return BatchColumns(data._schema, drawn, dataclasses.replace(options, dtypes=dtypes))
+
+
+class Resident:
+    def __init__(self, data: Dataset, keys: Sequence[str], options: Options, device: torch.device) -> None:
+        self._keys = keys
+        kept = [key for key in keys if key not in _DRAWN_KEYS]
+        size = max(1, _UPLOAD_BYTES // data._schema.step_bytes())
+        once = dataclasses.replace(
+            options, batch_size=size, order="blocks", sequence_length=None, boundary="inside", prefetch=1
+        )
+        columns = BatchColumns(data._schema, [*keys, "step_id"], options)
+        template = {key: columns.template[key] for key in (*kept, "step_id")}
+        core = _core.Sampler(
+            json.dumps(once.spec()), [(data._source, 1.0, columns.to_json(), "[]")], template, 0, torch.from_numpy
+        )
+        self._padding = len(data)
+        self._tables: Batch = {}
+
+        def make_table(values: torch.Tensor) -> torch.Tensor:
+            return torch.zeros((len(data) + 1, *values.shape[1:]), dtype=values.dtype, device=device)
+
+        while core.passes() == 0 and (batch := core.sample()):
+            ids = batch.pop("step_id").to(device)
+            self._tables = self._tables or map_leaves(make_table, batch)
+            map_leaves(
+                lambda table, new, ids=ids: _signed(table).index_copy_(0, ids, _signed(new).to(device)),
+                self._tables,
+                batch,
+            )
+
+    def drawer(self, draw: Callable[[], Batch | None]) -> Callable[[], Batch | None]:
+        """Completes the batches of `draw`, which have the drawn keys."""
+
+        def sample() -> Batch | None:
+            if (drawn := draw()) is None:
+                return None
+            ids = drawn["step_id"]
+            if "mask" in drawn:
+                ids = torch.where(drawn["mask"].bool(), ids, self._padding)
+            found: dict[str, Any] = map_leaves(lambda table: _signed(table)[ids].view(table.dtype), self._tables)
+            return {key: found[key] if key in found else drawn[key] for key in self._keys}
+
+        return sample
+
+
+def _signed(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor

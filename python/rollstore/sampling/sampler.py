@@ -1,0 +1,337 @@
+"""The one sampler."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import secrets
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from rollstore import _core
+from rollstore.errors import NothingToSample
+from rollstore.sampling import workers
+from rollstore.sampling.keys import BatchColumns, batch_columns, batch_keys
+from rollstore.sampling.options import Boundary, Options, Order, Source, check_count, check_sources
+from rollstore.sampling.orders import Prioritized, check_number
+from rollstore.storage.buffer import ReplayBuffer
+
+if TYPE_CHECKING:
+    import torch
+
+Batch = dict[str, Any]
+_POLL_SECONDS = 0.001
+
+
+class Sampler:
+    """Draws batches from a dataset, a replay buffer, or several of them.
+
+    Which steps are drawn (`order`) and what is taken round each (the window) are independent. A step is drawn only
+    while all that was asked for exists. A batch is a plain dict that owns its memory.
+
+    Args:
+        source: A `Dataset`, a `ReplayBuffer`, or a list of `(source, share)`.
+        batch_size: The steps, slices or episodes in a batch.
+        order: "uniform", with replacement; "epoch", each once per pass; "blocks", such a pass for data far beyond
+            memory; or an `rs.Prioritized`.
+        n_step: `reward` and `cost` are discounted sums over up to this many steps, and `next_obs` and the flags are
+            the last one's.
+        gamma: The discount. It adds `discount`: gamma to the power of the steps taken, or 0 after a termination.
+        frame_stack: Gives `obs` and `next_obs` an axis of this many frames, padded with the episode's first.
+        sequence_length: Slices of this many steps, or "episode" for whole episodes, padded, with `mask`.
+        boundary: Slices stay "inside" an episode, or start anywhere and "pad" (adds `mask`), or "cross" into the env's
+            next episode (adds `is_first`).
+        fields: The keys wanted: stored ones, `step_id`, `episode_id`, `timestep`, `init_obs`, `return_to_go`,
+            `cost_to_go`, and `next_<key>`, which adds `has_next`.
+        dtypes: The dtype of some keys. Otherwise float64 comes as float32, and all else as it is stored.
+        device: A torch device, or None for NumPy arrays.
+        seed: Equal data and seed give equal batches, whatever other generators do.
+        prefetch: Batches that a native thread gathers ahead. Prioritized batches are never made ahead.
+        resident: Keep the dataset on the device, and gather there.
+        distributed: Whether ranks of `torch.distributed` split each pass of a dataset, and draw different batches.
+    """
+
+    def __init__(
+        self,
+        source: Source | Sequence[tuple[Source, float]],
+        batch_size: int,
+        *,
+        order: Order = "uniform",
+        n_step: int = 1,
+        gamma: float | None = None,
+        frame_stack: int = 1,
+        sequence_length: int | Literal["episode"] | None = None,
+        boundary: Boundary = "inside",
+        fields: Sequence[str] | None = None,
+        dtypes: Mapping[str, Any] | None = None,
+        device: torch.device | str | int | None = "cpu",
+        seed: int | None = None,
+        prefetch: int = 0,
+        resident: bool = False,
+        distributed: bool = True,
+    ) -> None:
+        options = Options(
+            batch_size, order, n_step, gamma, frame_stack, sequence_length, boundary, fields, dtypes, prefetch
+        )
+        self._options, self._shares = options, check_sources(source, options)
+        self._device, self._resident, self._distributed = device, resident, distributed
+        self._seed = None if seed is None else check_count("seed", seed, least=0, most=2**64 - 1)
+        self._beta = order.beta if isinstance(order, Prioritized) else 0.0
+        self._epochs = workers.Epochs()
+        self._start()
+        self._join_ranks()
+        self._warn_of_short_episodes()
+        self._until_warning = min(self._until_warning, 1)
+
+    def _start(self) -> None:
+        """Make all that is not pickled."""
+        options, sources = self._options, [source for source, _ in self._shares]
+        keys = batch_keys(sources, options)
+        columns = batch_columns(sources, keys, options)
+        if self._device is None and self._resident:
+            raise ValueError("resident=True keeps the data on a torch device, so it needs one; got device=None")
+        self._wrap: Callable[[Any], Any] | None = None
+        if self._device is None:
+            self._core = self._make_core(columns)
+            self._draw: Callable[[], Batch | None] = self._core.sample
+        else:
+            self._start_on_device(keys, columns)
+        self._core.set_beta(self._beta)
+        self._has_info = "info" in keys
+        self._watchers = [
+            (source._watchers, share) for source, share in self._shares if isinstance(source, ReplayBuffer)
+        ]
+        # While this is false, `sample` has nothing to do but draw. A lone buffer's watchers are looked at as they change.
+        self._busy: object = True
+        self._arrived = False
+        self._until_warning = self._warning_interval = 1 if options.shape == "inside" and self._watchers else 0
+        workers.declare_iterable(Sampler)
+        _LIVE.add(self)
+
+    def _start_on_device(self, keys: list[str], columns: list[BatchColumns]) -> None:
+        from rollstore.sampling import device, resident
+
+        where = device.resolve(self._device)
+        self._wrap = device.wrapper(where)
+        if not self._resident:
+            self._core = self._make_core(columns)
+            self._draw = device.drawer(self._core, where)
+            return
+        data = resident.check([source for source, _ in self._shares], columns[0], self._options)
+        self._core = self._make_core([resident.drawn_columns(data, keys, self._options)], required=columns[0].to_json())
+        self._draw = resident.Resident(data, keys, self._options, where).drawer(device.drawer(self._core, where))
+
+    def _make_core(self, columns: list[BatchColumns], required: str = "[]") -> _core.Sampler:
+        shares = [
+            (source._source, share, own.to_json(), required)
+            for (source, share), own in zip(self._shares, columns, strict=True)
+        ]
+        seed = secrets.randbits(64) if self._seed is None else self._seed
+        return _core.Sampler(json.dumps(self._options.spec()), shares, columns[0].template, seed, self._wrap)
+
+    def sample(self, timeout: float | None = 0) -> Batch:
+        """The next batch. If no step qualifies, wait `timeout` seconds for one, then raise `rs.NothingToSample`."""
+        if not self._busy:
+            try:
+                batch = self._draw()
+                if batch is not None:
+                    return batch
+            except NothingToSample:
+                pass
+        # A pass can end without another batch, when the rest of it was overwritten.
+        batch = self._next(timeout) or self._next(timeout)
+        if batch is None:
+            raise NothingToSample("this worker's part of the pass has no steps")
+        return batch
+
+    def __iter__(self) -> Iterator[Batch]:
+        """Batches without end, or with "epoch" and "blocks" to the end of the current pass."""
+        self._join_ranks()
+        self._join_workers()
+        return self._rest_of_pass() if self._options.has_passes else iter(self.sample, None)
+
+    def _rest_of_pass(self) -> Iterator[Batch]:
+        passes = self._core.passes()
+        while self._core.passes() == passes:
+            if batch := self._next(0):
+                yield batch
+
+    def _next(self, timeout: float | None) -> Batch | None:
+        if timeout is not None and not timeout >= 0:
+            raise ValueError(f"timeout: expected seconds or None, got {timeout!r}")
+        if not self._arrived:
+            self._join_workers()
+        options, deadline = self._options, time.monotonic() + (np.inf if timeout is None else timeout)
+        steps = options.batch_size * (options.sequence_length if isinstance(options.sequence_length, int) else 1)
+        while True:
+            for watchers, share in self._watchers:
+                for watcher in tuple(watchers):
+                    watcher(round(steps * share), deadline)
+            try:
+                batch = self._draw()
+                break
+            except NothingToSample as error:
+                if not self._watchers or time.monotonic() >= deadline:
+                    held = " and ".join(f"{len(source):,}" for source, _ in self._shares)
+                    raise NothingToSample(f"{error}; the source has {held} steps, and this is {self!r}") from None
+            steps = 0
+            time.sleep(_POLL_SECONDS)
+        if self._until_warning:
+            self._until_warning -= 1
+            if not self._until_warning:
+                self._warn_of_short_episodes()
+        return self._decode_info(batch) if batch and self._has_info else batch
+
+    def _decode_info(self, batch: Batch) -> Batch:
+        info = self._shares[0][0]._decoded(batch)["info"]
+        for key, column in info.items():
+            column = column.astype(np.float32) if column.dtype == np.float64 else column
+            info[key] = self._wrap(column) if self._wrap and column.dtype != object else column
+        return batch
+
+    def _warn_of_short_episodes(self) -> None:
+        """Look once at a dataset, and ever more rarely at a buffer, until there is something to say."""
+        if self._options.shape != "inside":
+            return
+        left_out, ended = self._core.left_out()
+        self._until_warning = self._warning_interval = 0 if left_out else 2 * self._warning_interval
+        if left_out:
+            warnings.warn(
+                f"{left_out:,} of {ended:,} episodes are too short for sequence_length={self._options.sequence_length} "
+                'and are never drawn; boundary="pad" or "cross" would include them',
+                stacklevel=3,
+            )
+
+    def _join_ranks(self) -> None:
+        """Take this rank's stream and, of a dataset, its part of each pass."""
+        (rank, ranks), (stream, position) = workers.rank(), json.loads(self._core.tell())
+        if not self._distributed or ranks == 1 or (stream["rank"], stream["ranks"]) == (rank, ranks):
+            return
+        if self._watchers and self._options.has_passes:
+            return  # A buffer is usually one rank's own, so a pass takes all of it.
+        # Ranks must agree on the seed that splits a pass. A drawn one only shuffles this rank's part.
+        drawn = {"seed": 0, "salt": stream["seed"]} if self._seed is None else {}
+        self._core.seek(json.dumps([stream | drawn | {"rank": rank, "ranks": ranks}, position]))
+
+    def _join_workers(self) -> None:
+        """In a DataLoader worker, start this worker's part of the loader's next epoch."""
+        if info := workers.worker():
+            stream, position = json.loads(self._core.tell())
+            if not self._arrived:
+                self._first_pass = position["passes"] + bool(position["batches"])
+            position = {"passes": self._first_pass + self._epochs.begin(info), "batches": 0, "taken": 0}
+            self._core.seek(json.dumps([stream | {"worker": info.id, "workers": info.num_workers}, position]))
+        self._arrived = True
+        simple = not self._has_info and not self._until_warning and len(self._watchers) <= 1
+        self._busy = not simple or (self._watchers and self._watchers[0][0])
+
+    def update_priorities(self, step_id: Any, priorities: Any) -> None:
+        """Set the priorities of the steps, or slices, that a batch's `step_id` names. Arrays and tensors both do.
+
+        Priorities are raw, such as absolute TD errors plus your own ε. Ids of steps that were overwritten meanwhile
+        are ignored. A NaN, infinite or negative priority raises, and changes nothing.
+        """
+        self._core.update_priorities(_on_host(step_id), _on_host(priorities))
+
+    @property
+    def beta(self) -> float:
+        """The exponent of the importance weights. Set it to anneal them."""
+        self._need_priorities()
+        return self._beta
+
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        self._need_priorities()
+        self._beta = check_number("beta", beta)
+        self._core.set_beta(self._beta)
+
+    def _need_priorities(self) -> None:
+        if not isinstance(self._options.order, Prioritized):
+            raise AttributeError(
+                f"beta belongs to order=rs.Prioritized(), and this sampler has order={self._options.order!r}"
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the sampler is, with its priorities, as plain values that JSON and `torch.load` both take."""
+        stream, position = json.loads(self._core.tell())
+        priorities = [
+            {
+                "step_id": base64.b64encode(ids.data).decode(),
+                "scaled": base64.b64encode(scaled.data).decode(),
+                "largest": largest,
+            }
+            for ids, scaled, largest in self._core.save_priorities()
+        ]
+        order = self._options.spec()["order"]
+        return {
+            "version": 1,
+            "order": order,
+            "stream": stream,
+            "position": position,
+            "beta": self._beta,
+            "priorities": priorities,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict` of a sampler with the same order, on the same data. A rank keeps its own part."""
+        try:
+            order, beta, mine = state["order"], check_number("beta", state["beta"]), json.loads(self._core.tell())[0]
+            if state["version"] != 1 or order != self._options.spec()["order"]:
+                raise ValueError(
+                    f"state: expected version 1 of {self._options.spec()['order']}, got {state['version']} of {order}"
+                )
+            stream = state["stream"] | ({key: mine[key] for key in ("rank", "ranks")} if mine["ranks"] > 1 else {})
+            place = json.dumps([stream, state["position"]])
+            priorities = [
+                (
+                    np.frombuffer(base64.b64decode(p["step_id"]), np.uint64),
+                    np.frombuffer(base64.b64decode(p["scaled"])),
+                    p["largest"],
+                )
+                for p in state["priorities"]
+            ]
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"state: expected a sampler's state_dict(), got {state!r:.80}") from error
+        self._core.load_priorities(priorities)
+        self._core.seek(place)
+        self._beta = beta
+        self._core.set_beta(beta)
+
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        kept = ("_options", "_shares", "_device", "_resident", "_distributed", "_seed", "_beta", "_epochs")
+        return {name: getattr(self, name) for name in kept}, self.state_dict()
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+        vars(self).update(state[0])
+        self._start()
+        self.load_state_dict(state[1])
+
+    def __repr__(self) -> str:
+        plain = {"order": "uniform", "n_step": 1, "frame_stack": 1, "boundary": "inside", "prefetch": 0}
+        given = [f"{name}={value!r}" for name, value in vars(self._options).items() if value != plain.get(name)]
+        return f"Sampler({', '.join(given)})"
+
+
+def _on_host(values: Any) -> Any:
+    if isinstance(values, np.ndarray) or not hasattr(values, "detach"):
+        return values
+    # NumPy has no bfloat16.
+    return (values.float() if values.element_size() == 2 and values.is_floating_point() else values).numpy(force=True)
+
+
+_LIVE: weakref.WeakSet[Sampler] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """The child may be a DataLoader worker, which each sampler finds out before it next draws."""
+    for sampler in _LIVE:
+        sampler._busy, sampler._arrived = True, False
+
+
+os.register_at_fork(after_in_child=_after_fork)

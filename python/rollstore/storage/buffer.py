@@ -1,0 +1,195 @@
+"""The replay buffer, and the handles through which other threads and processes write it."""
+
+from __future__ import annotations
+
+import json
+import secrets
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rollstore import _core
+from rollstore.errors import NothingToSample
+from rollstore.storage import folder
+from rollstore.storage.folder import PathLike
+from rollstore.storage.schema import Dtypes, Extras, Schema
+from rollstore.storage.source import Array, Source, Steps, position_in, read_only
+from rollstore.storage.spaces import Json
+from rollstore.storage.target import Target, check_num_envs
+
+if TYPE_CHECKING:
+    from gymnasium import Space
+
+Self = TypeVar("Self", bound="RingTarget")
+
+
+class _Ring(NamedTuple):
+    """All that another process needs to open a ring."""
+
+    path: Path | None
+    uid: int
+    about: Json
+    capacity: int
+    num_envs: int | None
+
+    def open(self, *, attach: bool) -> _core.Source:
+        fields, about = Schema(self.about).fields_json(), json.dumps(self.about)
+        return _core.Source.open_ring(self.path, self.uid, attach, fields, about, self.capacity, self.num_envs or 1)
+
+
+class RingTarget(Target):
+    """Writes some of a ring's lanes."""
+
+    def _attach(self, ring: _Ring, source: _core.Source, envs: ArrayLike | None) -> None:
+        self._ring, self._source, self._schema = ring, source, Schema(ring.about)
+        self._open_ring(source, self._schema.arguments(), envs, ring.num_envs is not None)
+        self._envs: list[int] = list(range(ring.num_envs or 1)) if envs is None else np.ravel(envs).tolist()
+        self.num_envs = ring.num_envs and len(self._envs)
+
+    def _lane(self, env: Any) -> list[int]:
+        own = isinstance(env, int | np.integer) and env in self._envs
+        return [int(env) if own else self._envs[env % len(self._envs) if isinstance(env, int | np.integer) else 0]]
+
+    def _end_episode(self, env: Any) -> None:
+        self.cut(self._lane(env))
+
+    def close(self) -> None:
+        """Cut the open episodes and leave the envs to other writers, until the next `add`.
+
+        When the last writer of a buffer with a `path` closes, the file is synced and is safe from power loss.
+        """
+        self._close()
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Handle(RingTarget):
+    """Writes some envs of a replay buffer, from any thread or process. `ReplayBuffer.handle` makes one."""
+
+    @property
+    def envs(self) -> tuple[int, ...]:
+        """The buffer's envs that it writes."""
+        return tuple(self._envs)
+
+    def __setstate__(self, state: tuple[_Ring, list[int]]) -> None:
+        self._attach(state[0], state[0].open(attach=True), state[1])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Handle, (), (self._ring, self._envs)
+
+    def __repr__(self) -> str:
+        return f"<handle for envs {self._envs} of a ReplayBuffer>"
+
+
+class ReplayBuffer(RingTarget, Source):
+    """A ring of the newest steps, in shared memory or in a file, with one lane for each env.
+
+    Writers never wait, and samplers take no lock and never see a torn step. It pickles as a small handle, so other
+    processes share the very same steps.
+
+    Args:
+        capacity: Observations, split equally among the envs. An episode of T steps takes T + 1.
+        observation_space: One env's observations.
+        action_space: One env's actions.
+        num_envs: None takes one step a call; a number takes a leading axis with a step for each env.
+        extras: Further values of each step: a name with a Gymnasium space or `(shape, dtype)`.
+        reward_shape: The shape of one step's reward, such as `(agents,)`.
+        dtypes: Narrower dtypes to store fields in, such as `{"obs": "float32"}`.
+        path: A file to live in. It may exceed memory, survives a kill, and opens again with the same arguments.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        *,
+        num_envs: int | None = None,
+        extras: Extras = None,
+        reward_shape: Sequence[int] = (),
+        dtypes: Dtypes = None,
+        path: PathLike | None = None,
+    ) -> None:
+        # 1e6 is how many people write a million.
+        if not isinstance(capacity, int | float | np.integer) or not 0 < capacity < 2**63 or capacity % 1:
+            raise ValueError(f"capacity: expected a positive whole number, got {capacity!r}")
+        schema = Schema.make(observation_space, action_space, extras, reward_shape, dtypes)
+        file = None if path is None else folder.locate(path)
+        if file:
+            file.parent.mkdir(parents=True, exist_ok=True)
+        ring = _Ring(file, secrets.randbits(64), schema.about, int(capacity), check_num_envs(num_envs))
+        source = ring.open(attach=False)
+        address, uid = source.address()
+        self._start(ring._replace(path=Path(address), uid=uid), source, file)
+
+    def _start(self, ring: _Ring, source: _core.Source, path: Path | None) -> None:
+        self._attach(ring, source, None)
+        self._path = path
+        # Each is called with the steps that a sampler is about to take and its deadline, and may block or raise.
+        self._watchers: list[Callable[[int, float], None]] = []
+        self._table: tuple[object, dict[str, Array]] = (None, {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ReplayBuffer.__new__, (type(self),), (self._ring, self._path)
+
+    def __setstate__(self, state: tuple[_Ring, Path | None]) -> None:
+        self._start(state[0], state[0].open(attach=True), state[1])
+
+    def __deepcopy__(self, memo: object) -> ReplayBuffer:
+        raise TypeError("a copy of a ReplayBuffer would share its steps: use rs.save(buffer, path) to keep them")
+
+    @property
+    def capacity(self) -> int:
+        """The observations that it was made to hold."""
+        return self._ring.capacity
+
+    @property
+    def path(self) -> Path | None:
+        """The file that it lives in, if any."""
+        return self._path
+
+    def handle(self, envs: ArrayLike) -> Handle:
+        """A picklable writer for some envs, with `add`, `cut` and `close`: make one for each thread or process.
+
+        Its steps have a leading axis of `len(envs)`. An env can have only one live writer at a time.
+        """
+        if np.size(envs) == 0:
+            raise ValueError("envs: expected at least one env, got none")
+        handle = Handle()
+        handle._attach(self._ring, self._source, envs)
+        return handle
+
+    def clear(self) -> None:
+        """Forget every step. Open episodes go on, with an unknown start."""
+        self._source.clear()
+
+    def _raw_table(self) -> dict[str, Array]:
+        lanes = self._source.lanes()
+        if lanes != self._table[0]:
+            raw = self._source.episodes()
+            order = np.argsort(raw["id"], kind="stable")
+            self._table = lanes, {key: read_only(column[order]) for key, column in raw.items()}
+        return self._table[1]
+
+    def episode(self, index: int) -> Steps:
+        """A copy of the episode at a position: the keys of a step, and the values of its line in `episodes`."""
+        for _ in range(100):
+            raw = self._raw_table()
+            position = position_in("episode", index, len(raw["id"]))
+            line = {key: column[position : position + 1] for key, column in raw.items()}
+            try:
+                return self._episode(line, self._steps.run(int(line["first_step"][0]), int(line["length"][0])))
+            except NothingToSample:
+                continue
+        raise RuntimeError(f"episode {index} is overwritten faster than it can be read")
+
+    def __repr__(self) -> str:
+        where = f", path={str(self._path)!r}" if self._path else ""
+        return f"ReplayBuffer({len(self):,} steps, capacity={self.capacity:,}, num_envs={self.num_envs}{where}; {self._summary()})"

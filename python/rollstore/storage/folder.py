@@ -1,0 +1,137 @@
+"""A dataset's folder as a whole: making it, describing it, and replacing it safely."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import secrets
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rollstore import _core
+from rollstore.errors import FormatError
+from rollstore.storage import values
+from rollstore.storage.schema import Dtypes, Extras, InfoKeys, Schema
+
+if TYPE_CHECKING:
+    from gymnasium import Space
+
+PathLike = str | os.PathLike[str]
+Metadata = Mapping[str, Any] | None
+
+DESCRIPTION = "dataset.json"
+
+
+def locate(path: PathLike) -> Path:
+    """An absolute path, which stays right when the working folder changes."""
+    return Path(path).expanduser().resolve()
+
+
+def is_dataset(path: PathLike) -> bool:
+    return (locate(path) / DESCRIPTION).is_file()
+
+
+def _is_vacant(path: Path) -> bool:
+    # A creation that was killed can leave a draft of the description, and nothing else.
+    return not path.exists() or (path.is_dir() and all(file.name.startswith(".tmp") for file in path.iterdir()))
+
+
+def _refuse_if_taken(path: Path, overwrite: bool = False) -> None:
+    if _is_vacant(path):
+        return
+    if not is_dataset(path):
+        raise FileExistsError(f"{path} exists and is not a rollstore dataset, so it is left alone")
+    if not overwrite:
+        raise FileExistsError(f"{path} already holds a dataset: give another path, or overwrite=True to replace it")
+
+
+def create(path: PathLike, schema: Schema, metadata: Metadata, compress: bool) -> None:
+    from importlib.metadata import distributions
+
+    if not isinstance(metadata, Mapping | None):
+        raise TypeError(f"metadata: expected a dict, got {type(metadata).__name__}")
+    versions = {"rollstore": _core.__version__, "python": platform.python_version()}
+    versions |= {
+        name: found.version for name in ("numpy", "gymnasium", "torch") for found in list(distributions(name=name))[:1]
+    }
+    about = _about(schema.about, {"versions": versions, **(metadata or {})})
+    _refuse_if_taken(locate(path))
+    _core.create_dataset(locate(path), secrets.randbits(64), schema.fields_json(), bool(compress), about)
+
+
+def create_dataset(
+    path: PathLike,
+    observation_space: Space[Any],
+    action_space: Space[Any],
+    *,
+    extras: Extras = None,
+    reward_shape: Sequence[int] = (),
+    dtypes: Dtypes = None,
+    info: InfoKeys = (),
+    metadata: Metadata = None,
+    compress: bool = False,
+    optional_cost: bool = False,
+) -> None:
+    """Make an empty dataset for writers to join.
+
+    `optional_cost` reserves the extra `cost`. Steps may come without it, and readers see it once one has come with it,
+    so a cost that an env first reports late is not lost.
+    """
+    schema = Schema.make(observation_space, action_space, extras, reward_shape, dtypes, info, optional_cost)
+    create(path, schema, metadata, compress)
+
+
+def _about(schema: Mapping[str, Any], metadata: Mapping[str, Any]) -> str:
+    return f'{{"schema":{json.dumps(schema)},"metadata":{values.dumps(metadata, "metadata", exact=False)}}}'
+
+
+def interpret(path: Path, about: str, fields: str, cost_given: bool = True) -> tuple[Schema, dict[str, Any]]:
+    """The schema and metadata in a description, if they agree with the fields that the core has checked."""
+    try:
+        described = values.loads(about)
+        schema = Schema(described["schema"], hide_cost=described["schema"]["optional_cost"] and not cost_given)
+        stored = [{key: value for key, value in field.items() if key != "place"} for field in json.loads(fields)]
+        if stored != [vars(field) for field in schema.fields]:
+            raise ValueError("its spaces are not those of its fields")
+        return schema, dict(described["metadata"])
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise FormatError(f"{path / DESCRIPTION} is malformed: {error!r}") from error
+
+
+def update_metadata(path: PathLike, changes: Mapping[str, Any]) -> None:
+    """Replace some top-level entries of the metadata, all at once."""
+    folder = locate(path)
+    schema, metadata = interpret(folder, *_core.describe(folder))
+    _core.set_about(folder, _about(schema.about, {**metadata, **changes}))
+
+
+@contextmanager
+def staged(path: PathLike, overwrite: bool = False, keep: tuple[type[BaseException], ...] = ()) -> Iterator[Path]:
+    """A path beside `path` to build a dataset at, which takes its place only if all goes well.
+
+    After an exception the old data is as it was. The draft is removed, unless the exception is one of `keep`.
+    """
+    target, owner = locate(path), os.getpid()
+    _refuse_if_taken(target, overwrite)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f"{target.name}.draft-{secrets.token_hex(4)}")
+    try:
+        yield draft
+    except BaseException as error:
+        if os.getpid() == owner and isinstance(error, keep) and draft.exists():
+            warnings.warn(f"{target} is unchanged; what was written until now is in {draft}", stacklevel=3)
+        elif os.getpid() == owner:
+            shutil.rmtree(draft, ignore_errors=True)
+        raise
+    try:
+        _refuse_if_taken(target, overwrite)
+    except FileExistsError as error:
+        raise FileExistsError(f"{error}. It appeared meanwhile, so the new data is in {draft}") from None
+    _core.exchange(draft, target)
+    with suppress(FileNotFoundError):
+        shutil.rmtree(draft)

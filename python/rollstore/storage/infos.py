@@ -1,0 +1,99 @@
+"""Infos on their way in and out.
+
+Each step keeps an info key as JSON of its own, or an empty string where the key was absent. So a key may come and go,
+and change its type, without loss; a column's dtype and shape are worked out only when it is read.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollstore.errors import FormatError
+from rollstore.storage import values
+
+Array = NDArray[Any]
+
+
+def split(info: Any, count: int | None) -> Sequence[Mapping[Any, Any]]:
+    """One dict for each step, from a dict, a sequence of them, or a batched dict with or without masks."""
+    if isinstance(info, Mapping):
+        return [info] if count is None else _unbatch(info, count, "info")
+    if count is None or not np.iterable(info) or len(info) != count or not all(isinstance(i, Mapping) for i in info):
+        expected = "a dict" if count is None else f"{count} dicts or one batched dict"
+        raise ValueError(f"info: expected {expected}, got {info!r:.80}")
+    return info  # type: ignore[no-any-return]
+
+
+def _unbatch(info: Mapping[Any, Any], count: int, name: str) -> list[dict[Any, Any]]:
+    rows: list[dict[Any, Any]] = [{} for _ in range(count)]
+    for key, column in info.items():
+        if isinstance(key, str) and key.startswith("_") and key[1:] in info:
+            continue
+        if isinstance(column, Mapping):
+            column = _unbatch(column, count, f"{name}/{key}")
+        elif isinstance(column, str) or not np.iterable(column) or len(column) != count:
+            raise ValueError(f"{name}/{key}: expected a value for each of {count} steps, got {column!r:.80}")
+        for step in np.flatnonzero(info[f"_{key}"]) if f"_{key}" in info else range(count):
+            rows[step][key] = column[step]
+    return rows
+
+
+def encode(infos: Sequence[Mapping[Any, Any]], keys: Sequence[str] | bool) -> list[list[str]]:
+    """Each step's JSON for each of `keys`, or with `True` for the whole info."""
+    if isinstance(keys, bool):
+        return [[values.dumps(info, "info") for info in infos]]
+    return [[values.dumps(info[key], f"info/{key}") if key in info else "" for info in infos] for key in keys]
+
+
+def _parse(texts: Array) -> list[Any]:
+    try:
+        parsed: list[Any] = values.loads(f"[{','.join(texts.reshape(-1))}]")
+    except (ValueError, TypeError, KeyError, IndexError, RecursionError) as error:
+        raise FormatError(f"a stored info is damaged; verify() names the episode ({error})") from error
+    if len(parsed) != texts.size:
+        raise FormatError("a stored info is damaged; verify() names the episode")
+    return parsed
+
+
+def decode_whole(texts: Array) -> list[dict[Any, Any]]:
+    return _parse(np.where(texts == "", "{}", texts))
+
+
+def decode_column(texts: Array, like: Array | None = None) -> tuple[Array, Array]:
+    """A key's values and where it was present.
+
+    Numbers of one shape make an array with zeros where the key was absent, in a dtype that holds them all and those
+    of `like`, an earlier result. Anything else makes an array of objects, with None.
+    """
+    present = texts != ""
+    found = _parse(texts[present])
+    column = _stack(found) if found or like is None else like[:0]
+    if like is not None and like.dtype == object:
+        column = np.fromiter(found, object)
+    elif like is not None and like.shape[1:] == column.shape[1:] and column.dtype != object:
+        wider = column.astype(np.result_type(column.dtype, like.dtype))
+        column = wider if column.dtype.kind == "f" or (wider.astype(column.dtype) == column).all() else column
+    full = np.full(texts.shape + column.shape[1:], None if column.dtype == object else 0, column.dtype)
+    full[present] = column
+    return full, present
+
+
+def _stack(found: list[Any]) -> Array:
+    kinds = set(map(type, found))
+    numeric = all(issubclass(kind, int | float | np.number | np.bool_ | np.ndarray) for kind in kinds)
+    if numeric and (np.ndarray not in kinds or len({np.shape(value) for value in found}) == 1):
+        column = np.array(found)
+        # Large integers beside floats would be rounded.
+        if column.dtype.kind != "f" or len(kinds - {float}) == 0 or _survive(found, column):
+            return column
+    return np.fromiter(found, object)
+
+
+def _survive(found: list[Any], column: Array) -> bool:
+    return all(
+        int(value) == int(stored)
+        for value, stored in zip(found, column, strict=True)
+        if isinstance(value, int | np.integer)
+    )

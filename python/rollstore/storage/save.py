@@ -1,0 +1,132 @@
+"""Copying views and buffers into a dataset, and merging several."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollstore.errors import NothingToSample
+from rollstore.progress import progress_bar
+from rollstore.storage import folder
+from rollstore.storage.buffer import ReplayBuffer
+from rollstore.storage.dataset import Dataset
+from rollstore.storage.folder import PathLike
+from rollstore.storage.schema import STEP_KEYS, Schema
+from rollstore.storage.source import Array, Steps
+from rollstore.storage.target import ENCODED_INFO
+from rollstore.storage.writer import DatasetWriter
+
+_CHUNK_BYTES = 4 << 20
+
+
+def save(
+    source: Dataset | ReplayBuffer | Sequence[Dataset | ReplayBuffer],
+    path: PathLike,
+    *,
+    overwrite: bool = False,
+    compress: bool | None = None,
+    progress: bool = False,
+) -> Dataset:
+    """Copy a dataset, a view or a buffer into a new dataset, or merge a list of them. Ids are renumbered from 0.
+
+    The new dataset appears only when it is whole, so a failure changes nothing, even if `path` is a source's own.
+    Of a buffer that is being written, the steps that are overwritten before they are copied are left out.
+
+    Args:
+        source: What to copy. All must have the same spaces and fields.
+        path: The new dataset's folder.
+        overwrite: Replace a dataset that is at `path`.
+        compress: Whether to compress large fields; None does as the first source does.
+        progress: Show a progress bar.
+    """
+    sources = list(source) if isinstance(source, list | tuple) else [source]
+    if not sources or not all(isinstance(item, Dataset | ReplayBuffer) for item in sources):
+        raise TypeError(f"source: expected a Dataset, a ReplayBuffer or a list of them, got {source!r:.80}")
+    first = sources[0]
+    for number, other in enumerate(sources):
+        if difference := first._schema.difference(other._schema):
+            raise ValueError(f"cannot merge source {number} with the first: {difference}")
+    if compress is None:
+        compress = isinstance(first, Dataset) and '"codec":"lz4"' in first._snapshot.describe()[1]
+    metadata, first_policies = _merge_metadata(sources)
+    with folder.staged(path, overwrite) as draft:
+        folder.create(draft, _visible(first._schema), metadata, compress)
+        bar = progress_bar("save", sum(map(len, sources)), progress)
+        with bar, DatasetWriter._join(draft, share=0, num_envs=None) as writer:
+            for item, first_policy in zip(sources, first_policies, strict=True):
+                for count in _copy(item, writer, first_policy):
+                    bar.update(count)
+    return Dataset(path)
+
+
+def _visible(schema: Schema) -> Schema:
+    """The schema without a cost that was reserved and never given."""
+    extras = [[name, space] for name, space in schema.about["extras"] if name in schema.extras]
+    dtypes = {name: dtype for name, dtype in schema.about["dtypes"].items() if name != "cost" or name in schema.extras}
+    return Schema(schema.about | {"extras": extras, "dtypes": dtypes, "optional_cost": False})
+
+
+def _merge_metadata(sources: Sequence[Dataset | ReplayBuffer]) -> tuple[dict[str, Any], list[int]]:
+    """The entries that all sources agree on, with their policies in one list, and where each one's start in it."""
+    each = [source.metadata if isinstance(source, Dataset) else {} for source in sources]
+    merged = {key: value for key, value in each[0].items() if all(other.get(key) == value for other in each)}
+    # A copy is not the run that `resume=True` could complete, and is written by today's versions.
+    merged = {key: value for key, value in merged.items() if key not in ("collect", "versions")}
+    merged["saved_from"] = [
+        {"path": source.path, "metadata": metadata} for source, metadata in zip(sources, each, strict=True)
+    ]
+    policies: list[Any] = []
+    starts: dict[object, int] = {}
+    origins = [source.path or id(source) for source in sources]
+    for source, origin, metadata in zip(sources, origins, each, strict=True):
+        if origin not in starts:
+            starts[origin] = len(policies)
+            named = metadata.get("policies")
+            count = int(source._raw_table()["policy"].max(initial=0)) + 1
+            known = named if isinstance(named, list) else []
+            policies += known + [{"name": "unknown"}] * (count - len(known))
+    if not any("policies" in metadata for metadata in each):
+        return merged, [0] * len(sources)
+    return merged | {"policies": policies}, [starts[origin] for origin in origins]
+
+
+def _copy(source: Dataset | ReplayBuffer, writer: DatasetWriter, first_policy: int) -> Iterator[int]:
+    """Write all steps of a source, and yield how many as it goes."""
+    raw, last_id = source._raw_table(), -2
+    for planned, marks in source._stretches(raw, _CHUNK_BYTES):
+        steps, kept = _read(source, planned, raw["env"][marks["episode"]])
+        ids, marks = planned[kept], {key: column[kept] for key, column in marks.items()}
+        # Where a buffer's steps were overwritten meanwhile, what follows is a fragment.
+        first = marks["first"] | (np.diff(ids, prepend=last_id) != 1)
+        line = {key: column[marks["episode"]] for key, column in raw.items() if key not in ("reward", "cost", "id")}
+        reset_infos = None
+        if isinstance(source, Dataset) and source.info:
+            before, steps[ENCODED_INFO] = source._info_texts.take(ids)
+            reset_infos = list(before[first])
+        writer._add_steps(
+            steps,
+            first=first,
+            unknown_start=line["unknown_start"] | ~marks["first"],
+            no_next_obs=marks["last"] & ~line["has_final_obs"],
+            seed=line["seed"],
+            has_seed=line["has_seed"],
+            policy=line["policy"] + first_policy,
+            task=line["task"],
+            env=line["env"],
+            reset_infos=reset_infos,
+        )
+        last_id = ids[-1] if len(ids) else last_id
+        yield len(planned)
+
+
+def _read(source: Dataset | ReplayBuffer, ids: Array, envs: Array) -> tuple[Steps, Array | slice]:
+    """The steps that are still there, and which of `ids` they are."""
+    reader = source._reader([*STEP_KEYS, *source._schema.extras])
+    kept: Array | slice = slice(None)
+    margin = 0
+    while True:
+        try:
+            return reader.take(np.ascontiguousarray(ids[kept])), kept
+        except NothingToSample:
+            kept = ids >= np.array([oldest for oldest, _, _ in source._source.lanes()])[envs] + margin
+            margin = 2 * margin + 1

@@ -1,0 +1,120 @@
+"""What datasets and replay buffers share as things to read."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollstore import _core
+from rollstore.storage import infos
+from rollstore.storage.columns import Columns, stored_keys
+from rollstore.storage.nested import map_leaves
+from rollstore.storage.schema import Described
+
+Array = NDArray[Any]
+Table = dict[str, Any]
+Steps = dict[str, Any]
+
+_STARTS = np.array(["reset", "unknown"])
+_ENDS = np.array(["cut", "terminated", "truncated"])
+# An info key's usual dtype and shape are taken from this many steps.
+_INFO_PROBE = 20_000
+
+
+def episode_table(raw: dict[str, Array], with_cost: bool) -> Table:
+    """The core's table in the words of the interface."""
+    table = {"id": raw["id"], "length": raw["length"], "return": raw["reward"]}
+    table |= {"start": _STARTS[raw["unknown_start"].view(np.uint8)], "end": _ENDS[raw["end"]]}
+    table |= {key: raw[key] for key in ("seed", "has_seed", "policy", "task", "env", "has_final_obs")}
+    return table | ({"cost": raw["cost"]} if with_cost else {})
+
+
+def read_only(array: Array) -> Array:
+    array.flags.writeable = False
+    return array
+
+
+def position_in(name: str, index: Any, count: int) -> int:
+    """A position from an index that may count from the end."""
+    if not -count <= operator.index(index) < count:
+        raise IndexError(f"{name}: expected a position below {count}, got {index}")
+    return int(index) % count
+
+
+class Source(Described):
+    _source: _core.Source
+
+    def _raw_table(self) -> dict[str, Array]:
+        """The core's episode table, in the order of ids."""
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        """The number of steps."""
+        return self._source.steps()
+
+    @property
+    def episodes(self) -> Table:
+        """A dict of arrays with an entry for each episode, in the order of ids.
+
+        `id`, `length`, `return` (summed over agents too), `start` ("reset" or "unknown"), `end` ("terminated",
+        "truncated" or "cut"), `seed` (where `has_seed`), `policy`, `task` (-1 if none), `env` and `has_final_obs`.
+        If they are stored, also `cost`, and under `info` the keys of each episode's last step.
+        """
+        return self._episode_table()
+
+    def _episode_table(self) -> Table:
+        raw = self._raw_table()
+        table = episode_table(raw, isinstance(self._schema.extras.get("cost"), int))
+        if "info" in stored_keys(self._schema):
+            table |= self._decoded(self._reader(["info"]).take(raw["first_step"] + raw["length"] - 1))
+        return table
+
+    def _reader(self, keys: Sequence[str]) -> _core.Reader:
+        columns = Columns(self._schema)
+        template = {key: columns.stored(key) for key in keys}
+        return _core.Reader(self._source, columns.to_json(), template)
+
+    @cached_property
+    def _steps(self) -> _core.Reader:
+        return self._reader(stored_keys(self._schema))
+
+    @cached_property
+    def _usual_infos(self) -> dict[str, Array]:
+        """For each info key that the first steps have, no values, in the dtype and shape that those steps give it."""
+        texts = self._reader(["info"]).run(0, min(len(self), _INFO_PROBE))["info"]
+        columns = {key: infos.decode_column(column) for key, column in texts.items()}
+        return {key: column[:0].copy() for key, (column, present) in columns.items() if present.any()}
+
+    def _decoded(self, steps: Steps) -> Steps:
+        """Turn the JSON under "info" into a column and a presence mask for each key."""
+        if "info" in steps:
+            texts, steps["info"] = steps["info"], {}
+            for key, column in texts.items():
+                steps["info"][key], steps["info"][f"_{key}"] = infos.decode_column(column, self._usual_infos.get(key))
+        return steps
+
+    def _episode(self, line: dict[str, Array], steps: Steps) -> Steps:
+        """An episode from its line of the core's table and its steps."""
+        values = {key: column[0].item() for key, column in episode_table(line, with_cost=False).items()}
+        return values | ({} if values["has_seed"] else {"seed": None}) | map_leaves(read_only, steps)  # type: ignore[no-any-return]
+
+    def _stretches(self, raw: dict[str, Array], max_bytes: int) -> Iterator[tuple[Array, dict[str, Array]]]:
+        """All steps in order, a bounded number at a time: their ids, and their places in the episodes of `raw`."""
+        ends = np.cumsum(raw["length"])
+        size = max(1, max_bytes // (self._schema.step_bytes() + 64))
+        for start in range(0, int(ends[-1]) if len(ends) else 0, size):
+            stop = min(start + size, int(ends[-1]))
+            episodes = np.arange(np.searchsorted(ends, start, "right"), np.searchsorted(ends, stop, "left") + 1)
+            episode = np.repeat(episodes, np.diff(np.minimum(ends[episodes], stop), prepend=start))
+            length = raw["length"][episode]
+            timestep = np.arange(start, stop) - (ends[episode] - length)
+            marks = {"episode": episode, "timestep": timestep, "first": timestep == 0, "last": timestep == length - 1}
+            yield raw["first_step"][episode] + timestep, marks
+
+    def _chunks(self, max_bytes: int = 8 << 20) -> Iterator[tuple[Steps, dict[str, Array]]]:
+        """All steps in order and in bounded memory, with each one's `episode` position, `timestep`, `first`, `last`."""
+        for ids, marks in self._stretches(self._raw_table(), max_bytes):
+            yield self._decoded(self._steps.take(ids)), marks

@@ -1,0 +1,85 @@
+"""Infos and metadata as JSON. Reading it builds only numbers, strings, arrays and containers."""
+
+import base64
+import json
+import math
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rollstore.storage.spaces import DTYPES
+
+# An object with this key stands for a value that JSON lacks; the key's value says which kind.
+_KIND = "$"
+_dump = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+def dumps(value: Any, name: str, *, exact: bool = True) -> str:
+    """JSON for `value`. Unless `exact`, arrays and tuples become lists, and NumPy's scalars Python's."""
+    try:
+        return _dump(_encode(value, name, exact))
+    except RecursionError:
+        raise ValueError(f"{name}: expected a value that does not contain itself") from None
+
+
+def loads(text: str) -> Any:
+    return json.loads(text, object_hook=_decode)
+
+
+def _encode(value: Any, name: str, exact: bool) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else {_KIND: "float", "value": str(value)}
+    if value is None or isinstance(value, int | str):
+        return value
+    if isinstance(value, Mapping):
+        items = [(key, _encode(item, f"{name}/{key}", exact)) for key, item in value.items()]
+        if all(isinstance(key, str) and key != _KIND for key in value):
+            return dict(items)
+        return {_KIND: "dict", "value": [[_encode(key, name, True), item] for key, item in items]}
+    if isinstance(value, list | tuple):
+        items = [_encode(item, name, exact) for item in value]
+        return {_KIND: "tuple", "value": items} if exact and isinstance(value, tuple) else items
+    if isinstance(value, bytes):
+        return {_KIND: "bytes", "value": base64.b64encode(value).decode()}
+    if hasattr(value, "__array__"):
+        return _encode_array(value, name, exact)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if not exact:
+        raise TypeError(f"{name}: expected numbers, strings, arrays, lists and dicts, got {type(value).__name__}")
+    warnings.warn(f"{name}: a {type(value).__name__} cannot be stored without pickling, so its repr is", stacklevel=1)
+    return repr(value)
+
+
+def _encode_array(value: Any, name: str, exact: bool) -> Any:
+    array = np.asarray(value)
+    if not exact:
+        return _encode(array.tolist(), name, exact)
+    if array.dtype.name not in DTYPES:
+        return {_KIND: "objects", "shape": array.shape, "value": _encode(array.reshape(-1).tolist(), name, exact)}
+    data = base64.b64encode(array.astype(array.dtype.name, copy=False).tobytes()).decode()
+    shape = None if isinstance(value, np.generic) else array.shape
+    return {_KIND: "array", "dtype": array.dtype.name, "shape": shape, "value": data}
+
+
+def _decode(item: dict[str, Any]) -> Any:
+    match item.get(_KIND):
+        case None:
+            return item
+        case "array" if item["dtype"] in DTYPES:
+            array = np.frombuffer(base64.b64decode(item["value"]), item["dtype"])
+            return array[0] if item["shape"] is None else array.reshape(item["shape"]).copy()
+        case "objects":
+            return np.fromiter(item["value"], object).reshape(item["shape"])
+        case "float":
+            return float(item["value"])
+        case "tuple":
+            return tuple(item["value"])
+        case "dict":
+            return dict(item["value"])
+        case "bytes":
+            return base64.b64decode(item["value"])
+    raise ValueError(f"a value of the unknown kind {item[_KIND]!r}")

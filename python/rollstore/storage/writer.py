@@ -1,0 +1,166 @@
+"""Writing a dataset."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from rollstore import _core
+from rollstore.storage import folder
+from rollstore.storage.folder import Metadata, PathLike
+from rollstore.storage.schema import Dtypes, Extras, InfoKeys, Schema
+from rollstore.storage.source import Table, episode_table
+from rollstore.storage.target import Target, check_num_envs
+
+if TYPE_CHECKING:
+    from gymnasium import Space
+
+
+class _NeverClosed(Exception):
+    """A writer was dropped without `close()`, perhaps because its program failed."""
+
+
+class DatasetWriter(Target):
+    """Writes steps into a dataset, a folder that may grow far beyond memory.
+
+    Ended episodes are committed in the background about twice a second; `flush()` and `close()` commit everything.
+    Several writers, in any processes, may append to one dataset at once.
+
+    Args:
+        path: The dataset's folder.
+        observation_space: One env's observations.
+        action_space: One env's actions.
+        num_envs: None takes one step a call; a number takes a leading axis with a step for each env.
+        extras: Further values of each step: a name with a Gymnasium space or `(shape, dtype)`.
+        reward_shape: The shape of one step's reward, such as `(agents,)`.
+        dtypes: Narrower dtypes to store fields in, such as `{"obs": "float32"}`.
+        info: The keys to keep of the infos given to `add`, or True to keep them whole.
+        metadata: Anything that JSON can hold.
+        compress: Store fields of 1 KiB and more with LZ4, frame by frame and without loss.
+        append: Add to the dataset at `path`, or make it. Its spaces and fields must be the same.
+        overwrite: Replace the dataset at `path`, at `close()` and only if no exception came first.
+    """
+
+    path: Path
+    _pid: int | None = None
+
+    def __init__(
+        self,
+        path: PathLike,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        *,
+        num_envs: int | None = None,
+        extras: Extras = None,
+        reward_shape: Sequence[int] = (),
+        dtypes: Dtypes = None,
+        info: InfoKeys = (),
+        metadata: Metadata = None,
+        compress: bool = False,
+        append: bool = False,
+        overwrite: bool = False,
+    ) -> None:
+        if append and overwrite:
+            raise ValueError("expected append=True or overwrite=True, got both")
+        num_envs, target = check_num_envs(num_envs), folder.locate(path)
+        schema = Schema.make(observation_space, action_space, extras, reward_shape, dtypes, info)
+        with ExitStack() as replacing:
+            where = target
+            if overwrite and folder.is_dataset(target):
+                where = replacing.enter_context(folder.staged(target, overwrite=True, keep=(_NeverClosed,)))
+            try:
+                folder.create(where, schema, metadata, compress)
+            except FileExistsError:
+                if not (append and folder.is_dataset(where)):
+                    raise
+                _check_append(where, schema)
+                if metadata:
+                    folder.update_metadata(where, metadata)
+            self._start(where, num_envs)
+            self.path, self._replacing = target, replacing.pop_all()
+
+    @classmethod
+    def _join(
+        cls, path: PathLike, *, share: int, num_envs: int | None, first_env: int = 0, series: int = 0
+    ) -> DatasetWriter:
+        """A new attempt at one worker's share of a series of episode ids.
+
+        It inherits what earlier attempts have committed. What they write from now on is ignored by readers.
+        """
+        writer = cls.__new__(cls)
+        writer._start(folder.locate(path), check_num_envs(num_envs), first_env, (series, share))
+        return writer
+
+    def _start(self, path: Path, num_envs: int | None, first_env: int = 0, seat: tuple[int, int] | None = None) -> None:
+        self._schema, _ = folder.interpret(path, *_core.describe(path))
+        self._series = self._open_files(path, self._schema.arguments(), num_envs, first_env, seat)
+        self.path, self.num_envs, self._replacing, self._pid = path, num_envs, ExitStack(), os.getpid()
+        _OPEN.add(self)
+
+    def _inherited(self) -> Table:
+        """The episode table of what earlier attempts at this share committed."""
+        return episode_table(self._inherited_source().episodes(), "cost" in self._schema.extras)
+
+    @property
+    def closed(self) -> bool:
+        """Whether it can no longer write."""
+        return self._pid != os.getpid()
+
+    def flush(self) -> None:
+        """Make every added step durable. An open episode reads as cut until more of it is committed."""
+        self._flush()
+
+    def close(self) -> None:
+        """Cut the open episodes, commit everything, and stop writing. Closing again does nothing."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> DatasetWriter:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self.closed:
+            return
+        self._pid = None
+        with self._replacing:
+            self._close()
+            self._replacing.__exit__(kind, error, trace)
+
+    def __del__(self) -> None:
+        self.__exit__(_NeverClosed, _NeverClosed(), None)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a DatasetWriter belongs to one process: open another there with append=True")
+
+    def __repr__(self) -> str:
+        return f"DatasetWriter({str(self.path)!r}, num_envs={self.num_envs}{', closed' if self.closed else ''})"
+
+
+def _check_append(path: Path, schema: Schema) -> None:
+    stored, _ = folder.interpret(path, *_core.describe(path), cost_given="cost" in schema.extras)
+    if difference := stored.difference(schema):
+        raise ValueError(f"cannot append to {path}: {difference}")
+
+
+def reserve_series(path: PathLike) -> int:
+    """A new series of episode ids, after all that the dataset has, for several workers to join."""
+    with DatasetWriter.__new__(DatasetWriter) as writer:
+        writer._start(folder.locate(path), None)
+        return writer._series
+
+
+_OPEN: weakref.WeakSet[DatasetWriter] = weakref.WeakSet()
+
+
+@atexit.register
+def _keep_what_was_written() -> None:
+    with ExitStack() as writers:
+        for writer in _OPEN:
+            writers.callback(writer.__del__)

@@ -6,7 +6,6 @@ import dataclasses
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +25,7 @@ from rollstore.collection.tasks import TaskFeed
 from rollstore.collection.worker_crew import WorkerCrew
 from rollstore.policies.adapters import as_policy
 from rollstore.storage.buffer import ReplayBuffer
+from rollstore.storage.folder import locate
 from rollstore.storage.writer import DatasetWriter, reserve_series
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Collector:
         self._blueprint = None
         if isinstance(into, (str, os.PathLike)):
             metadata = {"policies": [{"name": adapted.name}], "seed": options.seed}
-            self._blueprint = Blueprint(Path(into).absolute(), metadata, options.info)
+            self._blueprint = Blueprint(locate(into), metadata, options.info)
             check_free(self._blueprint.path, "to add to it, pass a DatasetWriter made with append=True")
             into = Folder(self._blueprint.path)
         elif into is not None:
@@ -70,7 +70,7 @@ class Collector:
             check_info(into, options.info)
             check_room(into, options.num_envs or options.workers)
             if options.workers and isinstance(into, DatasetWriter):
-                into = Folder(Path(into.path).absolute(), reserve_series(into.path))
+                into = Folder(into._folder, reserve_series(into._folder))
             elif options.workers:
                 if self._buffer is None:
                     raise TypeError("into: expected the buffer itself when there are workers, got a handle")

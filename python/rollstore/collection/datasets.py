@@ -25,7 +25,7 @@ from rollstore.collection.summary import summarize
 from rollstore.policies.adapters import as_policy
 from rollstore.policies.base import Policy
 from rollstore.storage.dataset import Dataset
-from rollstore.storage.folder import is_dataset, staged, update_metadata
+from rollstore.storage.folder import is_dataset, locate, staged, update_metadata
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -74,11 +74,12 @@ def collect(
         FileExistsError: If `path` is taken, and neither `resume` nor `overwrite` is set.
         WorkerError: If a worker raises, dies or hangs.
     """
-    path = Path(path).absolute()
+    path = locate(path)
     if resume and overwrite:
         raise ValueError("expected resume or overwrite, got both")
     earlier = Earlier(path) if resume and is_dataset(path) else None
-    if earlier is None and not overwrite:
+    replacing = overwrite and is_dataset(path)
+    if earlier is None and not replacing:
         check_free(path, "pass resume=True to complete it, or overwrite=True to replace it")
     if earlier is not None and rollout.get("seed") is None:
         rollout["seed"] = earlier.seed
@@ -118,12 +119,13 @@ def collect(
             update_metadata(
                 path, {"collect": {**earlier.arguments, "steps": by_step, "episodes": arguments["episodes"]}}
             )
-        replacing = overwrite and path.exists()
         with (
             staged(path, overwrite=True, keep=(KeyboardInterrupt,))
             if replacing
             else contextlib.nullcontext(path) as draft,
-            contextlib.closing(ProgressBar(total, "episodes" if by_step is None else "steps", show=progress)) as bar,
+            contextlib.closing(
+                ProgressBar("collect", total, "episodes" if by_step is None else "steps", show=progress)
+            ) as bar,
         ):
             blueprint = Blueprint(Path(draft), metadata, options.info, dtypes, compress, exists=earlier is not None)
             results = run(job, work, blueprint.path, create=blueprint.create, report=bar.report)

@@ -7,7 +7,6 @@ import dataclasses
 import os
 import time
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gymnasium.envs.registration import EnvSpec
@@ -21,6 +20,7 @@ from rollstore.collection.share import Job, Share
 from rollstore.collection.stats import Labels, Stats, Tally
 from rollstore.extras import require
 from rollstore.policies.adapters import as_policy
+from rollstore.storage.folder import locate
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
@@ -64,10 +64,12 @@ def evaluate(
         require("imageio_ffmpeg", "video")
         if isinstance(env, (str, EnvSpec)):
             options = dataclasses.replace(options, env_kwargs={"render_mode": "rgb_array", **options.env_kwargs})
-    folder = None if video is None else Path(video).absolute()
+    folder = None if video is None else locate(video)
     job = Job((as_policy(policy),), options, Seeds(options.seed, evaluating=True), episodes=quota, video=folder)
     places = seats(env, options, shares)
-    with contextlib.closing(ProgressBar(quotas.expected_episodes(quota, tasks), "episodes", show=progress)) as bar:
+    with contextlib.closing(
+        ProgressBar("evaluate", quotas.expected_episodes(quota, tasks), "episodes", show=progress)
+    ) as bar:
         dealt = quotas.deal_tasks(tasks, quota, shares, lazily=run is engines.in_this_process)
         work = [Share(seat, tasks=dealt[seat.number]) for seat in places]
         results = run(job, work, None, create=lambda layout: None, report=bar.report)

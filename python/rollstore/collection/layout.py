@@ -12,7 +12,7 @@ from gymnasium import Space, spaces
 
 from rollstore.collection.options import InfoKeys
 from rollstore.collection.step import Step
-from rollstore.storage.folder import create_dataset
+from rollstore.storage.folder import _refuse_if_taken, create_dataset, is_dataset
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,9 @@ class Blueprint:
 
 def check_free(path: Path, advice: str) -> None:
     """Raise if something is at `path`, before any time is spent on envs."""
-    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
-        raise FileExistsError(f"path: {path} already exists; {advice}")
+    if is_dataset(path):
+        raise FileExistsError(f"{path} already holds a dataset: {advice}")
+    _refuse_if_taken(path)
 
 
 def space_of(name: str, batch: Any) -> Space[Any]:

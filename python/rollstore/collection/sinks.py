@@ -71,7 +71,8 @@ class TargetSink(Sink):
         self._info = getattr(target, "info", ())
         self._dropped: set[str] = set()
         # A cost that is never given stays hidden in a dataset that was created for the run.
-        self._lacking = [name for name in self._extras if not (inferred and name == "cost" and _is_optional(target))]
+        optional = ["cost"] if target._schema.about["optional_cost"] else []
+        self._lacking = [name for name in self._extras if name not in optional]
 
     def begin(
         self, envs: Rows, ids: Rows | None, seeds: list[int] | None, tasks: Rows | None, policy: int, infos: Infos
@@ -205,10 +206,6 @@ def check_room(target: Any, num_envs: int) -> None:
         raise ValueError(
             f"into: expected a {type(target).__name__} made with num_envs={num_envs}, got num_envs={target.num_envs}"
         )
-
-
-def _is_optional(target: Any) -> bool:
-    return bool(target.extras["cost"].shape == tuple(target.reward_shape))
 
 
 def _zeros(space: Space[Any], n: int) -> Any:

@@ -8,7 +8,6 @@ import os
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,6 +32,7 @@ from rollstore.collection.options import InfoKeys
 from rollstore.collection.rows import Rows, put, take, widen
 from rollstore.collection.sinks import LateSink, Sink, TargetSink, check_info, check_target
 from rollstore.collection.step import Step
+from rollstore.storage.folder import locate
 from rollstore.storage.nested import leaves
 from rollstore.storage.spaces import check_space
 from rollstore.storage.writer import DatasetWriter
@@ -55,7 +55,7 @@ class Tap(ABC):
         self._sink: Sink
         if isinstance(into, (str, os.PathLike)):
             layout = Layout(observation_space, action_space, describe(getattr(env, "spec", None)))
-            blueprint = Blueprint(Path(into).absolute(), {}, info)
+            blueprint = Blueprint(locate(into), {}, info)
             check_free(blueprint.path, "to add to it, pass a DatasetWriter made with append=True")
 
             def open_sink(step: Step | None) -> TargetSink:

@@ -98,6 +98,7 @@ def main(descriptor: int, folder: str, number: int, parent: int) -> NoReturn:
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, _terminate)
+    terminated = False
     try:
         try:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})
@@ -107,7 +108,7 @@ def main(descriptor: int, folder: str, number: int, parent: int) -> NoReturn:
             _use_one_thread()
             function(link, common, own)
         except _Terminated:
-            pass
+            terminated = True
         except BaseException as error:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             with contextlib.suppress(OSError):
@@ -116,6 +117,9 @@ def main(descriptor: int, folder: str, number: int, parent: int) -> NoReturn:
             shutil.rmtree(folder, ignore_errors=True)
         sys.stdout.flush()
         sys.stderr.flush()
+        if terminated:  # The steps are safe. If the signal was not the parent's, it should hear of it.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
     finally:
         os._exit(0)
 

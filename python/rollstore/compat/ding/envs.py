@@ -1,0 +1,144 @@
+"""The envs of a DI-engine config or `env_setting`, as Gymnasium envs that take the policy's own actions."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from rollstore.collection.envs.old_gym import current_space
+from rollstore.policies.checkpoints.actions import check_bounded, scale
+from rollstore.policies.checkpoints.ding_config import Config
+
+# DI-engine's env types that are a Gymnasium env, and its id unless the config has to give one.
+_TYPES = {
+    "acrobot": "Acrobot-v1",
+    "bipedalwalker": "BipedalWalker-v3",
+    "cartpole": "CartPole-v0",
+    "lunarlander": None,
+    "mountain_car": "MountainCar-v0",
+    "mujoco": None,
+    "pendulum": "Pendulum-v1",
+}
+# Types that have a Gymnasium id but change its observations or actions.
+_CHANGED = ("atari", "atari_mr", "carracing", "cliffwalking", "frozen_lake", "minigrid", "mujoco-disc", "taxi")
+_WRAPPING = (
+    "action_bins_per_branch",
+    "norm_obs.use_norm",
+    "norm_reward.use_norm",
+    "obs_plus_prev_action_reward",
+    "rew_clip",
+)
+_ADVICE = "pass env_setting=[env_fn, collector_cfgs, evaluator_cfgs], where env_fn(cfg=...) makes one env"
+
+
+@contextlib.contextmanager
+def opened_envs(
+    config: Config,
+    env_setting: Sequence[Any] | None,
+    role: Literal["collector", "evaluator"],
+    *,
+    video: str | os.PathLike[str] | None = None,
+) -> Iterator[list[Any]]:
+    """Make the envs of one role, and close them afterwards."""
+    with contextlib.ExitStack() as stack:
+        envs = []
+        for env in _from_config(config, role, video) if env_setting is None else _from_setting(env_setting, role):
+            stack.callback(getattr(env, "close", lambda: None))
+            if "seed" in inspect.signature(env.reset).parameters or isinstance(env, gymnasium.Wrapper):
+                envs.append(_with_actions(env, config))
+            else:
+                envs.append(DingEnv(env, video))
+        yield envs
+
+
+def _from_setting(env_setting: Sequence[Any], role: str) -> Iterator[Any]:
+    if not (isinstance(env_setting, Sequence) and len(env_setting) == 3 and callable(env_setting[0])):
+        raise TypeError(f"env_setting: got {env_setting!r}; {_ADVICE}")
+    env_fn, configs = env_setting[0], env_setting[1 if role == "collector" else 2]
+    if isinstance(configs, Mapping) or not configs:
+        raise ValueError(f"env_setting: expected a list with a config for each {role} env, got {configs!r}")
+    return (env_fn(cfg=cfg) for cfg in configs)
+
+
+def _from_config(config: Config, role: str, video: object) -> Iterator[Any]:
+    kind, given = config.get("env.type"), config.get("env.env_id")
+    if kind in _CHANGED or config.get("env.env_wrapper", "default") != "default":
+        raise ValueError(f"{config.name}: DI-engine wraps an env of type {kind!r} in ways of its own; {_ADVICE}")
+    delayed = ["delay_reward_step"] if config.get("env.delay_reward_step", 0) not in (0, 1) else []
+    if wrapping := [key for key in _WRAPPING if config.get(f"env.{key}")] + delayed:
+        raise ValueError(f"{config.name}: env.{wrapping[0]} needs DI-engine's own env; {_ADVICE}")
+    env_id = next((name for name in (given, kind, _TYPES.get(kind)) if name in gymnasium.registry), None)
+    if env_id is None or (given not in (None, env_id) and "-v" in str(given)):
+        raise ValueError(
+            f"{config.name}: expected env.env_id to be an id that Gymnasium knows, or env.type to be one of "
+            f"{', '.join(name for name in _TYPES if _TYPES[name])}, got {given!r} and {kind!r}. "
+            f"For another env, {_ADVICE}"
+        )
+    if kind not in (*_TYPES, None, env_id, "gym", "gymnasium"):
+        warnings.warn(f"env type {kind!r} is unknown, so {env_id} runs without that type's wrappers", stacklevel=5)
+    for _ in range(config.count(f"env.{role}_env_num", 1)):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*CartPole-v0 is out of date")  # It is the one that DI-engine runs.
+            env = gymnasium.make(env_id, **({"render_mode": "rgb_array"} if video else {}))  # type: ignore[arg-type]
+        yield env
+
+
+def _with_actions(env: Any, config: Config) -> Any:
+    if not isinstance(env.action_space, spaces.Box):
+        return env
+    levels = 11 if config.get("env.type") == "pendulum" and not config.flag("env.continuous", default=True) else None
+    scaled, clipped = config.flag("env.act_scale"), config.flag("env.action_clip")
+    return _Actions(env, levels=levels, scaled=scaled) if levels or scaled or clipped else env
+
+
+class _Actions(gymnasium.ActionWrapper[Any, Any, Any]):
+    """Takes actions in [-1, 1], or one of `levels` spread over that range; clips them, and perhaps scales them."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], *, levels: int | None, scaled: bool) -> None:
+        super().__init__(env)
+        self._levels = levels
+        self._bounds = check_bounded("env.act_scale", env.action_space) if scaled else None
+        self.action_space = spaces.Discrete(levels) if levels else spaces.Box(-1, 1, env.action_space.shape)
+
+    def action(self, action: Any) -> Any:
+        if self._levels:
+            action = np.array([2 * action / (self._levels - 1) - 1], np.float32)
+        action = np.clip(action, -1, 1)
+        return action if self._bounds is None else scale(action[None], self._bounds)[0]
+
+
+class DingEnv:
+    """A DI-engine `BaseEnv`, which is seeded apart from its reset and has arrays of shape (1,) for scalars."""
+
+    def __init__(self, env: Any, video: str | os.PathLike[str] | None) -> None:
+        self._env = env
+        if video:
+            if not hasattr(env, "enable_save_replay"):
+                raise ValueError(f"replay_path: {type(env).__name__} has no enable_save_replay")
+            env.enable_save_replay(os.fspath(video))
+        try:
+            found = env.observation_space, env.action_space
+        except AttributeError:
+            found = None, None
+        if any(space is None for space in found):  # Many make the real env at their first reset.
+            self.reset(seed=0)
+            found = env.observation_space, env.action_space
+        self.observation_space, self.action_space = map(current_space, found)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None and hasattr(self._env, "seed"):
+            # Dynamic seeding would fold the seeds into 999. These envs seed NumPy's global generator, of 32 bits.
+            fixed = {"dynamic_seed": False} if "dynamic_seed" in inspect.signature(self._env.seed).parameters else {}
+            self._env.seed(seed % 2**32, **fixed)
+        return self._env.reset(), {}
+
+    def step(self, action: Any) -> Any:
+        return tuple(self._env.step(np.array([action]) if isinstance(self.action_space, spaces.Discrete) else action))

@@ -1,0 +1,41 @@
+"""Hands whole episodes to either kind of buffer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from rollstore.collection.rows import to_numpy
+from rollstore.compat.qlib.batch import as_batch
+from rollstore.storage.nested import map_leaves
+
+Row = dict[str, Any]
+"""Tianshou's keys: obs, act, rew, done, obs_next, info and policy."""
+
+
+def store(buffer: Any, rows: list[Row], *, truncated: bool) -> None:
+    """Add an episode to one of rollstore's buffers or writers, or to one of Tianshou's buffers."""
+    if not hasattr(type(buffer), "add_episode"):
+        for row in rows:
+            buffer.add(**{key: as_batch(value) for key, value in row.items()})
+        return
+    if missing := [name for name in buffer.extras if name not in rows[0]["policy"]]:
+        raise ValueError(f"buffer: its extras {missing} are not among the policy's, {list(rows[0]['policy'])}")
+    last = np.arange(len(rows)) == len(rows) - 1
+    names = {"obs": "obs", "action": "act", "reward": "rew", "next_obs": "obs_next"}
+    episode = {name: _stack([row[key] for row in rows]) for name, key in names.items()}
+    episode |= {name: _stack([row["policy"][name] for row in rows]) for name in buffer.extras}
+    buffer.add_episode({**episode, "terminated": last & (not truncated), "truncated": last & truncated})
+
+
+def clear(buffer: Any) -> None:
+    """Empty a buffer. A writer keeps what it has written."""
+    if not hasattr(type(buffer), "add_episode"):
+        buffer.reset()
+    elif hasattr(buffer, "clear"):
+        buffer.clear()
+
+
+def _stack(values: list[Any]) -> Any:
+    return map_leaves(lambda *leaves: np.stack([to_numpy(leaf) for leaf in leaves]), *values)

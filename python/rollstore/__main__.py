@@ -1,0 +1,6 @@
+"""`python -m rollstore`."""
+
+from rollstore.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="rollstore")

@@ -1,0 +1,59 @@
+"""Errors and warnings as single lines, in the command line's words."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import click
+
+# What the library raises on purpose, with a message that stands alone.
+_EXPLAINED = (ValueError, TypeError, OSError, ImportError)
+_KEYWORD = re.compile(r"(?<![\w/.=-])([a-z_]+)=(?:True\b|'([\w-]+)'|(?=[\s,]|$))")
+
+
+@contextmanager
+def in_one_line(root: click.Context) -> Iterator[None]:
+    """Report what a subcommand raises or warns of. The exit code is 1, 2 for wrong usage, or 130 after Ctrl-C."""
+
+    def warn(message: Warning | str, *where: Any) -> None:
+        click.echo(f"warning: {_line(root, message)}", err=True)
+
+    def fail(text: str, code: int) -> NoReturn:
+        click.echo(f"error: {text}", err=True)
+        root.exit(code)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = warn  # type: ignore[assignment]
+        try:
+            yield
+        except (click.exceptions.Exit, BrokenPipeError):
+            raise
+        except click.UsageError as error:
+            command = (error.ctx or root).command_path
+            fail(f"{' '.join(error.format_message().split()).rstrip('.')} (see {command} --help)", 2)
+        except (KeyboardInterrupt, Exception) as error:
+            if root.params["traceback"]:
+                raise
+            if isinstance(error, KeyboardInterrupt):
+                fail(f"interrupted{f'; {error}' if error.args else ''}", 130)
+            if isinstance(error, _EXPLAINED) and str(error):
+                fail(_line(root, error), 1)
+            fail(f"{type(error).__name__}: {_line(root, error)} (rollstore --traceback ... shows where)", 1)
+
+
+def _line(root: click.Context, message: object) -> str:
+    """The first paragraph, which leaves out a worker's traceback, with `overwrite=True` spelled `--overwrite`."""
+    text = " ".join(str(message).strip().partition("\n\n")[0].split())
+    name = root.invoked_subcommand
+    command = root.command.get_command(root, name) if name and isinstance(root.command, click.Group) else None
+    flags = {option.name: option.opts[0] for option in command.params} if command else {}
+
+    def spell(match: re.Match[str]) -> str:
+        flag = flags.get(match[1], "")
+        return f"{flag} {match[2] or ''}".rstrip() if flag.startswith("--") else match[0]
+
+    return _KEYWORD.sub(spell, text).replace("rs.convert", "rollstore convert")

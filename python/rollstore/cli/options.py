@@ -1,0 +1,80 @@
+"""The kinds of value that options take, and the options that several commands share."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+PATH = click.Path(path_type=Path, readable=False)
+
+
+def count(text: str) -> int:
+    """A whole number, also as 100_000 or 1e5."""
+    with contextlib.suppress(ValueError):
+        if float(text).is_integer() and float(text) >= 0:
+            return int(float(text))
+    raise ValueError(f"expected a whole number that is not negative, got {text!r}")
+
+
+def counts(text: str) -> int | list[int]:
+    """One count, or several with commas between them."""
+    return [count(part) for part in text.split(",")] if "," in text else count(text)
+
+
+def _entries(text: str) -> dict[str, Any]:
+    if text.lstrip().startswith("{") and isinstance(whole := _value(text), dict):
+        return whole
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise ValueError(f"expected KEY=VALUE or a JSON object, got {text!r}")
+    return {key: _value(value)}
+
+
+def _value(text: str) -> Any:
+    """A literal as JSON or Python writes it, or else the text itself."""
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError):
+            return parse(text)
+    return text
+
+
+def dict_option(flag: str, metavar: str, help: str) -> Callable[[Command], Command]:
+    """An option that is repeated to build a dict. It is None if it is not given."""
+
+    def join(ctx: click.Context, option: click.Parameter, parts: tuple[dict[str, Any], ...]) -> dict[str, Any] | None:
+        return {key: value for part in parts for key, value in part.items()} or None
+
+    return click.option(flag, type=_entries, multiple=True, callback=join, metavar=metavar, help=f"{help} Repeatable.")
+
+
+def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    """Several options as one decorator, listed in this order."""
+
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+overwrite = click.option("--overwrite", is_flag=True, help="Replace what is at PATH, once the new one is complete.")
+progress = click.option(
+    "--progress/--no-progress",
+    default=None,
+    callback=lambda ctx, option, shown: sys.stderr.isatty() if shown is None else shown,
+    help="Show a progress bar.  [default: on a terminal]",
+)
+encoding = together(
+    click.option("--compress", is_flag=True, help="Compress large fields, such as images, without loss."),
+    dict_option("--dtypes", "FIELD=DTYPE", "Narrow a field on purpose, as in obs=float32."),
+)

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 import numpy as np
-from rollstore.storage.nested import leaves
 
 import rollstore as rs
+from rollstore.storage.nested import leaves
 
 DATA = Path(__file__).parents[1] / "data"
 STEP_KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")

@@ -98,7 +98,10 @@ def test_boundaries_match_a_plain_model_at_any_chunk_size(tmp_path, monkeypatch,
 
 
 def test_nested_text_and_discrete_values_and_lists(tmp_path):
-    obs = {"arm": (np.ones((3, 2), np.float16), np.array([[1], [2], [2**53 + 1]])), "order": ["", "héllo", "x"]}
+    obs = {
+        "arm": (np.ones((3, 2), np.float16), np.array([[1], [2], [2**53 + 1]])),
+        "order": np.array(["", "héllo", "x"], object),
+    }
     arrays = {"observations": obs, "actions": [0, 4, 1], "rewards": [0, 0.5, 1], "terminals": [0, 0, 1]}
     data = convert(
         arrays | {"costs": [[1], [0], [1]], "infos": {"x": [1.0, 2.0, 3.0]}, "discount": [1, 1, 0]}, tmp_path / "d"

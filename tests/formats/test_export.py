@@ -126,3 +126,22 @@ def test_bad_arguments_are_named(tmp_path):
         export(data, tmp_path / "out", "minari", dataset_id="no version")
     with pytest.raises(TypeError, match="source must be"):
         export(counting(EPISODES), tmp_path / "out", "d4rl")
+
+
+@formats
+def test_extras_may_be_named_like_the_episode_tables_columns(tmp_path, format):
+    extras = dict.fromkeys(["length", "end", "env", "seed"], np.arange(6)) | {"label": list("abcdef")}
+    path = export(convert(counting(EPISODES) | extras, tmp_path / "data"), tmp_path / "out", format)
+    assert outline(convert(path, tmp_path / "again", done="truncated")) == EPISODES
+
+
+@pytest.mark.parametrize("format", ["minari", "ding"])
+def test_nested_spaces_with_text_come_back(tmp_path, format):
+    arrays = counting(EPISODES)
+    for key in ("obs", "next_obs"):
+        arrays[key] = {"name": [f"é{row[0]}" for row in arrays[key]], "pair": (arrays[key], arrays[key] > 20)}
+    data = convert(arrays | {"action": {"force": arrays["action"]}}, tmp_path / "data")
+    again = convert(export(data, tmp_path / "out", format), tmp_path / "again", done="truncated")
+    assert_same(flat(again[:]), flat(data[:]))
+    with pytest.raises(ValueError, match="got a Text space"):
+        export(data, tmp_path / "other", "openrl")

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from foreign import assert_same, convert, counting, export, flat, notes, outline, read_hdf5, write_hdf5
+from gymnasium import spaces
 
 import rollstore as rs
 from optional import need
@@ -96,3 +97,16 @@ def test_a_file_that_was_cut_short_is_refused(tmp_path):
     file.write_bytes(file.read_bytes()[:-40])
     with pytest.raises(rs.FormatError, match="damaged"):
         convert(file, tmp_path / "data")
+
+
+def test_an_info_key_that_turns_from_int_to_float_late_is_not_rounded(tmp_path):
+    obs, box = np.zeros(100_000, np.float32), spaces.Box(0, 1, (100_000,))  # a few steps fill a chunk
+    with rs.DatasetWriter(tmp_path / "data", box, spaces.Discrete(2), info=["x", "late", "name"]) as writer:
+        for t in range(25):
+            info = {"x": 0.5, "late": np.ones(2), "name": "end"} if t == 24 else {"x": 1}
+            writer.add(obs, 0, 1.0, obs, t == 24, False, info=info)
+    with pytest.warns(UserWarning, match="'name' is left out"):
+        written = read_hdf5(h5py, export(tmp_path / "data", tmp_path / "out.hdf5", "d4rl"))
+    assert written["infos/x"].tolist() == [1] * 24 + [0.5]
+    assert written["infos/late"][-2:].tolist() == [[0, 0], [1, 1]]
+    assert written["infos/_late"].tolist() == [False] * 24 + [True]

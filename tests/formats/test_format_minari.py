@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from foreign import DATA, assert_same, convert, counting, export, flat, notes, outline
 from gymnasium import spaces
-from rollstore.storage.nested import leaves
 
 import rollstore as rs
 from optional import need
 from rollstore.formats import columns
+from rollstore.storage.nested import leaves
 
 h5py, minari = need("h5py"), need("minari")
 need("pyarrow")

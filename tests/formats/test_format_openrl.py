@@ -9,6 +9,7 @@ from foreign import DATA, assert_same, convert, counting, export, flat, notes, o
 from gymnasium import spaces
 
 import rollstore as rs
+from optional import need
 from rollstore.formats import unpickle
 
 FOLDER = DATA / "openrl"
@@ -134,3 +135,12 @@ def test_ragged_lists_are_named(tmp_path, file, spoil, message):
     (tmp_path / file).write_bytes(pickle.dumps(content))
     with pytest.raises(rs.FormatError, match=message):
         convert(tmp_path / file, tmp_path / "data")
+
+
+@pytest.mark.parametrize("format", ["openrl", "openrl-v1", "minari"])
+def test_a_pettingzoo_recording_keeps_its_agent_axis(tmp_path, format):
+    need("h5py")
+    env = need("mpe2.simple_spread_v4").parallel_env(max_cycles=4)
+    data = rs.collect(env, None, tmp_path / "data", episodes=2, seed=0, progress=False)
+    again = convert(export(data, tmp_path / "out", format), tmp_path / "again")
+    assert_same(flat(again[:]), flat(data[:]))

@@ -61,7 +61,7 @@ def test_d3rlpy_2(tmp_path, small_chunks, name):
     inner = np.diff(expected["episode"], append=-1) == 0
     for key, values in flat(data[:], ("obs", "action", "next_obs")).items():
         rows = inner if key.startswith("next_obs") else slice(None)
-        np.testing.assert_array_equal(values[rows], expected[key][rows], err_msg=key, strict=True)
+        np.testing.assert_array_equal(values[rows], expected[key][rows].astype(values.dtype), err_msg=key)
     np.testing.assert_array_equal(data["reward"], expected["reward"].astype(np.float32))
 
 

@@ -132,7 +132,7 @@ def differs(left: Tree, right: Tree) -> Array:
     def compare(a: Any, b: Any) -> Any:
         if isinstance(a, list):
             return np.array(a, object) != np.array(b, object)
-        a, b = (np.ascontiguousarray(x).reshape(len(x), math.prod(x.shape[1:])).view(np.uint8) for x in (a, b))
-        return (a != b).any(axis=1)
+        bits = f"u{a.itemsize}"
+        return (a.view(bits) != b.view(bits)).any(axis=tuple(range(1, a.ndim)))
 
     return np.any(list(leaves(map_leaves(compare, left, right), "").values()), axis=0)  # type: ignore[no-any-return]

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, get_args
 
 from numpy.typing import DTypeLike
-from tqdm import tqdm
 
 from rollstore.formats import hosted, table
 from rollstore.formats.containers import blaming, opened
 from rollstore.formats.recording import Ending, Piece, Reading, Recording
+from rollstore.progress import progress_bar
 from rollstore.storage.dataset import Dataset
 from rollstore.storage.folder import staged, update_metadata
 from rollstore.storage.writer import DatasetWriter
@@ -105,7 +105,7 @@ def _store(recording: Recording, label: object, path: Path, progress: bool, **op
             info=True if recording.infos else (),
             **options,
         ) as writer,
-        tqdm(total=recording.steps, desc="convert", unit="step", unit_scale=True, disable=not progress) as bar,
+        progress_bar("convert", recording.steps, progress) as bar,
         ThreadPoolExecutor(1, "rollstore-convert") as reader,
     ):
         # Reading, inflating and checksums overlap with writing: none of them holds the GIL.

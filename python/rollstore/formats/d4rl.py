@@ -87,6 +87,7 @@ def _blocks(outgoing: Outgoing) -> Iterator[dict[str, Array]]:
         del fields["next_observations"]
         if count := int(table["has_final_obs"].sum()):
             outgoing.losses.append(f"only {count} episodes have a final observation, so next_observations is left out")
+    infos = _info_models(outgoing)
     restorers = {key: outgoing.restorer(key, field) or np.asarray for key, field in fields.items()}
 
     # D4RL's loaders take the next row as the next observation unless a flag is set, so a cut becomes a timeout.
@@ -98,8 +99,33 @@ def _blocks(outgoing: Outgoing) -> Iterator[dict[str, Array]]:
     for steps, marks in outgoing.steps(whole=False):
         steps = {**steps, "truncated": steps["truncated"] | (marks["last"] & cut[marks["episode"]])}
         block = {key: restorers[key](steps[field]) for key, field in fields.items()}
-        others = leaves(steps["info"], "infos") if "info" in steps else {}
+        others = {}
         for name, place in extras.items():
             others.update(leaves(steps[name], place))
-        numeric = {k: v for k, v in others.items() if isinstance(v, np.ndarray) and v.dtype.kind in "biuf"}
-        yield numeric | block
+        for name, model in infos.items():
+            present = steps["info"][f"_{name}"]
+            others[f"infos/{name}"] = np.zeros((len(present), *model.shape[1:]), model.dtype)
+            if present.any():
+                others[f"infos/{name}"][:] = steps["info"][name]
+            others[f"infos/_{name}"] = present
+        yield {key: values for key, values in others.items() if isinstance(values, np.ndarray)} | block
+
+
+def _info_models(outgoing: Outgoing) -> dict[str, Array]:
+    """For each stored info key that has numbers of one shape, an empty array with a dtype that holds them all."""
+    keys = outgoing.data.info
+    if isinstance(keys, bool) or not keys:
+        return {}
+    found: dict[str, set[tuple[np.dtype[Any], tuple[int, ...]]]] = {key: set() for key in keys}
+    for steps, _ in outgoing.data._chunks():
+        for key in keys:
+            if steps["info"][f"_{key}"].any():
+                found[key].add((steps["info"][key].dtype, steps["info"][key].shape[1:]))
+    models = {}
+    for key, kinds in found.items():
+        dtypes, shapes = {dtype for dtype, _ in kinds}, {shape for _, shape in kinds}
+        if len(shapes) == 1 and all(dtype.kind in "biuf" for dtype in dtypes):
+            models[key] = np.empty((0, *shapes.pop()), np.result_type(*dtypes))
+        elif kinds:
+            outgoing.losses.append(f"the info key {key!r} is left out: its values are not numbers of one shape")
+    return models

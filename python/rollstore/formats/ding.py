@@ -137,7 +137,7 @@ def _blocks(
     imported = outgoing.origin.get("format") in ("ding", "ding-hdf5") and action == "action"
     restorers = {key: imported and outgoing.restorer(key, key) for key in fields}
     whole = by_episode or n_step > 1
-    for steps in outgoing.episodes() if whole else (steps for steps, _ in outgoing.steps()):
+    for steps, *_ in outgoing.episodes() if whole else outgoing.steps():
         block = {key: map_leaves(restorers[key] or _standard, steps[field]) for key, field in fields.items()}
         block["done"] = steps["terminated"] | steps["truncated"]
         rows = np.arange(len(block["done"]))
@@ -151,6 +151,6 @@ def _blocks(
 
 def _standard(values: Any) -> Any:
     if not isinstance(values, np.ndarray):
-        return list(values)
+        return values
     values = values[:, None] if values.ndim == 1 else values
     return values.astype(np.float32, copy=False) if values.dtype.kind == "f" else values

@@ -7,10 +7,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from rollstore.formats import table
 from rollstore.formats.outgoing import Outgoing
+from rollstore.progress import progress_bar
 from rollstore.storage.buffer import ReplayBuffer
 from rollstore.storage.dataset import Dataset
 from rollstore.storage.folder import is_dataset
@@ -59,7 +58,7 @@ def export(
             source = save(source, scratch / "snapshot")
         draft = scratch / "new" / path.name
         draft.parent.mkdir()
-        with tqdm(total=len(source), desc="export", unit="step", unit_scale=True, disable=not progress) as bar:
+        with progress_bar("export", len(source), progress) as bar:
             outgoing = Outgoing(source, format, bar.update)
             write(outgoing, draft, **options)
         for loss in outgoing.losses:
@@ -69,29 +68,32 @@ def export(
 
 
 def _check_target(target: Path, overwrite: bool, *, folder: bool) -> None:
-    if dataset := next((place for place in (target, *target.parents) if place.is_dir() and is_dataset(place)), None):
-        if target.exists():
-            raise FileExistsError(f"{target} belongs to the rollstore dataset {dataset}, which export never replaces")
-    elif target.is_dir():
+    if not target.exists():
+        return
+    if dataset := next((place for place in (target, *target.parents) if is_dataset(place)), None):
+        raise FileExistsError(f"{target} belongs to the rollstore dataset {dataset}, which export never replaces")
+    if target.is_dir():
         if not folder:
             raise IsADirectoryError(f"{target} is a folder, and this format is one file: give the file's name")
-        if any(target.iterdir()) and not (target / "data" / "metadata.json").is_file():
+        if not any(target.iterdir()):
+            return
+        if not (target / "data" / "metadata.json").is_file():
             raise FileExistsError(f"{target} is a folder with other content, which export never replaces")
-    if target.exists() and not overwrite and not (target.is_dir() and not any(target.iterdir())):
+    if not overwrite:
         raise FileExistsError(f"{target} exists; pass overwrite=True to replace it")
 
 
-def _replace(target: Path, draft: Path, bin: Path) -> None:
+def _replace(target: Path, draft: Path, aside: Path) -> None:
     """Make the draft durable, and only then give it the target's name."""
     for written in (draft, *draft.rglob("*")):
         _sync(written)
     if draft.is_dir() and target.exists():
-        target.rename(bin)
+        target.rename(aside)
     try:
         draft.replace(target)
     except BaseException:
-        if bin.exists() and not target.exists():
-            bin.rename(target)
+        if aside.exists() and not target.exists():
+            aside.rename(target)
         raise
     _sync(target.parent)
 

@@ -169,6 +169,8 @@ def _columns(key: str, value: Any) -> Tree:
         return {str(name): _columns(f"{key}/{name}", value[name]) for name in value}
     if isinstance(value, tuple) and value and all(isinstance(v, (dict, tuple)) or np.shape(v) for v in value):
         return tuple(_columns(f"{key}/{i}", member) for i, member in enumerate(value))
+    if isinstance(value, np.ndarray) and value.dtype.hasobject:  # text, or a table's column of arrays
+        value = value.tolist()
     if not isinstance(getattr(value, "dtype", None), np.dtype):
         try:
             value = np.asarray(value)

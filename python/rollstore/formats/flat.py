@@ -151,4 +151,4 @@ def _step_counts(ends: Array, elapsed: int) -> Array:
     rows = np.arange(len(ends))
     starts = np.where(np.roll(ends, 1), rows, -elapsed)
     starts[0] = -elapsed
-    return rows - np.maximum.accumulate(starts) + 1  # type: ignore[no-any-return]
+    return rows - np.maximum.accumulate(starts) + 1

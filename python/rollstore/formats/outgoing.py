@@ -1,16 +1,31 @@
 """What a writer is given: a dataset's steps or episodes, with no invented observation among them."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
 
 from rollstore.formats.columns import Array
+from rollstore.formats.infos import unstack
 from rollstore.storage.dataset import Dataset
 from rollstore.storage.nested import map_leaves
+from rollstore.storage.schema import STEP_KEYS
 
-_STEP_KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+
+class Episode(NamedTuple):
+    """An episode's steps and extras, its T + 1 infos if any are stored, and its line of the episode table."""
+
+    steps: dict[str, Any]
+    infos: list[dict[str, Any]]
+    length: int
+    end: str
+    env: int
+    seed: int | None
+
+    def observations(self) -> Any:
+        """All T + 1."""
+        return map_leaves(_append_last, self.steps["obs"], self.steps["next_obs"])
 
 
 class Outgoing:
@@ -76,26 +91,27 @@ class Outgoing:
                 marks = {**marks, "last": left == 1}
                 steps = {**steps, "truncated": steps["truncated"] | (marks["last"] & timed_out[marks["episode"]])}
                 steps, marks = select((steps, marks), np.flatnonzero(left > 0))
-            yield steps, marks
+            yield _with_lists(steps), marks
             self._advance(count)
 
-    def episodes(self) -> Iterator[dict[str, Any]]:
-        """Episodes as `Dataset.episode` gives them, with `observations`: all T + 1."""
+    def episodes(self) -> Iterator[Episode]:
+        """One episode after another."""
+        keys = (*STEP_KEYS, *self.data.extras)
         for position, length in enumerate(self._lengths().tolist()):
-            episode = dict(self.data.episode(position))
-            stored = episode["length"]
-            if length < stored:
-                for key in (*_STEP_KEYS, *self.data.extras, "info"):
-                    if key in episode:
-                        episode[key] = select(episode[key], np.arange(length))
-                if "infos" in episode:
-                    episode["infos"] = episode["infos"][:-1]
-                episode["truncated"][-1:] = episode["end"] == "truncated"
-                episode["length"] = length
+            stored = self.data.episode(position)
+            line = {key: self.table[key][position].item() for key in ("length", "end", "env", "seed", "has_seed")}
             if length:
-                episode["observations"] = map_leaves(_append_last, episode["obs"], episode["next_obs"])
-                yield episode
-            self._advance(stored)
+                steps = _with_lists({key: stored[key] for key in keys})
+                infos = stored.get("infos") or (
+                    [{}, *unstack(stored["info"], line["length"])] if "info" in stored else []
+                )
+                if length < line["length"]:
+                    steps, infos = select(steps, np.arange(length)), infos[:-1]
+                    steps["truncated"][-1] = line["end"] == "truncated"
+                yield Episode(
+                    steps, infos, length, line["end"], line["env"], line["seed"] if line["has_seed"] else None
+                )
+            self._advance(line["length"])
 
     def _lengths(self) -> Array:
         """How many steps of each episode can be written: one that would bootstrap from a made-up value cannot."""
@@ -118,6 +134,11 @@ def items(tree: Any) -> list[Any]:
 def select(tree: Any, rows: Array) -> Any:
     """These rows of every array, and of every list of text."""
     return map_leaves(lambda x: x[rows] if isinstance(x, np.ndarray) else [x[row] for row in rows], tree)
+
+
+def _with_lists(tree: Any) -> Any:
+    """Text as lists, so that every array holds numbers."""
+    return map_leaves(lambda values: values.tolist() if values.dtype.hasobject else values, tree)
 
 
 def _append_last(obs: Any, next_obs: Any) -> Any:

@@ -229,7 +229,7 @@ def _readable(node: Any) -> Column:
 
 
 def _infos(group: Mapping[str, Any], prefix: str, rows: int, reading: Reading) -> dict[str, Tree]:
-    infos = {}
+    infos: dict[str, Tree] = {}
     for key, node in group.items():
         if isinstance(node, Mapping):
             infos[key] = _infos(node, f"{prefix}/{key}", rows, reading)

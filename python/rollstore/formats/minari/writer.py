@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from rollstore.extras import require
-from rollstore.formats.infos import stack, unstack
+from rollstore.formats.infos import stack
 from rollstore.formats.minari import arrow
 from rollstore.formats.minari.reader import DESCRIPTION, EXTRAS
 from rollstore.formats.minari.spaces import describe, has_pictures
@@ -65,27 +65,27 @@ def write(
 def _episodes(outgoing: Outgoing) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
     """Each episode's arrays and attributes."""
     refused: set[str] = set()
+    restore = outgoing.origin.get("format") == "minari" and outgoing.restorer("rewards", "reward")
     for position, episode in enumerate(outgoing.episodes()):
-        length, reward = episode["length"], episode["reward"]
-        dicts = episode.get("infos") or ([{}, *unstack(episode["info"], length)] if "info" in episode else [])
-        infos = stack(dicts, refused.add)
+        steps, reward = episode.steps, episode.steps["reward"]
+        infos = stack(episode.infos, refused.add)
         for name in outgoing.data.extras:
-            if not (isinstance(infos.get(name), np.ndarray) and np.array_equal(infos[name][1:], episode[name])):
-                infos[name] = map_leaves(_after_reset, episode[name])
+            if not (isinstance(infos.get(name), np.ndarray) and np.array_equal(infos[name][1:], steps[name])):
+                infos[name] = map_leaves(_after_reset, steps[name])
                 infos.pop(f"_{name}", None)
         arrays = {
-            "observations": episode["observations"],
-            "actions": map_leaves(lambda x: x if isinstance(x, np.ndarray) else list(x), episode["action"]),
-            "rewards": reward,
-            "terminations": episode["terminated"],
-            "truncations": episode["truncated"],
+            "observations": episode.observations(),
+            "actions": steps["action"],
+            "rewards": restore(reward) if restore else reward,
+            "terminations": steps["terminated"],
+            "truncations": steps["truncated"],
         }
-        attributes = {"id": position, "total_steps": length}
+        attributes: dict[str, Any] = {"id": position, "total_steps": episode.length}
         attributes |= {
             f"rewards_{name}": float(getattr(np, name)(reward)) for name in ("sum", "mean", "std", "min", "max")
         }
-        if episode["seed"] is not None:
-            attributes["seed"] = episode["seed"]
+        if episode.seed is not None:
+            attributes["seed"] = episode.seed
         yield arrays | ({"infos": infos} if infos else {}), attributes
     if refused:
         outgoing.losses.append(

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from rollstore.formats.infos import unstack
 from rollstore.formats.outgoing import Outgoing, items
 from rollstore.storage.nested import leaves, map_leaves
 
@@ -121,6 +120,8 @@ def _episodes(outgoing: Outgoing) -> Iterator[dict[str, Any]]:
         raise ValueError(f"{outgoing.format!r} needs one reward for each agent, got the shape {shape}")
 
     def with_agents(values: Any) -> Any:
+        if isinstance(values, list):
+            raise ValueError(f"{outgoing.format!r} needs observations and actions of numbers, got a Text space")
         return np.array(values) if shape else np.array(values)[:, None]
 
     def as_action(values: Any) -> Any:
@@ -128,22 +129,21 @@ def _episodes(outgoing: Outgoing) -> Iterator[dict[str, Any]]:
         return values[..., None] if values.ndim == 2 else values
 
     for episode in outgoing.episodes():
-        length = episode["length"]
-        reward = np.array(episode["reward"]).reshape(length, -1, 1)
+        steps = episode.steps
+        reward = np.array(steps["reward"]).reshape(episode.length, -1, 1)
         done = np.zeros(reward.shape[:2], bool)
         for name in ("agent_done", "agent_terminated", "agent_truncated"):
-            if name in episode and np.size(episode[name]) == done.size:
-                done |= np.reshape(episode[name], done.shape).astype(bool)
-        done[-1] |= episode["end"] != "cut"
-        infos = episode.get("infos") or [{}, *unstack(episode.get("info", {}), length)]
+            if name in steps and np.size(steps[name]) == done.size:
+                done |= np.reshape(steps[name], done.shape).astype(bool)
+        done[-1] |= episode.end != "cut"
         yield {
-            "obs": items(map_leaves(with_agents, episode["observations"])),
-            "action": items(map_leaves(as_action, episode["action"])),
+            "obs": items(map_leaves(with_agents, episode.observations())),
+            "action": items(map_leaves(as_action, steps["action"])),
             "reward": items(reward),
             "done": items(done),
-            "info": [dict(info) for info in infos],
-            "end": episode["end"],
-            "env": episode["env"],
+            "info": episode.infos or [{} for _ in range(episode.length + 1)],
+            "end": episode.end,
+            "env": episode.env,
         }
 
 

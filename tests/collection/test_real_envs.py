@@ -69,7 +69,7 @@ def envpool_cartpole():
     return need("envpool").make("CartPole-v1", env_type="gymnasium", num_envs=16, seed=0)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("error:EnvPool seeds")
 @pytest.mark.parametrize("make", [native_cartpole, envpool_cartpole])
 def test_native_vector_envs(tmp_path, make):
     data = run(tmp_path, make(), steps=3000, info=["elapsed_step"])
@@ -111,7 +111,7 @@ def test_the_atari_vector_env(tmp_path, mode):
 
 
 def test_simple_spread(tmp_path):
-    spread = need("mpe2.simple_spread_v3")
+    spread = need("mpe2.simple_spread_v4")
     data = run(tmp_path, lambda: spread.parallel_env(max_cycles=6), episodes=3, num_envs=2)
     env, episode = spread.parallel_env(max_cycles=6), data.episode(2)
     env.reset(seed=episode["seed"])

@@ -24,7 +24,7 @@ from rollstore.collection.envs.autoreset import (
     takes_seed_lists,
 )
 from rollstore.collection.envs.base import Infos, Outcome
-from rollstore.collection.envs.old_gym import before_autoreset, current_space, split_reset, wrapper_names
+from rollstore.collection.envs.old_gym import before_autoreset, current_space, split_reset, wrapped_autoreset
 from rollstore.collection.envs.plain import unpack
 from rollstore.collection.envs.source import describe
 from rollstore.collection.layout import Blueprint, Layout, check_free
@@ -151,7 +151,7 @@ class SingleTap(Tap):
 
     def _describe(self) -> tuple[int, Space[Any], Space[Any]]:
         self._space = current_space(self._env.observation_space)
-        self._wrappers, self._resets_next = wrapper_names(self._env), False
+        self._autoreset, self._resets_next = wrapped_autoreset(self._env), False
         return 1, self._space, current_space(self._env.action_space)
 
     def reset(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -167,13 +167,13 @@ class SingleTap(Tap):
         sent = self._actions.stack([action.numpy(force=True) if hasattr(action, "detach") else action])
         result = self._env.step(action)
         with self._cut_on_error():
-            same_step = "AutoResetWrapper" in self._wrappers
+            same_step = self._autoreset == "SameStep"
             obs, reward, terminated, truncated, extras, infos = unpack(
                 [before_autoreset(result) if same_step else result]
             )
             reward = reward[:, 0] if reward.shape == (1, 1) else reward
             self._store(self._all, sent, (self._observations.stack(obs), reward, terminated, truncated, extras, infos))
-        self._resets_next = not self._recording[0] and "Autoreset" in self._wrappers
+        self._resets_next = not self._recording[0] and self._autoreset == "NextStep"
         if same_step and not self._recording[0]:
             info = {key: value for key, value in result[-1].items() if key not in ("final_observation", "final_info")}
             self._begin(self._all, self._observations.stack([result[0]]), None, [info])

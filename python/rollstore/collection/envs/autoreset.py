@@ -41,7 +41,7 @@ def mode_of(env: Any) -> Mode:
 
 def is_envpool(env: Any) -> bool:
     """EnvPool is seeded when it is made, and a partial reset returns only some rows."""
-    return type(getattr(env, "unwrapped", env)).__module__.startswith("envpool")
+    return any(kind.__module__.startswith("envpool") for kind in type(getattr(env, "unwrapped", env)).__mro__)
 
 
 def check_synchronous(env: Any) -> None:

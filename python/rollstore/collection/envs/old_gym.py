@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from gymnasium import Space, spaces
 
@@ -41,13 +41,15 @@ def split_reset(result: Any, space: Any) -> tuple[Any, dict[str, Any]]:
     return result
 
 
-def wrapper_names(env: Any) -> list[str]:
-    """Return the class names of the wrappers around an env, Gymnasium's or old Gym's."""
-    names = []
+def wrapped_autoreset(env: Any) -> Literal["NextStep", "SameStep"] | None:
+    """Return the mode in which a wrapper resets this single env, if one does. Releases differ in name and in mode."""
     while "env" in getattr(env, "__dict__", ()):
-        names.append(type(env).__name__)
+        if type(env).__name__.endswith("AutoResetWrapper"):
+            return "SameStep"
+        if type(env).__name__ == "Autoreset":
+            return "NextStep"
         env = env.env
-    return names
+    return None
 
 
 def before_autoreset(result: Sequence[Any]) -> Sequence[Any]:

@@ -10,7 +10,7 @@ import numpy as np
 from rollstore.collection.batching import flags, reals
 from rollstore.collection.envs.agents import Agents, is_parallel
 from rollstore.collection.envs.base import Envs, Infos, Outcome
-from rollstore.collection.envs.old_gym import before_autoreset, current_space, resetter, wrapper_names
+from rollstore.collection.envs.old_gym import before_autoreset, current_space, resetter, wrapped_autoreset
 from rollstore.collection.marks import STORING, WHERE
 from rollstore.collection.rows import Rows
 
@@ -33,7 +33,7 @@ class PlainEnvs(Envs):
         self.metadata = getattr(self._originals[0], "metadata", {})
         self._resets = [resetter(env) for env in envs]
         self._steps = [env.step for env in envs]
-        self._self_resetting = any("AutoResetWrapper" in wrapper_names(env) for env in envs)
+        self._self_resetting = any(wrapped_autoreset(env) == "SameStep" for env in envs)
 
     @property
     def limit(self) -> int | None:

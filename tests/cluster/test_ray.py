@@ -1,0 +1,303 @@
+"""`engine="ray"` on real Ray. The bodies marked `on_cluster` run in a network namespace, and share one cluster."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import isolation
+import numpy as np
+import psutil
+import pytest
+from cluster_envs import Walk, assert_same, committed, gate, held, still, wait_until
+from ray_host import Host, far_node, on_cluster
+
+import rollstore as rs
+from optional import need
+
+either_way = pytest.mark.parametrize("stream", ["0", "1"], ids=["shared", "streamed"])
+collect = partial(rs.collect, seed=3, progress=False)
+
+
+@pytest.fixture(scope="module")
+def host():
+    need("ray")
+    if reason := isolation.obstacle():
+        pytest.skip(f"Ray is tested only in a network namespace, and {reason}")
+    host = Host()
+    yield host
+    host.close()
+
+
+def hurry(monkeypatch, stream="0"):
+    """Small pieces, sent often. Returns the list to which the size of each is added."""
+    from rollstore.collection.ray_engine import driver
+    from rollstore.storage.replica import Receiver
+
+    monkeypatch.setenv("ROLLSTORE_RAY_STREAM", stream)
+    for name, value in {"REPORT_SECONDS": 0.1, "SEND_SECONDS": 0.1, "PIECE_BYTES": 100_000}.items():
+        monkeypatch.setattr(driver, name, value)
+    sizes, append = [], Receiver.append
+    monkeypatch.setattr(Receiver, "append", lambda self, piece: (sizes.append(piece.size), append(self, piece)))
+    return sizes
+
+
+def meanwhile(action, run):
+    """Call `run` while `action` goes on in a thread."""
+    with ThreadPoolExecutor(1) as pool:
+        acting = pool.submit(action)
+        try:
+            return run()
+        finally:
+            acting.result()
+
+
+def all_held(folder, workers):
+    """Wait until every worker stands at the gate, with some of its episodes in the dataset."""
+    wait_until(lambda: len(held(folder)) == workers == len(set(committed(folder / "out/data") % workers)))
+
+
+def assert_complete(data, folder, workers):
+    assert data.episodes["id"].tolist() == list(range(120))
+    assert_same(data, collect(Walk, still, folder / "local", episodes=120, workers=workers))
+
+
+@either_way
+@on_cluster
+def test_ray_and_local_workers_give_the_same_dataset(tmp_path, monkeypatch, stream):
+    sizes = hurry(monkeypatch, stream)
+    cases = [
+        (None, {"steps": 1001, "workers": 3, "num_envs": 7, "info": True}),  # One more than there are CPUs.
+        ([(still, 150), (None, 77)], {"workers": 2, "compress": True}),
+        (None, {"episodes": [2, 0, 0, 0], "workers": 2, "num_envs": 4}),
+        (None, {"tasks": [{"k": k} for k in range(9)], "workers": 2}),
+        (None, {"steps": 0, "workers": 2}),
+    ]
+    for number, (policy, options) in enumerate(cases):
+        ours = collect(Walk, policy, tmp_path / f"ray{number}", engine="ray", **options)
+        theirs = collect(Walk, policy, tmp_path / f"local{number}", **options)
+        assert_same(ours, theirs)
+        assert ours.metadata == theirs.metadata
+        assert not list((tmp_path / f"ray{number}").glob(".*"))
+    assert (len(sizes) > 12 and max(sizes) <= 100_000) if stream == "1" else not sizes
+
+
+@on_cluster
+def test_a_network_is_sent_once_and_one_bar_counts_for_all(tmp_path, monkeypatch):
+    import ray
+    import torch
+
+    from rollstore.collection.progress import ProgressBar
+
+    class Actor(torch.nn.Linear):
+        def forward(self, obs):
+            return torch.distributions.Normal(super().forward(obs), 0.3)
+
+    puts, put, latest = [], ray.put, {}
+    monkeypatch.setattr(ray, "put", lambda value: (puts.append(value), put(value))[1])
+    run = partial(collect, "Pendulum-v1", Actor(3, 1), steps=900, workers=2, num_envs=4)
+    theirs = run(tmp_path / "local")
+    monkeypatch.setattr(ProgressBar, "report", lambda bar, share, progress: latest.update({(bar, share): progress}))
+    assert_same(run(tmp_path / "ray", engine="ray"), theirs)
+    assert len(puts) == 1
+    assert len({bar for bar, _ in latest}) == 1
+    assert [progress.steps for progress in latest.values()] == [450, 450]
+
+
+@on_cluster
+def test_evaluate_gives_the_same_episodes_and_brings_the_videos_home(tmp_path):
+    imageio = need("imageio.v2")
+    run = partial(rs.evaluate, Walk, None, episodes=2, workers=2, seed=1)
+    stats = run(engine="ray", video=tmp_path / "films")
+    np.testing.assert_equal(dict(stats.episodes), dict(run().episodes))
+    frames = [len(imageio.mimread(tmp_path / f"films/episode-{k}.mp4")) for k in range(2)]
+    assert frames == (stats.episodes["length"] + 1).tolist()
+
+
+@either_way
+@on_cluster
+def test_a_killed_worker_is_retried_from_what_it_committed(tmp_path, monkeypatch, stream):
+    def kill():
+        all_held(tmp_path, 2)
+        os.kill(held(tmp_path)[0], signal.SIGKILL)
+        (tmp_path / "go").touch()
+
+    hurry(monkeypatch, stream)
+    run = partial(collect, partial(Walk, gate(tmp_path)), still, tmp_path / "out/data", episodes=120, workers=2)
+    assert_complete(meanwhile(kill, partial(run, engine="ray")), tmp_path, 2)
+    assert len(list(tmp_path.glob("out/data/*-01.index"))) == 1
+
+
+@either_way
+@on_cluster
+def test_two_live_attempts_at_a_share_store_each_episode_once(tmp_path, monkeypatch, stream):
+    import ray
+
+    from rollstore.collection.ray_engine import driver, task
+
+    def submit(running, options, brief, job, shares):
+        twin.append(partial(ray.remote(task.work).options(num_cpus=0).remote, running._mailbox, brief, job, 0, *shares))
+        original(running, options, brief, job, shares)
+
+    def start_twin():
+        all_held(tmp_path, 1)
+        twin.append(twin[0]())  # It began last, so Ray's own attempt is dismissed, and its retry dismisses this one.
+        wait_until(lambda: len(held(tmp_path)) > 1)
+        (tmp_path / "go").touch()
+
+    hurry(monkeypatch, stream)
+    twin, original = [], driver._Run.submit
+    monkeypatch.setattr(driver._Run, "submit", submit)
+    run = partial(collect, partial(Walk, gate(tmp_path)), still, tmp_path / "out/data", episodes=120, workers=1)
+    data = meanwhile(start_twin, partial(run, engine="ray"))
+    ray.wait(twin[1:])
+    assert_complete(data, tmp_path, 1)
+    assert_same(rs.Dataset(tmp_path / "out/data"), data)
+
+
+@either_way
+@on_cluster
+def test_a_share_that_a_stale_attempt_fences_off_is_run_again(tmp_path, monkeypatch, stream):
+    def join_late():
+        all_held(tmp_path, 1)
+        rs.DatasetWriter._join(tmp_path / "out/data", share=0, num_envs=1).close()
+        (tmp_path / "go").touch()
+
+    hurry(monkeypatch, stream)
+    run = partial(collect, partial(Walk, gate(tmp_path)), still, tmp_path / "out/data", episodes=120, workers=1)
+    assert_complete(meanwhile(join_late, partial(run, engine="ray")), tmp_path, 1)
+
+
+@on_cluster
+def test_a_node_without_the_folder_streams_and_may_be_killed(tmp_path, monkeypatch):
+    def lose_node():
+        all_held(tmp_path, 3)
+        assert len(held(tmp_path, "far")) == 1
+        kill()
+        (tmp_path / "go").touch()
+
+    sizes = hurry(monkeypatch)
+    (tmp_path / "out").mkdir()
+    run = partial(collect, partial(Walk, gate(tmp_path)), still, tmp_path / "out/data", episodes=120, workers=3)
+    with far_node(tmp_path / "out") as kill:
+        data = meanwhile(lose_node, partial(run, engine="ray"))
+    assert sizes
+    assert_complete(data, tmp_path, 3)
+
+
+@on_cluster
+def test_resume_completes_what_a_killed_driver_left(tmp_path, monkeypatch):
+    import ray
+
+    hurry(monkeypatch, "1")
+    script = (
+        "import sys, rollstore as rs; from cluster_envs import *; folder = Path(sys.argv[1]); "
+        "rs.collect(lambda: Walk(gate(folder)), still, folder / 'out/data', episodes=120, workers=1, seed=3, "
+        "progress=False, engine='ray')"
+    )
+    address = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    with subprocess.Popen([sys.executable, "-c", script, tmp_path], env=os.environ | address) as driver:
+        try:
+            all_held(tmp_path, 1)
+        finally:
+            driver.kill()
+    (tmp_path / "go").touch()
+    assert 0 < len(committed(tmp_path / "out/data")) < 120
+    data = collect(Walk, still, tmp_path / "out/data", episodes=120, workers=1, resume=True, engine="ray")
+    assert_complete(data, tmp_path, 1)
+    wait_until(lambda: not psutil.pid_exists(held(tmp_path)[0]))
+
+
+@either_way
+@on_cluster
+def test_ctrl_c_stops_the_workers_and_keeps_their_steps(tmp_path, monkeypatch, stream):
+    def interrupt():
+        wait_until(lambda: len(set(committed(path) % 2)) == 2)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    hurry(monkeypatch, stream)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    path, slow = tmp_path / "data", partial(Walk, lambda env: time.sleep(0.005))
+    with pytest.raises(KeyboardInterrupt):
+        meanwhile(interrupt, partial(collect, slow, still, path, steps=10**9, workers=2, num_envs=8, engine="ray"))
+    kept = rs.Dataset(path)
+    assert "cut" in kept.episodes["end"]  # Only a writer that is closed stores its open episodes.
+    data = collect(Walk, still, path, steps=len(kept) + 300, workers=2, num_envs=8, resume=True, engine="ray")
+    data.verify()
+    assert len(data) == len(kept) + 300
+    assert set(kept.episodes["id"][kept.episodes["end"] != "cut"]) <= set(data.episodes["id"])
+
+
+@on_cluster
+def test_errors_and_warnings_arrive_and_the_steps_before_them_are_kept(tmp_path, monkeypatch):
+    def stumble(env):
+        if env.steps == 40:
+            warnings.warn("the floor is wet", stacklevel=1)
+            raise ValueError("fell over")
+
+    hurry(monkeypatch, "1")
+    with pytest.warns(UserWarning, match="the floor is wet"), pytest.raises(rs.WorkerError) as caught:
+        collect([Walk, partial(Walk, stumble)], still, tmp_path / "data", steps=10**9, workers=1, engine="ray")
+    assert isinstance(caught.value, ValueError)
+    assert all(part in str(caught.value) for part in ("worker 0", "in env 1", "fell over", "in stumble"))
+    assert len(rs.Dataset(tmp_path / "data")) == 80
+
+
+@on_cluster
+def test_a_worker_that_hangs_or_always_dies_is_an_error(tmp_path, monkeypatch):
+    from rollstore.collection.ray_engine import driver
+
+    monkeypatch.setattr(driver, "GRACE_SECONDS", 1.0)
+    run = partial(collect, policy=still, steps=1000, workers=1, engine="ray")
+    with pytest.raises(rs.WorkerError, match=r"(?s)in env 0: it timed out.*in wait_until"):
+        run(partial(Walk, gate(tmp_path)), path=tmp_path / "hung", step_timeout=1)
+    wait_until(lambda: not psutil.pid_exists(held(tmp_path)[0]), 60)
+    monkeypatch.setenv("RAY_TASK_MAX_RETRIES", "0")
+    with pytest.raises(rs.WorkerError, match=r"worker 0 .* Ray has given it up"):
+        run(partial(Walk, lambda env: os._exit(1)), path=tmp_path / "dead")
+
+
+@on_cluster
+def test_each_worker_gets_the_resources_that_it_asks_for():
+    import ray
+
+    def check(env):
+        assert ray.get_runtime_context().get_assigned_resources() == {"CPU": 0.5, "GPU": 0.25, "licence": 1}
+
+    resources = {"num_cpus": 0.5, "GPU": 0.25, "licence": 1}
+    assert rs.evaluate(partial(Walk, check), still, episodes=1, workers=1, engine="ray", resources=resources).steps
+    with warnings.catch_warnings(), pytest.raises(UserWarning, match="wait until such a node joins"):
+        warnings.simplefilter("error", UserWarning)
+        rs.evaluate(Walk, still, episodes=1, engine="ray", resources={"GPU": 8})
+
+
+@on_cluster
+def test_without_a_cluster_one_is_started_and_stopped(tmp_path):
+    script = """if True:
+        import signal, psutil, ray, rollstore as rs
+        assert len(rs.collect("CartPole-v1", None, "data", steps=500, workers=1, engine="ray")) == 500
+        assert not ray.is_initialized() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        assert not [child for child in psutil.Process().children() if child.name() in ("raylet", "gcs_server")]
+    """
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_without_ray_the_error_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(ImportError, match=r"pip install 'rollstore\[ray\]'"):
+        collect(Walk, None, tmp_path / "data", steps=1, engine="ray")
+    assert not (tmp_path / "data").exists()
+
+
+@pytest.mark.parametrize("resources", [2, {"GPU": "half"}, {"CPU": -1}, {"CPU": float("nan")}, {1: 1}])
+def test_bad_resources_are_refused_before_ray_starts(resources):
+    need("ray")
+    from rollstore.collection.ray_engine import make_engine
+
+    with pytest.raises((TypeError, ValueError), match="resources: expected"):
+        make_engine(resources)

@@ -1,7 +1,5 @@
 """Opening a source by its first bytes, whatever it is called."""
 
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -64,18 +62,7 @@ def blaming(source: object) -> Iterator[None]:
         yield
     except FormatError as error:
         raise FormatError(f"{source}: {error}") from None
-    except PermissionError:
+    except (ImportError, MemoryError, PermissionError, Warning):
         raise
-    except (
-        ArithmeticError,
-        AttributeError,
-        EOFError,
-        LookupError,
-        OSError,
-        RuntimeError,
-        TypeError,
-        ValueError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except Exception as error:  # zipfile, zlib, NumPy, h5py, Arrow and Pillow each have their own ways to fail.
         raise FormatError(f"{source} is damaged or malformed ({type(error).__name__}: {error})") from error

@@ -144,6 +144,21 @@ impl Engine {
         Engine { spec: self.spec.clone(), parts, pass: self.pass.take(), pool: self.pool.clone(), ..*self }
     }
 
+    /// Whether the next batch is the same if it is made before it is asked for, but for a ring's newest steps.
+    pub fn can_run_ahead(&self) -> bool {
+        match self.spec.order {
+            Order::Uniform => true,
+            // A pass over a ring is of the steps that it has when the pass is asked for.
+            Order::Epoch | Order::Blocks => self.parts[0].starts.is_some() || self.position.taken > 0,
+            // It depends on the update that follows the last batch.
+            Order::Prioritized { .. } => false,
+        }
+    }
+
+    pub fn end_pass(&mut self) {
+        (self.position, self.pass) = (Position { passes: self.position.passes + 1, ..Position::default() }, None);
+    }
+
     pub fn seek(&mut self, stream: Stream, position: Position) {
         (self.stream, self.position, self.pass) = (stream, position, None);
     }
@@ -211,7 +226,7 @@ impl Engine {
         if next < end {
             (position.batches, position.taken) = (position.batches + 1, next - pass.positions.start);
         } else {
-            (*position, self.pass) = (Position { passes: position.passes + 1, ..Position::default() }, None);
+            self.end_pass();
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use rand::RngExt;
 
 use super::tree::Tree;
-use super::window::{Shape, Window};
+use super::window::{Shape, WHOLE_EPISODE, Window};
 use crate::Result;
 use crate::error::fail;
 use crate::ring::LaneState;
@@ -88,7 +88,8 @@ impl Priorities {
             if before == state {
                 continue;
             }
-            let oldest = view.span(Spot { track, at: state.oldest }, window.reach.max(window.history + 1));
+            let reach = if window.needs_first_row { WHOLE_EPISODE } else { window.reach.max(window.history + 1) };
+            let oldest = view.span(Spot { track, at: state.oldest }, reach);
             let retire = oldest.map_or(state.oldest, |span| window.first_step(&span)).max(retired);
             self.set_all(view, track, retired..retire.min(seen), 0.0);
             seen = seen.max(retire);
@@ -135,14 +136,18 @@ impl Priorities {
         self.lanes.get(spot.track).is_none_or(|lane| (lane.retired..lane.seen).contains(&spot.at))
     }
 
-    /// The leaves of the steps that are still there, with their new weights. It changes nothing.
-    pub fn locate(&self, view: &impl View, steps: impl Iterator<Item = (u64, f64)>) -> Result<Vec<(usize, f64)>> {
+    /// The leaves of the steps at which a window can still start, with their new weights. It changes nothing.
+    pub fn locate(
+        &self,
+        view: &impl View,
+        window: &Window,
+        steps: impl Iterator<Item = (u64, f64)>,
+    ) -> Result<Vec<(usize, f64)>> {
         let mut leaves = Vec::with_capacity(steps.size_hint().1.unwrap_or(0));
         for (step_id, weight) in steps {
             let spot = view.spot(step_id)?;
-            if self.is_live(spot) {
-                let leaf = view.slot(spot) as usize;
-                self.tree.prefetch(leaf);
+            let leaf = view.slot(spot) as usize;
+            if self.is_live(spot) && (self.tree.weight(leaf) > 0.0 || window.admit(view, spot).is_some()) {
                 leaves.push((leaf, weight));
             }
         }
@@ -179,7 +184,7 @@ impl Priorities {
         priorities.largest = saved.largest;
         let leaves = with_view!(source, |view| {
             priorities.catch_up(view, window);
-            priorities.locate(view, saved.step_ids.iter().copied().zip(saved.weights.iter().copied()))?
+            priorities.locate(view, window, saved.step_ids.iter().copied().zip(saved.weights.iter().copied()))?
         });
         priorities.update(&leaves);
         Ok(priorities)

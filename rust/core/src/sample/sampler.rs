@@ -16,12 +16,13 @@ const BRIEF_BYTES: usize = 1 << 20;
 struct Ahead {
     batches: Receiver<(Batch, Position)>,
     generation: u64,
-    clears: u64,
 }
 
 pub struct Sampler {
     engine: Engine,
     ahead: Option<Ahead>,
+    /// How often the sources had been cleared when that was last looked at.
+    clears: u64,
     pub beta: f64,
 }
 
@@ -38,26 +39,27 @@ macro_rules! with_priorities {
 
 impl Sampler {
     pub fn new(spec: Spec, shares: Vec<Share>, stream: Stream) -> Result<Sampler> {
-        Ok(Sampler { engine: Engine::new(spec, shares, stream)?, ahead: None, beta: 0.0 })
+        Ok(Sampler { engine: Engine::new(spec, shares, stream)?, ahead: None, clears: 0, beta: 0.0 })
     }
 
     /// The next batch, in `lent` if it is gathered now and fits. It has no windows if a pass ended without any.
     pub fn sample(&mut self, lent: Option<Block>) -> Result<Batch> {
-        self.forget_if_forked();
+        self.notice_changes();
         if let Some(ahead) = self.ahead.take()
-            && ahead.clears == self.clears()
             && let Ok((batch, position)) = ahead.batches.recv()
         {
             (self.engine.position, self.ahead) = (position, Some(ahead));
             return Ok(batch);
         }
         let batch = self.engine.draw(self.beta, lent)?;
-        // A prioritized batch depends on the update that follows the last, so none can be made ahead.
-        if self.engine.spec.prefetch > 0 && !matches!(self.engine.spec.order, Order::Prioritized { .. }) {
+        if self.engine.spec.prefetch > 0 && self.engine.can_run_ahead() {
             let (mut engine, (sender, batches)) = (self.engine.twin(), sync_channel(self.engine.spec.prefetch - 1));
-            self.ahead = Some(Ahead { batches, generation: os::generation(), clears: self.clears() });
+            self.ahead = Some(Ahead { batches, generation: os::generation() });
             let run = move || {
-                while engine.draw(0.0, None).is_ok_and(|batch| sender.send((batch, engine.position)).is_ok()) {}
+                while engine.can_run_ahead()
+                    && let Ok(batch) = engine.draw(0.0, None)
+                    && sender.send((batch, engine.position)).is_ok()
+                {}
             };
             // If there is no thread to be had, the channel is closed and the next batch is made here.
             let _ = std::thread::Builder::new().name("rollstore-prefetch".into()).spawn(run);
@@ -76,7 +78,8 @@ impl Sampler {
             && parts.iter().all(brief)
     }
 
-    pub fn state(&self) -> (Stream, Position) {
+    pub fn state(&mut self) -> (Stream, Position) {
+        self.notice_changes();
         (self.engine.stream, self.engine.position)
     }
 
@@ -84,7 +87,7 @@ impl Sampler {
         if stream.rank >= stream.ranks || stream.worker >= stream.workers || stream.ranks > 1 << 24 {
             fail!(Invalid, "state: expected a rank and a worker below their counts, got {stream:?}");
         }
-        self.forget_if_forked();
+        self.notice_changes();
         self.ahead = None;
         self.engine.seek(stream, position);
         Ok(())
@@ -114,7 +117,7 @@ impl Sampler {
         for (number, part) in (0u64..).zip(&mut self.engine.parts) {
             let steps = step_ids.iter().zip(&*priorities).filter(|&(id, _)| id >> STEP_ID_BITS == number);
             let steps = steps.map(|(id, &weight)| (id - (number << STEP_ID_BITS), weight));
-            located.push(with_priorities!(part, |priorities, view| priorities.locate(view, steps))?);
+            located.push(with_priorities!(part, |priorities, view| priorities.locate(view, &part.feed.window, steps))?);
         }
         for (part, leaves) in self.engine.parts.iter_mut().zip(located) {
             part.priorities.iter_mut().for_each(|priorities| priorities.update(&leaves));
@@ -145,9 +148,17 @@ impl Sampler {
         Ok(())
     }
 
-    fn clears(&self) -> u64 {
-        let clears = |part: &Part| if let Source::Ring(ring) = &part.feed.source { ring.clears() } else { 0 };
-        self.engine.parts.iter().map(clears).sum()
+    /// Clearing a source ends the pass over it, and spoils what was made ahead.
+    fn notice_changes(&mut self) {
+        self.forget_if_forked();
+        let of_part = |part: &Part| if let Source::Ring(ring) = &part.feed.source { ring.clears() } else { 0 };
+        let clears = self.engine.parts.iter().map(of_part).sum();
+        if std::mem::replace(&mut self.clears, clears) != clears {
+            self.ahead = None;
+            if self.engine.position.taken > 0 {
+                self.engine.end_pass();
+            }
+        }
     }
 
     /// In a forked child the thread is gone, and may have held the channel's lock.

@@ -80,11 +80,6 @@ impl Tree {
         bytemuck::cast_slice(&self.memory)[leaf]
     }
 
-    #[inline]
-    pub fn prefetch(&self, leaf: usize) {
-        racy::prefetch(self.memory.as_ptr().wrapping_add(leaf * 8));
-    }
-
     /// The smallest positive weight, or 0.
     pub fn least(&self) -> f64 {
         self.least.weight

@@ -8,6 +8,9 @@ use super::column::{Column, Tap, Value};
 use crate::layout::{Layout, Role};
 use crate::source::{Span, Spot, View};
 
+/// A reach beyond the end of any episode.
+pub const WHOLE_EPISODE: u64 = 1 << 48;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Shape {
@@ -74,7 +77,7 @@ impl Window {
             needs_next_step,
             needs_first_row: any(&|value| matches!(value, Value::Field { tap: Tap::First, .. })),
             needs_ending,
-            reach: length.map_or(1 << 48, |length| length - 1 + u64::from(n_step) + u64::from(needs_next_step)),
+            reach: length.map_or(WHOLE_EPISODE, |length| length - 1 + u64::from(n_step) + u64::from(needs_next_step)),
         }
     }
 

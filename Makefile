@@ -1,0 +1,75 @@
+# Needs Python 3.10 or later and Rust. All else is installed under ENVS.
+PYTHON ?= python3
+ENVS ?= .venv
+# Safety-Gymnasium runs on Python 3.10 only.
+PYTHON_3_10 ?= 3.10
+FUZZ_SECONDS ?= 60
+
+MAIN := $(abspath $(ENVS))/main
+UV := $(MAIN)/bin/uv
+INSTALL = $(UV) pip install --quiet --compile-bytecode --python
+export PYO3_PYTHON := $(MAIN)/bin/python
+
+.PHONY: demo test lint build dist test-dist test-safety bench bench-core fuzz
+
+demo: build
+	$(MAIN)/bin/python examples/quickstart.py
+
+test: build
+	cargo test -p rollstore-core
+	$(MAIN)/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+lint: build
+	cargo fmt --all --check
+	cargo fmt --check --manifest-path rust/fuzz/Cargo.toml
+	cargo clippy --workspace --all-targets -- -D warnings
+	cargo clippy --manifest-path rust/fuzz/Cargo.toml --target-dir target -- -D warnings
+	$(MAIN)/bin/ruff check
+	$(MAIN)/bin/ruff format --check
+	$(MAIN)/bin/mypy
+	$(MAIN)/bin/python -m mypy.stubtest rollstore._core --mypy-config-file pyproject.toml
+
+$(UV):
+	$(PYTHON) -m venv $(MAIN)
+	$(MAIN)/bin/python -m pip install --quiet uv
+
+# An editable install, with the native module built for release.
+build: $(UV)
+	$(INSTALL) $(MAIN) -r pyproject.toml --extra all --group test --group lint maturin
+	VIRTUAL_ENV=$(MAIN) PATH=$(MAIN)/bin:$$PATH maturin develop --release --uv
+
+# Zig links against glibc 2.17, so the wheel runs on any Linux that torch runs on.
+dist: $(UV)
+	$(INSTALL) $(MAIN) maturin ziglang
+	rm -rf dist
+	PATH=$(MAIN)/bin:$$PATH maturin sdist --out dist
+	PATH=$(MAIN)/bin:$$PATH maturin build --release --strip --out dist $(if $(filter Linux,$(shell uname)),--zig --compatibility manylinux2014)
+
+test-dist: dist
+	.ci/check-install $(UV) $(PYTHON_3_10) dist/*.whl
+	.ci/check-install $(UV) 3.13 dist/*.whl
+	.ci/check-install $(UV) $(MAIN)/bin/python dist/*.tar.gz
+	.ci/check-install $(UV) $(MAIN)/bin/python git+file://$(CURDIR)
+
+test-safety: $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON_3_10) $(ENVS)/safety
+	$(INSTALL) $(MAIN) maturin
+	$(MAIN)/bin/maturin build --release --out target/safety
+	$(INSTALL) $(ENVS)/safety --reinstall-package rollstore safety-gymnasium==1.0.0 pytest pytest-timeout target/safety/*.whl
+	$(ENVS)/safety/bin/python -m pytest tests/safety
+
+bench: build
+	$(UV) venv --quiet --allow-existing --python $(MAIN)/bin/python $(ENVS)/bench
+	$(INSTALL) $(ENVS)/bench -r benches/requirements.txt --overrides benches/overrides.txt
+	PYTHONPATH=$(CURDIR)/python $(ENVS)/bench/bin/python -m benches $(ARGS)
+
+bench-core:
+	cargo bench -p rollstore-core
+
+# Needs nightly Rust and `cargo install cargo-fuzz`.
+fuzz:
+	mkdir -p rust/fuzz/corpus/parsers
+	cp tests/data/rollstore/*/*.index tests/data/rollstore/*/dataset.json rust/fuzz/corpus/parsers
+	for target in parsers dataset; do \
+		cargo +nightly fuzz run --fuzz-dir rust/fuzz $$target -- -max_total_time=$(FUZZ_SECONDS) || exit; \
+	done

@@ -1,0 +1,106 @@
+//! The gather, the ring and the tree without Python, to judge a change by: `cargo bench -p rollstore-core`.
+
+use std::hint::black_box;
+use std::sync::Arc;
+
+use criterion::{Criterion, criterion_group, criterion_main};
+use rand::{RngExt, SeedableRng};
+use rand_xoshiro::Xoshiro256PlusPlus;
+use rollstore_core::dtype::Dtype;
+use rollstore_core::intake::{self, Intake, Steps};
+use rollstore_core::layout::{Field, Layout, Medium, Role};
+use rollstore_core::racy;
+use rollstore_core::ring::{Home, Ring, Writer};
+use rollstore_core::sample::tree::Tree;
+use rollstore_core::sample::{Column, Order, Sampler, Shape, Share, Spec, Stream, Tap, Value};
+use rollstore_core::source::Source;
+
+const ROWS: usize = 1_000_000;
+
+/// A ring of steps with an observation of 17 floats and an action of 6, and what adds a step for each of its envs.
+fn ring(envs: usize) -> (Arc<Ring>, impl FnMut()) {
+    let fields = vec![
+        Field::new("obs", Role::Obs, Dtype::Float32, &[17]),
+        Field::new("action", Role::Step, Dtype::Float32, &[6]),
+        Field::new("reward", Role::Step, Dtype::Float64, &[]),
+        Field::new("terminated", Role::Step, Dtype::Bool, &[]),
+        Field::new("truncated", Role::Step, Dtype::Bool, &[]),
+    ];
+    let layout = Layout::arrange(fields, Medium::Ring).unwrap();
+    let ring = Arc::new(Ring::open(Home::Memory, 0, layout, "{}", ROWS as u64, envs).unwrap());
+    let mut intake = Intake::new(Writer::new(ring.clone()), ring.layout().clone(), envs);
+    let (all, zeros, ones, mut step): (Vec<usize>, _, _, u64) =
+        ((0..envs).collect(), vec![0; envs * 68], vec![1; envs], 0);
+    let add = move || {
+        step += 1;
+        let column = |data| intake::Column { data, ends: &[] };
+        let (zero, truncated) = (column(&zeros), column(if step % 1000 == 0 { &ones } else { &zeros }));
+        intake.add(&all, Steps { count: envs, before: &[zero], after: &[zero, zero, zero, zero, truncated] }).unwrap();
+    };
+    (ring, add)
+}
+
+fn adding(criterion: &mut Criterion) {
+    for envs in [1, 64] {
+        let (_ring, mut add) = ring(envs);
+        criterion.bench_function(&format!("ring/add {envs}"), |bencher| bencher.iter(&mut add));
+    }
+}
+
+fn gathering(criterion: &mut Criterion) {
+    let (ring, mut add) = ring(1);
+    (0..ROWS).for_each(|_| add());
+    let field = |field, tap, dtype| Column { value: Value::Field { field, tap }, dtype };
+    let cases = [
+        ("uniform 256", 256, Shape::Step, 1),
+        ("3-step 256", 256, Shape::Step, 3),
+        ("16 slices of 64", 16, Shape::Inside(64), 1),
+    ];
+    for (name, batch_size, shape, n_step) in cases {
+        let reward = if n_step == 1 { Value::Field { field: 2, tap: Tap::After } } else { Value::Sum { field: 2 } };
+        let columns = vec![
+            field(0, Tap::Before, Dtype::Float32),
+            field(1, Tap::After, Dtype::Float32),
+            Column { value: reward, dtype: Dtype::Float32 },
+            field(0, Tap::Last, Dtype::Float32),
+            field(3, Tap::Last, Dtype::Bool),
+            field(4, Tap::Last, Dtype::Bool),
+        ];
+        let share = Share { source: Source::Ring(ring.clone()), fraction: 1.0, columns, required: Vec::new() };
+        let spec = Spec { batch_size, order: Order::Uniform, shape, n_step, gamma: 0.99, frame_stack: 1, prefetch: 0 };
+        let mut sampler = Sampler::new(spec, vec![share], Stream::new(0)).unwrap();
+        criterion.bench_function(&format!("gather/{name}"), |bencher| bencher.iter(|| sampler.sample(None).unwrap()));
+    }
+}
+
+/// The processor's own loads against relaxed atomic words, which every other processor uses.
+fn copying(criterion: &mut Criterion) {
+    let source = vec![0u64; 1024];
+    for size in [68, 7056] {
+        let mut target = vec![0; size];
+        for (name, copy) in [("native", racy::read as unsafe fn(_, &mut _)), ("words", racy::read_words)] {
+            // SAFETY: the source has more than `size` bytes after its first four.
+            let mut run = || unsafe { copy(black_box(source.as_ptr().cast::<u8>().add(4)), black_box(&mut target)) };
+            criterion.bench_function(&format!("copy/{size} bytes, {name}"), |bencher| bencher.iter(&mut run));
+        }
+    }
+}
+
+fn summing(criterion: &mut Criterion) {
+    let (mut tree, mut rng) = (Tree::new(ROWS).unwrap(), Xoshiro256PlusPlus::seed_from_u64(0));
+    (0..ROWS).for_each(|leaf| tree.set(leaf, rng.random()));
+    tree.settle();
+    let mut draws = [(0, 0.0); 256];
+    criterion.bench_function("tree/draw and update 256", |bencher| {
+        bencher.iter(|| {
+            let total = tree.total();
+            draws.fill_with(|| (0, rng.random::<f64>() * total));
+            tree.find(&mut draws);
+            draws.iter().for_each(|&(leaf, _)| tree.set(leaf, rng.random()));
+            tree.settle();
+        });
+    });
+}
+
+criterion_group!(benches, adding, gathering, copying, summing);
+criterion_main!(benches);

@@ -1,0 +1,1 @@
+"""Benchmarks of rollstore beside its peers. `docs/benchmarks.md` has the method."""

@@ -1,0 +1,68 @@
+"""The limit of collecting: processes that step envs and do nothing else."""
+
+import itertools
+import multiprocessing
+from typing import Any
+
+from benches.rollout import Job, Loop, act
+
+_RECORDED = 4
+
+
+class Bare(Loop):
+    """Replays episodes recorded from the policy: what a MuJoCo step costs depends on the actions."""
+
+    def __init__(self, job: Job, processes: int) -> None:
+        context = multiprocessing.get_context("fork")
+        self.job = job
+        self.pipes, self.processes = [], []
+        episodes = [_record(job, seed) for seed in range(_RECORDED)]
+        for _ in range(processes):
+            near, far = context.Pipe()
+            process = context.Process(target=_replay, args=(job, job.num_envs // processes, episodes, far), daemon=True)
+            process.start()
+            far.close()
+            self.pipes.append(near)
+            self.processes.append(process)
+
+    def collect(self, steps: int) -> int:
+        for pipe in self.pipes:
+            pipe.send(steps // self.job.num_envs)
+        for pipe in self.pipes:
+            pipe.recv()
+        return steps
+
+    def close(self) -> None:
+        for process in self.processes:
+            process.terminate()
+            process.join()
+
+
+def _record(job: Job, seed: int) -> list[Any]:
+    actions = []
+    with job.make_env() as env:
+        obs, _ = env.reset(seed=seed)
+        ended = False
+        while not ended:
+            actions.append(act(job.policy, obs))
+            obs, _, terminated, truncated, _ = env.step(actions[-1])
+            ended = terminated or truncated
+    return actions
+
+
+def _replay(job: Job, count: int, episodes: list[list[Any]], pipe: Any) -> None:
+    """Step the envs in lockstep. Their episodes all last until the time limit."""
+    envs = [job.make_env() for _ in range(count)]
+    rounds = [
+        [(env.step, actions[index % _RECORDED]) for index, env in enumerate(envs)]
+        for actions in zip(*episodes, strict=True)
+    ]
+    clock = itertools.cycle(enumerate(rounds))
+    while True:
+        for timestep, calls in itertools.islice(clock, pipe.recv()):
+            if timestep == 0:
+                for index, env in enumerate(envs):
+                    env.reset(seed=index % _RECORDED)
+            for step, action in calls:
+                step(action)
+        pipe.send(None)

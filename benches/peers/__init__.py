@@ -1,0 +1,52 @@
+"""Which peers run which job, and in which configurations. A peer is imported when first needed."""
+
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from benches.harness import Bench
+
+_NAMES = {
+    "cpprb": "cpprb",
+    "d3rlpy": "d3rlpy",
+    "gymnasium": "Gymnasium",
+    "minari": "Minari",
+    "numpy": "NumPy",
+    "rlox": "rlox",
+    "sb3": "SB3",
+    "tianshou": "Tianshou",
+    "torch": "torch",
+    "torchrl": "TorchRL",
+}
+
+_ANY_SPACE = "numpy.Columns torch.Columns cpprb.Ring sb3.Ring torchrl.Ring tianshou.Ring"
+_JOBS = {
+    "uniform": f"{_ANY_SPACE} rlox.Ring rlox.Offline torchrl.Tree",
+    "uniform, any space": f"{_ANY_SPACE} torchrl.Tree",
+    "prioritized": "rlox.Prioritized cpprb.Prioritized torchrl.Prioritized tianshou.Prioritized",
+    "n-step": "numpy.NStep cpprb.NStep sb3.NStep",
+    "slices": "numpy.Slices rlox.Slices torchrl.Slices d3rlpy.Slices",
+    "slices, adding": "rlox.Slices torchrl.Slices d3rlpy.Slices",
+    "stacks": "numpy.Stacks cpprb.Stacks tianshou.Stacks",
+    "add": "numpy.Columns rlox.Ring cpprb.Ring sb3.Ring torchrl.Ring tianshou.Ring",
+    "add vector": "numpy.Vector rlox.Vector cpprb.Ring sb3.Vector torchrl.Vector tianshou.Vector",
+    "shared": "cpprb.Shared torchrl.Shared",
+    "step": "gymnasium.Sync gymnasium.Async",
+    "collect": (
+        "gymnasium.Sync sb3.InProcess sb3.Subprocesses torchrl.InProcess torchrl.Workers "
+        "tianshou.InProcess tianshou.Subprocesses minari.Recorded"
+    ),
+    "collect one step": "sb3.HandWritten",
+}
+
+
+def build(bench: Bench, job: str, argument: Callable[[], Any]) -> Iterator[tuple[str, Any]]:
+    """Each peer's name with each of its stores or loops for a job; those that fail are noted."""
+    for entry in _JOBS[job].split():
+        module, kind = entry.split(".")
+        if bench.wants_peer(name := _NAMES[module]):
+            built = None
+            with bench.attempt(f"{name} ({job})", "peer"):
+                built = getattr(importlib.import_module(f"{__name__}.{module}"), kind)(argument())
+            if built is not None:
+                yield name, built

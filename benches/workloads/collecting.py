@@ -1,0 +1,118 @@
+"""Running a policy in Gymnasium's envs and storing every step."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from typing import Any
+
+import torch
+
+import rollstore as rs
+from benches import peers
+from benches.bare import Bare
+from benches.harness import OURS, Bench, Contender, expect, seconds
+from benches.results import Role, Target
+from benches.rollout import Collected, Job, Loop, check_replay, rate
+from benches.tables import count
+
+NUM_ENVS = 64
+_CORES = {0: "1 process", 2: "2 processes"}  # for each number of workers
+_LIBRARIES = ("SB3", "TorchRL", "Tianshou")
+
+
+def run(bench: Bench) -> None:
+    torch.set_num_threads(1)  # a second thread slows a network this small, for everyone
+    num_envs = bench.size(NUM_ENVS, quick=4)
+    ahead = Target(2, _LIBRARIES), Target(5, ("Minari",))
+
+    cheetah = Job("HalfCheetah-v5", num_envs, bench.scratch)
+    _whole_calls(bench, cheetah)  # first, while no peer has started a thread
+    _steady(
+        bench, cheetah, "collect", Target(0.85, ("limit",)), Target(0.92, ("limit",)), Target(2, ("Gymnasium",)), *ahead
+    )
+    pendulum = Job("Pendulum-v1", num_envs, bench.scratch)
+    _steady(bench, pendulum, "collect", Target(0.7, ("limit",)), Target(0.8, ("limit",)), *ahead)
+    _steady(bench, Job("CartPole-v1", num_envs, bench.scratch), "step", Target(1))
+    _steady(bench, Job("ALE/Pong-v5", 4, bench.scratch), "step", Target(1))
+    for env_id, envs in (("Pendulum-v1", 1), ("Pendulum-v1", 8), ("HalfCheetah-v5", 8)):
+        _between_gradient_steps(bench, Job(env_id, envs, bench.scratch))
+
+
+def _steady(bench: Bench, job: Job, peers_job: str, *targets: Target) -> None:
+    """Two rows: with workers beside bare envs on both cores, and without beside bare envs on one."""
+    names = {2: f"{job.env_id}, {job.num_envs} envs, 2 workers"}
+    if job.policy:
+        names[0] = f"{job.env_id}, {job.num_envs} envs, no workers"
+    names = {workers: name for workers, name in names.items() if bench.wants(name)}
+    if not names:
+        return
+    with bench.attempt(job.env_id), ExitStack() as loops:
+
+        def enter(name: str, loop: Loop, role: Role, config: str, length: float) -> Contender:
+            loops.enter_context(closing(loop))
+            return Contender(name, rate(bench, loop, job.num_envs, length=length), role, config)
+
+        # Whatever forks comes first, so that it inherits none of our files and pipes.
+        contenders = []
+        for name, loop in peers.build(bench, peers_job, lambda: job):
+            with bench.attempt(f"{name} ({loop.config})", "peer"):
+                contenders.append(enter(name, loop, "peer", loop.config, 0.25))
+        for workers in names if job.policy else ():
+            contenders.append(enter("bare envs", Bare(job, workers or 1), "limit", _CORES[workers], 0.3 + workers / 4))
+        paths = {workers: job.folder / f"{job.env_id.replace('/', '-')}-{workers}" for workers in names}
+        ours = {}
+        for workers, path in paths.items():
+            collector = rs.Collector(job.env_id, job.policy, path, num_envs=job.num_envs, workers=workers, seed=0)
+            ours[workers] = Collected(collector)
+            length = 0.3 + workers / 4 if job.policy else 0.4
+            contenders.append(enter(OURS, ours[workers], "ours", _CORES[workers], length))
+
+        figures = bench.alternate(contenders, rounds=5)
+        loops.close()
+        for workers, name in names.items():
+            data = rs.Dataset(paths[workers])
+            expect(len(data) == ours[workers].taken, "every step to be stored")
+            check_replay(job, data)
+            mine = [figure for figure in figures if figure.role == "peer" or figure.config == _CORES[workers]]
+            bench.report(name, "steps/s", mine, *(targets if workers else ()))
+
+
+def _between_gradient_steps(bench: Bench, job: Job) -> None:
+    name = f"{job.env_id}, collect(steps={job.num_envs}) into a buffer"
+    if not bench.wants(name):
+        return
+    with bench.attempt(name), job.make_env() as env:
+        buffer = rs.ReplayBuffer(10**6, env.observation_space, env.action_space, num_envs=job.num_envs)
+        with rs.Collector(job.env_id, job.policy, buffer, num_envs=job.num_envs, seed=0) as collector:
+
+            def enter(name: str, loop: Loop, role: Role) -> Contender:
+                return Contender(name, bench.timed(lambda: loop.collect(job.num_envs), length=0.1), role, loop.config)
+
+            contenders = [enter(OURS, Collected(collector), "ours")]
+            contenders += [enter(*peer, "peer") for peer in peers.build(bench, "collect one step", lambda: job)]
+            figures = bench.alternate(contenders, rounds=7)
+        check_replay(job, buffer)
+        bench.report(name, "µs", figures, Target(1))
+
+
+def _whole_calls(bench: Bench, job: Job) -> None:
+    """`rs.collect` from start to end. A process with other threads cannot fork, and starts new interpreters."""
+    paths = (job.folder / f"call-{number}" for number in itertools.count())
+
+    def row(name: str, steps: int, rounds: int) -> None:
+        def call() -> float:
+            path = next(paths)
+            options: dict[str, Any] = {"num_envs": job.num_envs, "workers": 2, "seed": 0, "progress": False}
+            taken = seconds(lambda: rs.collect(job.env_id, job.policy, path, steps=steps, **options))
+            expect(len(rs.Dataset(path)) == steps, f"exactly {steps} steps")
+            return taken
+
+        if bench.wants(name):
+            bench.report(name, "s", bench.alternate([Contender(OURS, call, "ours")], rounds=rounds))
+
+    start_up = f"start-up: rs.collect of one step in each {job.env_id}, 2 workers"
+    row(start_up, job.num_envs, 3)
+    row(f"whole call: rs.collect of {count(1000 * job.num_envs)} steps of {job.env_id}", 1000 * job.num_envs, 1)
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(int)
+        row(f"{start_up}, from a process with threads", job.num_envs, 1)

@@ -58,13 +58,16 @@ def filter(
     if not conditions:
         raise click.UsageError("expected a condition, such as --min-return, --max-cost, --policy or --best")
     data = rs.Dataset(source)
-    view = data.select(_choose(data, conditions))
+    positions, note = _choose(data, conditions)
+    view = data.select(positions)
     view.metadata["filter"] = conditions | ({"policy": list(given["policy"])} if given["policy"] else {})
     report.print_dataset(rs.save(view, path, overwrite=overwrite, compress=compress, progress=progress), as_json)
+    if note:
+        click.echo(f"note: {note}", err=True)
 
 
-def _choose(data: rs.Dataset, conditions: Mapping[str, Any]) -> NDArray[np.intp]:
-    """The positions of the episodes that meet the conditions."""
+def _choose(data: rs.Dataset, conditions: Mapping[str, Any]) -> tuple[NDArray[np.intp], str]:
+    """The positions of the episodes that meet the conditions, and a note on fragments that the user may miss."""
     table = data.episodes
     keep = np.ones(len(table["id"]), bool)
     for name, bound in conditions.items():
@@ -77,22 +80,19 @@ def _choose(data: rs.Dataset, conditions: Mapping[str, Any]) -> NDArray[np.intp]
         keep &= np.isin(table["policy"], _policy_numbers(data, conditions["policy"]))
 
     # A fragment's sums are partial: where rewards are negative, the shortest would count as the best.
-    left_out = 0
+    note = ""
     if not conditions.get("fragments", conditions.keys().isdisjoint(_BY_TOTALS)):
-        left_out = int((keep & ~episodes.whole(table)).sum())
-        keep &= episodes.whole(table)
-    aside = f"fragments (cut, or of unknown start) left out: {left_out:,}; --fragments would consider them"
+        whole = episodes.whole(table)
+        if (left_out := int((keep & ~whole).sum())) and "fragments" not in conditions:
+            note = f"fragments (cut, or of unknown start) left out: {left_out:,}; --fragments would consider them"
+        keep &= whole
     if not keep.any():
-        raise ValueError(
-            f"none of the {len(keep):,} episodes meets the conditions" + (f"; {aside}" if left_out else "")
-        )
-    if left_out and "fragments" not in conditions:
-        click.echo(f"note: {aside}", err=True)
+        raise ValueError(f"none of the {len(keep):,} episodes meets the conditions{note and '; '}{note}")
 
     positions = np.flatnonzero(keep)
-    # Rounded first, because 0.1 * 30 is a little more than 3.
+    # Rounded first, because 0.07 * 100 is a little more than 7.
     count = max(1, math.ceil(round(conditions.get("best", 1) * len(positions), 6)))
-    return np.sort(positions[np.argsort(-table["return"][positions], kind="stable")[:count]])
+    return np.sort(positions[np.argsort(-table["return"][positions], kind="stable")[:count]]), note
 
 
 def _policy_numbers(data: rs.Dataset, wanted: Sequence[str]) -> list[int]:
@@ -116,6 +116,6 @@ def merge(sources: Sequence[Path], path: Path, as_json: bool, **given: Any) -> N
     The sources must have the same spaces and fields. Their policies stay apart, and ids are renumbered.
 
     \b
-    rollstore merge data/expert data/random data/mixed
+    rollstore merge data/seed-0 data/seed-1 data/both
     """
     report.print_dataset(rs.save([rs.Dataset(source) for source in sources], path, **given), as_json)

@@ -65,16 +65,17 @@ def draw(data: Dataset, *, title: str | None = None, frames: int = 8) -> Figure:
 
     has_cost = "cost" in table
     width = 12.0 if has_cost else 9.5
-    heights = [0.55, max(2.8 if has_cost else 2.0, 0.7 + min(0.6 * len(groups), 8))]
+    heights = [0.55, max(2.8 if has_cost else 2.0, 0.5 + (0.68 if len(groups) < 8 else 0.55) * len(groups))]
     heights += [
         0.5 + min(2.0, width / frames * strip.pictures.shape[1] / strip.pictures.shape[2]) for _, strip in shown
     ]
     figure = Figure(figsize=(width, sum(heights)), layout="constrained")
-    heading, charts, *rows = figure.subfigures(len(heights), 1, height_ratios=heights)
+    grid = figure.add_gridspec(len(heights), height_ratios=heights)
+    heading, charts, *rows = (figure.add_subfigure(grid[row]) for row in range(len(heights)))
     heading.text(0.01, 0.78, title or episodes.env_name(data) or data.path.name, size=13, weight="bold", va="top")
     heading.text(0.01, 0.32, f"{len(data):,} steps in {len(table['id']):,} episodes{remark}", color=_FAINT, va="top")
 
-    axes = charts.subplots(1, 2 + has_cost, width_ratios=[3, 2, 2.6][: 2 + has_cost])
+    axes = charts.subplots(1, 2 + has_cost, width_ratios=[3, 2, 2.6][: 2 + has_cost], gridspec_kw={"wspace": 0.06})
     _distributions(axes[0], "return", table["return"], groups)
     _distributions(axes[1], "length", table["length"], groups)
     _label_rows(axes[0], groups)
@@ -119,30 +120,31 @@ def _median(table: Mapping[str, Any], group: Group) -> int:
 def _edges(values: NDArray[Any]) -> NDArray[np.float64]:
     """Bins for all policies. Whole numbers get bins of a whole width, or some bins would catch more of them."""
     low, high = float(values.min()), float(values.max())
-    if (values == values.round()).all() and high - low < 1e9:
+    if (values == values.round()).all() and max(-low, high) < 1e9:
         step = np.ceil((high - low + 1) / _BINS)
         return np.asarray(low - 0.5 + step * np.arange((high - low) // step + 2))
-    margin = max(1e-9 * abs(high), 0.5 * (low == high))
+    margin = max(1e-9 * abs(high), 0.5 * (low == high))  # Equal values still need bins with a width.
     return np.linspace(low - margin, high + margin, _BINS + 1)
 
 
 def _distributions(axes: Axes, key: str, column: NDArray[Any], groups: Sequence[Group]) -> None:
     """A histogram for each policy, one under the other and each scaled to its row, with a mark at the mean."""
     edges = _edges(np.concatenate([column[group.positions] for group in groups]))
-    pad = max(0.03 * (edges[-1] - edges[0]), (12 - len(edges)) / 2 * (edges[1] - edges[0]))
-    axes.set(xlim=(edges[0] - pad, edges[-1] + pad), ylim=(0.8 - len(groups), 1), yticks=[], xlabel=f"episode {key}")
+    step = edges[1] - edges[0]
+    pad = max(step, (14 - len(edges)) / 2 * step)
+    left, right = edges[0] - pad, edges[-1] + pad
+    axes.set(xlim=(left, right), ylim=(0.68 - len(groups), 0.7), yticks=[], xlabel=f"episode {key}")
     for row, group in enumerate(groups):
         values = column[group.positions]
         counts, mean = np.histogram(values, edges)[0], values.mean()
-        heights = np.maximum(0.66 * counts / counts.max(), 0.02 * (counts > 0))  # A lone outlier stays visible.
+        heights = np.maximum(0.62 * counts / counts.max(), 0.02 * (counts > 0))  # A lone outlier stays visible.
         axes.axhline(-row, color=_RULE, linewidth=0.8, zorder=1)
-        axes.bar(edges[:-1], heights, 0.9 * np.diff(edges), -row, align="edge", color=group.colour, linewidth=0)
-        axes.plot(mean, -row - 0.07, "^", color=_INK, markersize=4)
-        side = ("left", "center", "center", "center", "right")[
-            int(4.99 * (mean - edges[0] + pad) / (np.ptp(edges) + 2 * pad))
-        ]
-        axes.text(mean, 0.7 - row, f"mean {number(mean)}", ha=side, va="bottom", size=8, color=_FAINT)
-    axes.xaxis.set_major_locator(MaxNLocator(6 if key == "return" else 4, integer=key == "length"))
+        axes.bar(edges[:-1] + step / 2, heights, 0.9 * step, -row, color=group.colour, linewidth=0)
+        axes.annotate("▲", (mean, -row), (0, -6), textcoords="offset points", ha="center", va="center", size=7)
+        side, shift = ("left", 6) if mean < left + 0.65 * (right - left) else ("right", -6)
+        place: dict[str, Any] = {"textcoords": "offset points", "ha": side, "va": "center"}
+        axes.annotate(f"mean {number(mean)}", (mean, -row), (shift, -7), size=8, color=_FAINT, **place)
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=key == "length"))
     axes.spines[["left", "bottom"]].set_visible(False)
     axes.grid(axis="x")
 
@@ -166,8 +168,8 @@ def _return_against_cost(axes: Axes, table: Mapping[str, Any], groups: Sequence[
 
 
 def _strip(row: Any, table: Mapping[str, Any], group: Group, strip: Strip, columns: int) -> None:
-    episode = f"episode {table['id'][strip.position]}, return {number(table['return'][strip.position])}"
-    row.suptitle(f"{group.label}: {strip.field} in the median {episode}", x=0.01, ha="left", size=9)
+    episode = f"id {table['id'][strip.position]}, return {number(table['return'][strip.position])}"
+    row.suptitle(f"{group.label}: {strip.field} along its median episode ({episode})", x=0.01, ha="left", size=9)
     cells = row.subplots(1, columns, squeeze=False)[0]
     for axes, timestep, picture in zip(cells, strip.timesteps, strip.pictures, strict=False):
         axes.imshow(picture, cmap="gray", vmin=0, vmax=1)

@@ -44,6 +44,6 @@ def _as_pictures(values: NDArray[Any]) -> NDArray[Any] | None:
     if min(values.shape[1:3]) < _SMALLEST_SIDE:
         return None
     if values.dtype == np.uint8 and values.max() >= 32:  # Smaller values are labels, and would all look black.
-        return values / 255
+        return np.asarray(values / 255)
     values = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
     return np.asarray((values - values.min()) / (np.ptp(values) or 1))

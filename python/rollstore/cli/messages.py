@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import click
 
-# What the library raises on purpose, with a message that stands alone.
+# What the library raises on purpose, like Gymnasium's own errors, with a message that stands alone.
 _EXPLAINED = (ValueError, TypeError, OSError, ImportError)
 _KEYWORD = re.compile(r"(?<![\w/.=-])([a-z_]+)=(?:True\b|'([\w-]+)'|(?=[\s,]|$))")
 
@@ -40,7 +40,7 @@ def in_one_line(root: click.Context) -> Iterator[None]:
                 raise
             if isinstance(error, KeyboardInterrupt):
                 fail(f"interrupted{f'; {error}' if error.args else ''}", 130)
-            if isinstance(error, _EXPLAINED) and str(error):
+            if str(error) and (isinstance(error, _EXPLAINED) or type(error).__module__ == "gymnasium.error"):
                 fail(_line(root, error), 1)
             fail(f"{type(error).__name__}: {_line(root, error)} (rollstore --traceback ... shows where)", 1)
 

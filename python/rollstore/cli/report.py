@@ -92,7 +92,9 @@ def print_dataset(data: Dataset, as_json: bool) -> None:
     if facts["policies"]:
         click.echo(f"\n{_policy_table(facts)}")
     if facts["fragments"]:
-        click.echo(f"\nFragments (cut, or of unknown start) count only as steps and episodes: {facts['fragments']:,}")
+        click.echo(
+            f"\nFragments (cut, or of unknown start) left out of the returns and lengths: {facts['fragments']:,}"
+        )
 
 
 def _size(count: int) -> str:

@@ -121,7 +121,7 @@ def evaluate(env: str, policy: str, as_json: bool, **given: Any) -> None:
     if not as_json:
         click.echo(stats)
         return
-    summaries = {key: stats.summary(key)._asdict() for key in ("return", "cost", "length") if key in stats.episodes}  # type: ignore[arg-type]
+    summaries = {key: stats.summary(key)._asdict() for key in ("return", "cost", "length") if key in stats.episodes}
     head = {"steps": stats.steps, "seed": stats.seed, "seconds": stats.seconds}
     report.print_json(head | summaries | {"episodes": stats.episodes})
 

@@ -192,4 +192,5 @@ class ReplayBuffer(RingTarget, Source):
 
     def __repr__(self) -> str:
         where = f", path={str(self._path)!r}" if self._path else ""
-        return f"ReplayBuffer({len(self):,} steps, capacity={self.capacity:,}, num_envs={self.num_envs}{where}; {self._summary()})"
+        counts = f"{len(self):,} steps, capacity={self.capacity:,}, num_envs={self.num_envs}"
+        return f"ReplayBuffer({counts}{where}; {self._summary()})"

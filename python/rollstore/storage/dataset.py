@@ -72,6 +72,10 @@ class Dataset(Source):
         """The number of steps."""
         return self._snapshot.steps() if self._chosen is None else self._source.steps()
 
+    def _step_bytes(self) -> int:
+        # Only the files tell how long the texts and infos are.
+        return max(super()._step_bytes(), self._snapshot.size() // max(self._snapshot.steps(), 1))
+
     @cached_property
     def _table(self) -> dict[str, Array]:
         return {key: read_only(column) for key, column in self._source.episodes().items()}
@@ -101,6 +105,10 @@ class Dataset(Source):
         if positions.ndim == 1:
             return found
         return map_leaves(lambda column: column.reshape(positions.shape + column.shape[1:])[()], found)
+
+    def __contains__(self, key: object) -> bool:
+        """Whether `data[key]` is a field."""
+        return isinstance(key, str) and key in stored_keys(self._schema)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Steps]:
         """The steps of one `DataLoader` batch, read in one native call."""
@@ -137,16 +145,14 @@ class Dataset(Source):
         template = (columns.fields("info", fields[0], tap="before"), columns.fields("info", fields, tap="after"))
         return _core.Reader(self._source, columns.to_json(), template)
 
-    def select(self, episodes: ArrayLike) -> Dataset:
+    def select(self, episodes: ArrayLike | slice) -> Dataset:
         """A view of some episodes, given by a mask, or by their positions in the order wanted. They keep their ids."""
-        positions = _positions("episodes", episodes, self._source.episode_count()).reshape(-1).astype(np.uint32)
+        count = self._source.episode_count()
+        wanted = np.arange(count)[episodes] if isinstance(episodes, slice) else episodes
+        positions = _positions("episodes", wanted, count).reshape(-1).astype(np.uint32)
         view = Dataset.__new__(Dataset)
-        view.path, view.metadata, view._snapshot, view._schema = (
-            self.path,
-            copy.deepcopy(self.metadata),
-            self._snapshot,
-            self._schema,
-        )
+        view.path, view._snapshot, view._schema = self.path, self._snapshot, self._schema
+        view.metadata = copy.deepcopy(self.metadata)
         view._source = self._source.select(positions)
         view._chosen = positions if self._chosen is None else self._chosen[positions]
         return view
@@ -177,7 +183,8 @@ class Dataset(Source):
         self._snapshot.verify(lambda checked: progress and progress(checked, total))
 
     def __repr__(self) -> str:
-        counts = f"{len(self):,} steps in {self._source.episode_count():,} episodes"
+        steps, episodes = len(self), self._source.episode_count()
+        counts = f"{steps:,} step{'s' * (steps != 1)} in {episodes:,} episode{'s' * (episodes != 1)}"
         return f"Dataset({'' if self._chosen is None else 'a view of '}{str(self.path)!r}: {counts}; {self._summary()})"
 
 

@@ -10,6 +10,7 @@ import shutil
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -50,16 +51,19 @@ def _refuse_if_taken(path: Path, overwrite: bool = False) -> None:
         raise FileExistsError(f"{path} already holds a dataset: give another path, or overwrite=True to replace it")
 
 
-def create(path: PathLike, schema: Schema, metadata: Metadata, compress: bool) -> None:
+@cache
+def _versions() -> dict[str, str]:
     from importlib.metadata import distributions
 
+    installed = {name: next(iter(distributions(name=name)), None) for name in ("numpy", "gymnasium", "torch")}
+    versions = {name: found.version for name, found in installed.items() if found is not None}
+    return {"rollstore": _core.__version__, "python": platform.python_version(), **versions}
+
+
+def create(path: PathLike, schema: Schema, metadata: Metadata, compress: bool) -> None:
     if not isinstance(metadata, Mapping | None):
         raise TypeError(f"metadata: expected a dict, got {type(metadata).__name__}")
-    versions = {"rollstore": _core.__version__, "python": platform.python_version()}
-    versions |= {
-        name: found.version for name in ("numpy", "gymnasium", "torch") for found in list(distributions(name=name))[:1]
-    }
-    about = _about(schema.about, {"versions": versions, **(metadata or {})})
+    about = _about(schema.about, {"versions": _versions(), **(metadata or {})})
     _refuse_if_taken(locate(path))
     _core.create_dataset(locate(path), secrets.randbits(64), schema.fields_json(), bool(compress), about)
 

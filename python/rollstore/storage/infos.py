@@ -4,7 +4,7 @@ Each step keeps an info key as JSON of its own, or an empty string where the key
 and change its type, without loss; a column's dtype and shape are worked out only when it is read.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -16,14 +16,20 @@ from rollstore.storage import values
 Array = NDArray[Any]
 
 
-def split(info: Any, count: int | None) -> Sequence[Mapping[Any, Any]]:
+def split(info: Any, count: int | None, name: str = "info") -> Sequence[Mapping[Any, Any]]:
     """One dict for each step, from a dict, a sequence of them, or a batched dict with or without masks."""
     if isinstance(info, Mapping):
-        return [info] if count is None else _unbatch(info, count, "info")
-    if count is None or not np.iterable(info) or len(info) != count or not all(isinstance(i, Mapping) for i in info):
+        return [info] if count is None else _unbatch(info, count, name)
+    if count is None or not _has_length(info, count) or not all(isinstance(i, Mapping) for i in info):
         expected = "a dict" if count is None else f"{count} dicts or one batched dict"
-        raise ValueError(f"info: expected {expected}, got {info!r:.80}")
-    return info  # type: ignore[no-any-return]
+        raise ValueError(f"{name}: expected {expected}, got {info!r:.80}")
+    return list(info)
+
+
+def _has_length(items: Any, count: int) -> bool:
+    # An array without axes is Sized, and yet has no length.
+    sized = isinstance(items, Sized) and not isinstance(items, str | bytes) and getattr(items, "ndim", 1) > 0
+    return sized and len(items) == count
 
 
 def _unbatch(info: Mapping[Any, Any], count: int, name: str) -> list[dict[Any, Any]]:
@@ -33,9 +39,12 @@ def _unbatch(info: Mapping[Any, Any], count: int, name: str) -> list[dict[Any, A
             continue
         if isinstance(column, Mapping):
             column = _unbatch(column, count, f"{name}/{key}")
-        elif isinstance(column, str) or not np.iterable(column) or len(column) != count:
+        elif not _has_length(column, count):
             raise ValueError(f"{name}/{key}: expected a value for each of {count} steps, got {column!r:.80}")
-        for step in np.flatnonzero(info[f"_{key}"]) if f"_{key}" in info else range(count):
+        mask = info.get(f"_{key}", np.ones(count, bool))
+        if np.shape(mask) != (count,):
+            raise ValueError(f"{name}/_{key}: expected a mask of shape {(count,)}, got the shape {np.shape(mask)}")
+        for step in np.flatnonzero(mask):
             rows[step][key] = column[step]
     return rows
 
@@ -92,8 +101,9 @@ def _stack(found: list[Any]) -> Array:
 
 
 def _survive(found: list[Any], column: Array) -> bool:
+    # Python compares an int with a float exactly, which NumPy does not.
     return all(
-        int(value) == int(stored)
+        np.asarray(value).tolist() == stored.tolist()
         for value, stored in zip(found, column, strict=True)
-        if isinstance(value, int | np.integer)
+        if not isinstance(value, float) and np.asarray(value).dtype.kind in "iu"
     )

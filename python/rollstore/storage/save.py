@@ -1,10 +1,12 @@
 """Copying views and buffers into a dataset, and merging several."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
 
+from rollstore import _core
 from rollstore.errors import NothingToSample
 from rollstore.progress import progress_bar
 from rollstore.storage import folder
@@ -13,6 +15,7 @@ from rollstore.storage.dataset import Dataset
 from rollstore.storage.folder import PathLike
 from rollstore.storage.schema import STEP_KEYS, Schema
 from rollstore.storage.source import Array, Steps
+from rollstore.storage.spaces import Json
 from rollstore.storage.target import ENCODED_INFO
 from rollstore.storage.writer import DatasetWriter
 
@@ -23,6 +26,7 @@ def save(
     source: Dataset | ReplayBuffer | Sequence[Dataset | ReplayBuffer],
     path: PathLike,
     *,
+    extras: Sequence[str] | None = None,
     overwrite: bool = False,
     compress: bool | None = None,
     progress: bool = False,
@@ -35,22 +39,23 @@ def save(
     Args:
         source: What to copy. All must have the same spaces and fields.
         path: The new dataset's folder.
+        extras: The names of the extras to keep, if not all. The sources may differ in the others.
         overwrite: Replace a dataset that is at `path`.
         compress: Whether to compress large fields; None does as the first source does.
         progress: Show a progress bar.
     """
-    sources = list(source) if isinstance(source, list | tuple) else [source]
+    sources: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
     if not sources or not all(isinstance(item, Dataset | ReplayBuffer) for item in sources):
         raise TypeError(f"source: expected a Dataset, a ReplayBuffer or a list of them, got {source!r:.80}")
-    first = sources[0]
-    for number, other in enumerate(sources):
-        if difference := first._schema.difference(other._schema):
+    first, schemas = sources[0], [_keeping(item._schema, extras) for item in sources]
+    for number, other in enumerate(schemas):
+        if difference := schemas[0].difference(other):
             raise ValueError(f"cannot merge source {number} with the first: {difference}")
     if compress is None:
         compress = isinstance(first, Dataset) and '"codec":"lz4"' in first._snapshot.describe()[1]
     metadata, first_policies = _merge_metadata(sources)
     with folder.staged(path, overwrite) as draft:
-        folder.create(draft, _visible(first._schema), metadata, compress)
+        folder.create(draft, schemas[0], metadata, compress)
         bar = progress_bar("save", sum(map(len, sources)), progress)
         with bar, DatasetWriter._join(draft, share=0, num_envs=None) as writer:
             for item, first_policy in zip(sources, first_policies, strict=True):
@@ -59,11 +64,16 @@ def save(
     return Dataset(path)
 
 
-def _visible(schema: Schema) -> Schema:
-    """The schema without a cost that was reserved and never given."""
-    extras = [[name, space] for name, space in schema.about["extras"] if name in schema.extras]
-    dtypes = {name: dtype for name, dtype in schema.about["dtypes"].items() if name != "cost" or name in schema.extras}
-    return Schema(schema.about | {"extras": extras, "dtypes": dtypes, "optional_cost": False})
+def _keeping(schema: Schema, names: Sequence[str] | None) -> Schema:
+    """The schema with only these extras. None leaves out just a cost that was reserved and never given."""
+    if names is None:
+        names = list(schema.extras)
+    if isinstance(names, str) or not all(name in schema.extras for name in names):
+        raise ValueError(f"extras: expected a list of names among {list(schema.extras)}, got {names!r}")
+    extras = [[name, space] for name, space in schema.about["extras"] if name in names]
+    about: Json = schema.about | {"extras": extras, "optional_cost": False}
+    kept = {field.name for field in Schema(about).fields}
+    return Schema(about | {"dtypes": {name: dtype for name, dtype in about["dtypes"].items() if name in kept}})
 
 
 def _merge_metadata(sources: Sequence[Dataset | ReplayBuffer]) -> tuple[dict[str, Any], list[int]]:
@@ -75,26 +85,26 @@ def _merge_metadata(sources: Sequence[Dataset | ReplayBuffer]) -> tuple[dict[str
     merged["saved_from"] = [
         {"path": source.path, "metadata": metadata} for source, metadata in zip(sources, each, strict=True)
     ]
-    policies: list[Any] = []
-    starts: dict[object, int] = {}
-    origins = [source.path or id(source) for source in sources]
-    for source, origin, metadata in zip(sources, origins, each, strict=True):
-        if origin not in starts:
-            starts[origin] = len(policies)
-            named = metadata.get("policies")
-            count = int(source._raw_table()["policy"].max(initial=0)) + 1
-            known = named if isinstance(named, list) else []
-            policies += known + [{"name": "unknown"}] * (count - len(known))
-    if not any("policies" in metadata for metadata in each):
+    if not any(isinstance(metadata.get("policies"), list) for metadata in each):
         return merged, [0] * len(sources)
-    return merged | {"policies": policies}, [starts[origin] for origin in origins]
+    # Views of one dataset share its entries.
+    lists: dict[object, list[Any]] = {}
+    origins = []
+    for source, metadata in zip(sources, each, strict=True):
+        named = metadata["policies"] if isinstance(metadata.get("policies"), list) else []
+        origins.append((source.path or id(source), repr(named)))
+        policies = lists.setdefault(origins[-1], list(named))
+        policies += [{"name": "unknown"}] * (int(source._raw_table()["policy"].max(initial=0)) + 1 - len(policies))
+    starts = dict(zip(lists, accumulate(map(len, lists.values()), initial=0), strict=False))
+    return merged | {"policies": list(chain(*lists.values()))}, [starts[origin] for origin in origins]
 
 
 def _copy(source: Dataset | ReplayBuffer, writer: DatasetWriter, first_policy: int) -> Iterator[int]:
     """Write all steps of a source, and yield how many as it goes."""
     raw, last_id = source._raw_table(), -2
+    reader = source._reader([*STEP_KEYS, *writer._schema.extras])
     for planned, marks in source._stretches(raw, _CHUNK_BYTES):
-        steps, kept = _read(source, planned, raw["env"][marks["episode"]])
+        steps, kept = _read(source, reader, planned, raw["env"][marks["episode"]])
         ids, marks = planned[kept], {key: column[kept] for key, column in marks.items()}
         # Where a buffer's steps were overwritten meanwhile, what follows is a fragment.
         first = marks["first"] | (np.diff(ids, prepend=last_id) != 1)
@@ -119,9 +129,8 @@ def _copy(source: Dataset | ReplayBuffer, writer: DatasetWriter, first_policy: i
         yield len(planned)
 
 
-def _read(source: Dataset | ReplayBuffer, ids: Array, envs: Array) -> tuple[Steps, Array | slice]:
+def _read(source: Dataset | ReplayBuffer, reader: _core.Reader, ids: Array, envs: Array) -> tuple[Steps, Array | slice]:
     """The steps that are still there, and which of `ids` they are."""
-    reader = source._reader([*STEP_KEYS, *source._schema.extras])
     kept: Array | slice = slice(None)
     margin = 0
     while True:

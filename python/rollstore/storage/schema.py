@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -87,7 +88,11 @@ class Schema:
             "info": _info_keys(info),
             "dtypes": {},
         }
-        return cls(about | {"dtypes": cls(about)._narrowed(dtypes)})
+        plain = cls(about)
+        for name, count in Counter(field.name for field in plain.fields).items():
+            if count > 1:
+                raise ValueError(f"{name}: expected one field of this name, got {count}: a key contains a slash")
+        return cls(about | {"dtypes": plain._narrowed(dtypes)})
 
     def _add(self, field: Field) -> int:
         self.fields.append(field)
@@ -111,7 +116,7 @@ class Schema:
         arrays = [
             field for field in self.fields if not field.variable and field.name not in ("terminated", "truncated")
         ]
-        narrowed = {}
+        narrowed: dict[str, str] = {}
         for key, wanted in sorted((dtypes or {}).items()):
             dtype = spaces.dtype_name(f"dtypes[{key!r}]", wanted)
             below = [f for f in arrays if f.name.startswith(f"{key}/") and ("float" in f.dtype) == ("float" in dtype)]
@@ -122,6 +127,11 @@ class Schema:
         return {
             field.name: narrowed[field.name] for field in arrays if narrowed.get(field.name, field.dtype) != field.dtype
         }
+
+    @property
+    def has_cost(self) -> bool:
+        """Whether there is an extra `cost` that can be summed."""
+        return isinstance(cost := self.extras.get("cost"), int) and not self.fields[cost].variable
 
     def fields_json(self) -> str:
         return json.dumps([vars(field) for field in self.fields])
@@ -174,7 +184,9 @@ def _describe_extra(name: Any, extra: Any) -> Json:
 def _info_keys(info: Any) -> list[str] | bool:
     if info is True:
         return True
-    keys = list(info) if np.iterable(info) and not isinstance(info, str) else [] if info in (False, None) else [None]
+    if info is False or info is None:
+        return []
+    keys: list[Any] = list(info) if np.iterable(info) and not isinstance(info, str) else [None]
     if not all(isinstance(key, str) for key in keys) or any(f"_{key}" in keys for key in keys):
         raise TypeError(f"info: expected True, or a list of keys without their masks, got {info!r}")
     return list(dict.fromkeys(keys))

@@ -20,8 +20,9 @@ Steps = dict[str, Any]
 
 _STARTS = np.array(["reset", "unknown"])
 _ENDS = np.array(["cut", "terminated", "truncated"])
-# An info key's usual dtype and shape are taken from this many steps.
-_INFO_PROBE = 20_000
+# An info key's usual dtype and shape are taken from the first steps, up to so many and so many bytes.
+_PROBE_STEPS = 20_000
+_PROBE_BYTES = 16 << 20
 
 
 def episode_table(raw: dict[str, Array], with_cost: bool) -> Table:
@@ -39,9 +40,13 @@ def read_only(array: Array) -> Array:
 
 def position_in(name: str, index: Any, count: int) -> int:
     """A position from an index that may count from the end."""
-    if not -count <= operator.index(index) < count:
-        raise IndexError(f"{name}: expected a position below {count}, got {index}")
-    return int(index) % count
+    try:
+        position = operator.index(index)
+    except TypeError:
+        raise TypeError(f"{name}: expected an integer, got {index!r:.80}") from None
+    if not -count <= position < count:
+        raise IndexError(f"{name}: expected a position below {count}, got {position}")
+    return position % count
 
 
 class Source(Described):
@@ -50,6 +55,10 @@ class Source(Described):
     def _raw_table(self) -> dict[str, Array]:
         """The core's episode table, in the order of ids."""
         raise NotImplementedError
+
+    def _step_bytes(self) -> int:
+        """About how much memory one step takes when it is read."""
+        return self._schema.step_bytes()
 
     def __len__(self) -> int:
         """The number of steps."""
@@ -67,7 +76,7 @@ class Source(Described):
 
     def _episode_table(self) -> Table:
         raw = self._raw_table()
-        table = episode_table(raw, isinstance(self._schema.extras.get("cost"), int))
+        table = episode_table(raw, self._schema.has_cost)
         if "info" in stored_keys(self._schema):
             table |= self._decoded(self._reader(["info"]).take(raw["first_step"] + raw["length"] - 1))
         return table
@@ -84,7 +93,8 @@ class Source(Described):
     @cached_property
     def _usual_infos(self) -> dict[str, Array]:
         """For each info key that the first steps have, no values, in the dtype and shape that those steps give it."""
-        texts = self._reader(["info"]).run(0, min(len(self), _INFO_PROBE))["info"]
+        count = min(len(self), _PROBE_STEPS, 1 + _PROBE_BYTES // self._step_bytes())
+        texts = self._reader(["info"]).run(0, count)["info"]
         columns = {key: infos.decode_column(column) for key, column in texts.items()}
         return {key: column[:0].copy() for key, (column, present) in columns.items() if present.any()}
 
@@ -104,7 +114,7 @@ class Source(Described):
     def _stretches(self, raw: dict[str, Array], max_bytes: int) -> Iterator[tuple[Array, dict[str, Array]]]:
         """All steps in order, a bounded number at a time: their ids, and their places in the episodes of `raw`."""
         ends = np.cumsum(raw["length"])
-        size = max(1, max_bytes // (self._schema.step_bytes() + 64))
+        size = max(1, max_bytes // (self._step_bytes() + 64))
         for start in range(0, int(ends[-1]) if len(ends) else 0, size):
             stop = min(start + size, int(ends[-1]))
             episodes = np.arange(np.searchsorted(ends, start, "right"), np.searchsorted(ends, stop, "left") + 1)

@@ -124,7 +124,7 @@ def _bound(values: np.ndarray[Any, Any]) -> Any:
 def from_json(space: Json) -> Space[Any]:
     from gymnasium import spaces
 
-    dtype = np.dtype(space.get("dtype", "int64")).type
+    dtype: Any = np.dtype(space.get("dtype", "int64")).type
     match space["type"]:
         case "Box":
             shape = tuple(space["shape"])
@@ -132,11 +132,11 @@ def from_json(space: Json) -> Space[Any]:
             return spaces.Box(low, high, shape, dtype)
         case "Discrete":
             # Older Gymnasium takes no dtype here and no start below, so they are passed only where they matter.
-            return spaces.Discrete(space["n"], start=space["start"], **({} if dtype is np.int64 else {"dtype": dtype}))
+            options: Json = {} if dtype is np.int64 else {"dtype": dtype}
+            return spaces.Discrete(int(space["n"]), start=int(space["start"]), **options)
         case "MultiDiscrete":
-            return spaces.MultiDiscrete(
-                space["nvec"], dtype, **({"start": space["start"]} if np.any(space["start"]) else {})
-            )
+            options = {"start": space["start"]} if np.any(space["start"]) else {}
+            return spaces.MultiDiscrete(space["nvec"], dtype, **options)
         case "MultiBinary":
             return spaces.MultiBinary(space["n"])
         case "Text":

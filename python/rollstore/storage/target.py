@@ -1,6 +1,7 @@
 """What writers, buffers and handles share beyond the native `add` and `cut`."""
 
 import operator
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from rollstore.storage.schema import STEP_KEYS, Described
 MAX_ENVS = 1 << 16
 # Steps may carry their infos under this key, in the form in which they are stored.
 ENCODED_INFO = "\0info"
+# What `source.episode(i)` has from the episode table.
+_LINE_KEYS = ("id", "length", "return", "start", "end", "seed", "has_seed", "policy", "task", "env", "has_final_obs")
 
 
 def check_num_envs(num_envs: int | None) -> int | None:
@@ -25,6 +28,17 @@ def check_num_envs(num_envs: int | None) -> int | None:
     return operator.index(num_envs)
 
 
+def _episode_length(episode: Mapping[str, Any]) -> int:
+    if not isinstance(episode, Mapping):
+        raise TypeError(f"episode: expected a dict, got {type(episode).__name__}")
+    if missing := [key for key in STEP_KEYS if key not in episode]:
+        raise ValueError(f"episode: expected the keys {', '.join(STEP_KEYS)}, got none for {', '.join(missing)}")
+    shape = np.shape(episode["terminated"])
+    if len(shape) != 1 or shape[0] == 0:
+        raise ValueError(f"terminated: expected a flag for each of at least one step, got the shape {shape}")
+    return int(shape[0])
+
+
 class Target(_core.Target, Described):
     num_envs: int | None
 
@@ -32,31 +46,35 @@ class Target(_core.Target, Described):
         """Store a whole episode, in the form that `source.episode(i)` gives. It gets a new id.
 
         The six keys of a step and the extras are needed; `start`, `seed`, `policy`, `task`, `env` and
-        `has_final_obs` are kept if they are there. Without a flag at its last step, it ends as cut.
+        `has_final_obs` are kept if they are there. Without a flag at its last step, it ends as cut. Steps that do not
+        follow on from each other make several episodes, as they would in `add`.
         """
-        missing = [key for key in STEP_KEYS if key not in episode]
-        if missing:
-            raise ValueError(f"episode: expected the keys {', '.join(STEP_KEYS)}, got none for {', '.join(missing)}")
-        length = len(episode["terminated"])
-        if length == 0:
-            raise ValueError("episode: expected at least one step, got none")
-        if not self._schema.info and ("infos" in episode or "info" in episode):
-            episode = {key: value for key, value in episode.items() if key not in ("info", "infos")}
-        tags = {key: episode.get(key) for key in ("seed", "policy", "task", "env") if key not in self._schema.extras}
-        whole = list(episode["infos"]) if "infos" in episode else None
-        if whole is not None and len(whole) != length + 1:
-            raise ValueError(f"infos: expected {length + 1}, the reset's and each step's, got {len(whole)}")
+        length = _episode_length(episode)
+        extras = self._schema.extras
+        if unknown := [key for key in episode if key not in (*STEP_KEYS, *extras, *_LINE_KEYS, "info", "infos")]:
+            warnings.warn(f"episode: {unknown} are not among the extras {list(extras)}, so not stored", stacklevel=2)
+        # An extra hides the table's value of the same name.
+        line = {key: episode[key] for key in _LINE_KEYS if key in episode and key not in extras}
+        if line.get("start", "reset") not in ("reset", "unknown"):
+            raise ValueError(f"start: expected 'reset' or 'unknown', got {line['start']!r}")
+        steps = {key: episode[key] for key in (*STEP_KEYS, *extras) if key in episode}
+        reset_infos = None
+        if self._schema.info and "infos" in episode:
+            whole = stored_infos.split(list(episode["infos"]), length + 1, "infos")
+            reset_infos, steps["info"] = whole[:1], whole[1:]
+        elif self._schema.info and "info" in episode:
+            steps["info"] = episode["info"]
         step = np.arange(length)
         self._add_steps(
-            {**episode, "infos": whole[1:]} if whole else episode,
+            steps,
             first=step == 0,
-            unknown_start="start" not in self._schema.extras and episode.get("start") == "unknown",
-            no_next_obs=(step == length - 1) & (not episode.get("has_final_obs", True)),
-            has_seed=episode.get("has_seed"),
-            reset_infos=whole and whole[:1],
-            **tags,
+            unknown_start=(step == 0) & (line.get("start") == "unknown"),
+            no_next_obs=(step == length - 1) & (not line.get("has_final_obs", True)),
+            has_seed=(step == 0) & bool(line.get("has_seed", True)),
+            reset_infos=reset_infos,
+            **{key: line.get(key) for key in ("seed", "policy", "task", "env")},
         )
-        self._end_episode(tags.get("env"))
+        self._end_episode(line.get("env"))
 
     def _lane(self, env: Any) -> list[int] | None:
         """The env whose lane takes consecutive steps that came from `env`, or None for a lane of their own."""
@@ -90,10 +108,11 @@ class Target(_core.Target, Described):
         for bit, flags in ((1, first), (2, no_next_obs)):
             if flags is not None:
                 marks |= np.asarray(flags, bool) * np.uint8(bit)
-        given = steps.get("infos" if self._schema.info is True else "info")
+        given = steps.get("infos", steps.get("info")) if self._schema.info else None
         info = steps.get(ENCODED_INFO) if given is None else self._encode_info(given, count)
         extras = {name: steps[name] for name in self._schema.extras if name in steps}
-        tags = (None, seed, has_seed, task, policy, env, unknown_start, self._encode_resets(reset_infos))
+        resets = self._encode_resets(reset_infos)
+        tags = (None, seed, has_seed, task, policy, 0 if env is None else env, unknown_start, resets)
         self._extend(self._lane(env), [*(steps[key] for key in STEP_KEYS), extras], info, marks, tags)
 
     def _begin(

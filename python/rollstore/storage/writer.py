@@ -105,7 +105,7 @@ class DatasetWriter(Target):
 
     def _inherited(self) -> Table:
         """The episode table of what earlier attempts at this share committed."""
-        return episode_table(self._inherited_source().episodes(), "cost" in self._schema.extras)
+        return episode_table(self._inherited_source().episodes(), self._schema.has_cost)
 
     @property
     def closed(self) -> bool:
@@ -144,7 +144,8 @@ class DatasetWriter(Target):
 
 
 def _check_append(path: Path, schema: Schema) -> None:
-    stored, _ = folder.interpret(path, *_core.describe(path), cost_given="cost" in schema.extras)
+    snapshot = _core.Snapshot(path)
+    stored, _ = folder.interpret(path, *snapshot.describe(), "cost" in schema.extras or snapshot.cost_given())
     if difference := stored.difference(schema):
         raise ValueError(f"cannot append to {path}: {difference}")
 

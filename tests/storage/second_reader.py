@@ -1,4 +1,4 @@
-"""A reader of datasets that follows docs/format.md and uses nothing of rollstore. It checks all that the page states."""
+"""A reader of datasets that follows docs/format.md, checks what it states, and uses nothing of rollstore."""
 
 import base64
 import json

@@ -85,6 +85,20 @@ def test_other_weights_are_refused(tmp_path, add, drop):
         load(tmp_path / "other.pth.tar")
 
 
+def test_an_experiment_without_a_best_checkpoint_lists_the_others(tmp_path):
+    (tmp_path / "ckpt").mkdir()
+    for name in ("iteration_0.pth.tar", "iteration_40.pth.tar"):
+        shutil.copy(RUN / "ckpt_best.pth.tar", tmp_path / "ckpt" / name)
+    with pytest.raises(ValueError, match=r"name one of: ckpt/iteration_0\.pth\.tar, ckpt/iteration_40"):
+        load(tmp_path)
+
+
+def test_an_unreadable_config_is_not_passed_over(tmp_path):
+    variant(tmp_path, "plain", "dict(activation=<Tanh>)")
+    with pytest.raises(FormatError, match=r"formatted_total_config\.py is not valid Python.*copy it elsewhere"):
+        load(tmp_path)
+
+
 def test_another_env_is_refused(tmp_path):
     policy = load(shutil.copy(RUN / "ckpt_best.pth.tar", tmp_path))
     policy.bind(Box(-1, 1, (4,)), Discrete(3))
@@ -128,6 +142,13 @@ def test_continuous_actors_come_through_model(tmp_path, form, squash, sigma):
     assert_close(action, 2 + 2 * own)
     noise = np.random.default_rng(1).standard_normal(y.shape)
     assert_close(act(policy, OBS, rng=np.random.default_rng(1))[1], squash(y + sigma * noise))
+
+
+def test_a_squeezed_action_gets_its_axis_back(tmp_path):
+    policy, y = through_model(tmp_path, lambda y: {"action": y[:, 0]}, Box(-2, 2, (1,)))
+    action, own = act(policy, OBS)
+    assert own.shape == action.shape == (8, 1)
+    assert_close(action, 2 * y[:, :1])
 
 
 def test_a_discrete_actor_samples_its_softmax(tmp_path):

@@ -183,6 +183,18 @@ def test_two_collectors_share_a_pool_and_swap_its_sampler():
     assert train.buffer.tasks == [1, 3, 4]
 
 
+def test_an_interrupted_sampler_is_asked_again(monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    pool = Pool(LENGTHS)
+    collector = collector_for(pool, testing=True)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(pool.sampler, "sample", interrupt)
+        collector.collect()
+    assert collector.collect()["n/ep"] == 7
+
+
 def test_the_reset_methods():
     collector = Collector(idle, Pool(LENGTHS), buffer=Buffer())
     collector.collect(n_step=1)

@@ -140,8 +140,9 @@ def _write_demos(
 def _config(input_cfg: InputConfig) -> Config:
     if isinstance(input_cfg, str | os.PathLike):
         return read_config(Path(input_cfg).expanduser())
-    if isinstance(input_cfg, Sequence) and len(input_cfg) == 2 and all(isinstance(c, Mapping) for c in input_cfg):
-        return Config(input_cfg[0], input_cfg[1])
+    match input_cfg:
+        case [Mapping() as main, Mapping() as create]:
+            return Config(main, create)
     raise TypeError(
         f"input_cfg: expected a config file's path or (main_config, create_config), got {type(input_cfg).__name__}"
     )

@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -77,13 +78,7 @@ class OfflineDataset(torch.utils.data.Dataset[tuple[torch.Tensor, ...]]):
         return value
 
     def __getitem__(self, index: Any) -> tuple[torch.Tensor, ...]:
-        held = vars(self)
-        item = {name: held[name][index] for name in self._FIELDS if name in held}
-        if on_disk := tuple(name for name in self._FIELDS if name not in held):
-            rows = self._rows(index)
-            for name, value in self._read(rows.ravel(), on_disk).items():
-                item[name] = value.reshape(*rows.shape, *value.shape[1:])
-        return tuple(item[name].to(self._device) for name in self._FIELDS)
+        return self._gather(index, lambda values: values[index])
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_sampler": None}
@@ -92,7 +87,19 @@ class OfflineDataset(torch.utils.data.Dataset[tuple[torch.Tensor, ...]]):
         """Return `batch_size` rows, drawn uniformly with replacement."""
         if self._sampler is None:
             self._sampler = Sampler(self._data, self._batch_size, fields=["step_id"], seed=self._seed)
-        return self[self._sampler.sample()["step_id"].long()]
+        rows = self._sampler.sample()["step_id"].long()
+        # Much faster than indexing, which also has to serve masks and negative positions.
+        return self._gather(rows, lambda values: values.index_select(0, rows.to(values.device)))
+
+    def _gather(self, index: Any, pick: Callable[[torch.Tensor], torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        """The rows at `index`: by `pick` from the fields that are in memory, and the rest from disk."""
+        held = vars(self)
+        item = {name: pick(held[name]) for name in self._FIELDS if name in held}
+        if on_disk := tuple(name for name in self._FIELDS if name not in held):
+            rows = self._rows(index)
+            for name, value in self._read(rows.ravel(), on_disk).items():
+                item[name] = value.reshape(*rows.shape, *value.shape[1:])
+        return tuple(item[name].to(self._device) for name in self._FIELDS)
 
     def _rows(self, index: Any) -> NDArray[np.int64]:
         if isinstance(index, slice):

@@ -148,6 +148,7 @@ class Collector:
             ]
         except BaseException:
             self._drop_open()
+            self._sampler = None  # If the error passed through the generator of tasks, that has ended.
             raise
         return self._result({key: sum(run[key] for run in runs) for key in runs[0]})
 

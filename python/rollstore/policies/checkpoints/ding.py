@@ -29,7 +29,10 @@ def load_network(file: Path, checkpoint: Mapping[str, Any], model: nn.Module | N
     folder = file.absolute().parent
     folder = folder.parent if folder.name == "ckpt" else folder
     saved = folder / "formatted_total_config.py"
-    config = read_config(saved) if saved.is_file() else Config({}, {})
+    try:
+        config = read_config(saved) if saved.is_file() else Config({}, {})
+    except FormatError as error:
+        raise FormatError(f"{error}. To load {file.name} with DI-engine's defaults, copy it elsewhere") from None
     network = build_network(checkpoint, model, config, str(file))
     act_scale = model is not None and config.flag("env.act_scale", default=True)
     return NetworkPolicy(network, name=f"{folder.name}/{file.name}", act_scale=act_scale)

@@ -18,7 +18,7 @@ def locate(path: Path) -> Path:
     if len(completed) == 1:
         return completed[0]
     folder = path if path.is_dir() else path.parent
-    names = ", ".join(file.name for file in _checkpoints(folder))
+    names = ", ".join(str(file.relative_to(folder)) for file in _checkpoints(folder))
     if path.is_dir() and names:
         raise ValueError(f"{path} holds several checkpoints; name one of: {names}")
     hint = f"; its folder holds: {names}" if names else ""
@@ -27,8 +27,7 @@ def locate(path: Path) -> Path:
 
 def _choose(folder: Path) -> Path | None:
     """An OmniSafe run's last epoch, a DI-engine experiment's best, or the only checkpoint."""
-    files = _checkpoints(folder / "torch_save") or _checkpoints(folder / "ckpt")
-    files = files or _checkpoints(folder)
+    files = _checkpoints(folder)
     epochs = {int(match[1]): file for file in files if (match := re.fullmatch(r"epoch-(\d+)\.pt", file.name))}
     if epochs:
         return epochs[max(epochs)]
@@ -37,4 +36,6 @@ def _choose(folder: Path) -> Path | None:
 
 
 def _checkpoints(folder: Path) -> list[Path]:
-    return sorted(file for file in folder.glob("[!.]*") if file.name.endswith(_SUFFIXES))
+    places = (folder / "torch_save", folder / "ckpt", folder)
+    found = (sorted(file for file in place.glob("[!.]*") if file.name.endswith(_SUFFIXES)) for place in places)
+    return next(filter(None, found), [])

@@ -82,6 +82,7 @@ class NetworkPolicy(Policy):
             own = _array(output["action"])
             if own.dtype.kind != "f":
                 return self._from_plain(output["action"], context)
+            own = own[:, None] if own.ndim == 1 else own  # DI-engine squeezes an action of one number.
         elif isinstance(logit, Mapping) and {"mu", "sigma"} <= set(logit):
             own = _gaussian(logit["mu"], logit["sigma"], context)
         elif isinstance(logit, list | tuple) and self._is_gaussian(logit):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import json
 import os
 import secrets
@@ -16,6 +15,7 @@ import numpy as np
 
 from rollstore import _core
 from rollstore.errors import NothingToSample
+from rollstore.sampling import state as states
 from rollstore.sampling import workers
 from rollstore.sampling.keys import BatchColumns, batch_columns, batch_keys
 from rollstore.sampling.options import Boundary, Options, Order, Source, check_count, check_sources
@@ -86,7 +86,7 @@ class Sampler:
         self._epochs = workers.Epochs()
         self._start()
         self._join_ranks()
-        self._warn_of_short_episodes()
+        self._warn_of_short_episodes(stacklevel=3)
         self._until_warning = min(self._until_warning, 1)
 
     def _start(self) -> None:
@@ -107,10 +107,10 @@ class Sampler:
         self._watchers = [
             (source._watchers, share) for source, share in self._shares if isinstance(source, ReplayBuffer)
         ]
-        # While this is false, `sample` has nothing to do but draw. A lone buffer's watchers are looked at as they change.
         self._busy: object = True
-        self._arrived = False
-        self._until_warning = self._warning_interval = 1 if options.shape == "inside" and self._watchers else 0
+        self._arrived, self._first_pass = False, 0
+        self._warning_interval: int = 1 if options.shape == "inside" and self._watchers else 0
+        self._until_warning: int = self._warning_interval
         workers.declare_iterable(Sampler)
         _LIVE.add(self)
 
@@ -166,6 +166,7 @@ class Sampler:
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout: expected seconds or None, got {timeout!r}")
         if not self._arrived:
+            self._join_ranks()
             self._join_workers()
         options, deadline = self._options, time.monotonic() + (np.inf if timeout is None else timeout)
         steps = options.batch_size * (options.sequence_length if isinstance(options.sequence_length, int) else 1)
@@ -185,7 +186,8 @@ class Sampler:
         if self._until_warning:
             self._until_warning -= 1
             if not self._until_warning:
-                self._warn_of_short_episodes()
+                self._warn_of_short_episodes(stacklevel=4)
+                self._choose_path()
         return self._decode_info(batch) if batch and self._has_info else batch
 
     def _decode_info(self, batch: Batch) -> Batch:
@@ -195,7 +197,7 @@ class Sampler:
             info[key] = self._wrap(column) if self._wrap and column.dtype != object else column
         return batch
 
-    def _warn_of_short_episodes(self) -> None:
+    def _warn_of_short_episodes(self, stacklevel: int) -> None:
         """Look once at a dataset, and ever more rarely at a buffer, until there is something to say."""
         if self._options.shape != "inside":
             return
@@ -205,29 +207,31 @@ class Sampler:
             warnings.warn(
                 f"{left_out:,} of {ended:,} episodes are too short for sequence_length={self._options.sequence_length} "
                 'and are never drawn; boundary="pad" or "cross" would include them',
-                stacklevel=3,
+                stacklevel=stacklevel,
             )
 
     def _join_ranks(self) -> None:
-        """Take this rank's stream and, of a dataset, its part of each pass."""
-        (rank, ranks), (stream, position) = workers.rank(), json.loads(self._core.tell())
-        if not self._distributed or ranks == 1 or (stream["rank"], stream["ranks"]) == (rank, ranks):
-            return
-        if self._watchers and self._options.has_passes:
-            return  # A buffer is usually one rank's own, so a pass takes all of it.
-        # Ranks must agree on the seed that splits a pass. A drawn one only shuffles this rank's part.
-        drawn = {"seed": 0, "salt": stream["seed"]} if self._seed is None else {}
-        self._core.seek(json.dumps([stream | drawn | {"rank": rank, "ranks": ranks}, position]))
+        # A buffer is usually one rank's own, so a pass takes all of it.
+        if self._distributed and not (self._watchers and self._options.has_passes):
+            workers.join_ranks(self._core)
 
     def _join_workers(self) -> None:
         """In a DataLoader worker, start this worker's part of the loader's next epoch."""
         if info := workers.worker():
-            stream, position = json.loads(self._core.tell())
             if not self._arrived:
-                self._first_pass = position["passes"] + bool(position["batches"])
-            position = {"passes": self._first_pass + self._epochs.begin(info), "batches": 0, "taken": 0}
-            self._core.seek(json.dumps([stream | {"worker": info.id, "workers": info.num_workers}, position]))
+                self._first_pass = workers.fresh_pass(self._core)
+            if info.id == 0 and isinstance(self._options.order, Prioritized):
+                warnings.warn(
+                    "a DataLoader worker draws from its own copy of the priorities, which update_priorities in the "
+                    "main process never reaches: call sample() there instead",
+                    stacklevel=2,
+                )
+            workers.join_workers(self._core, info, self._first_pass + self._epochs.begin(info))
         self._arrived = True
+        self._choose_path()
+
+    def _choose_path(self) -> None:
+        """While `_busy` is false, `sample` only draws. For a lone buffer it is the list of its watchers."""
         simple = not self._has_info and not self._until_warning and len(self._watchers) <= 1
         self._busy = not simple or (self._watchers and self._watchers[0][0])
 
@@ -259,51 +263,16 @@ class Sampler:
 
     def state_dict(self) -> dict[str, Any]:
         """Where the sampler is, with its priorities, as plain values that JSON and `torch.load` both take."""
-        stream, position = json.loads(self._core.tell())
-        priorities = [
-            {
-                "step_id": base64.b64encode(ids.data).decode(),
-                "scaled": base64.b64encode(scaled.data).decode(),
-                "largest": largest,
-            }
-            for ids, scaled, largest in self._core.save_priorities()
-        ]
-        order = self._options.spec()["order"]
-        return {
-            "version": 1,
-            "order": order,
-            "stream": stream,
-            "position": position,
-            "beta": self._beta,
-            "priorities": priorities,
-        }
+        return states.save(self._core, self._options.spec()["order"], self._beta)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict` of a sampler with the same order, on the same data. A rank keeps its own part."""
-        try:
-            order, beta, mine = state["order"], check_number("beta", state["beta"]), json.loads(self._core.tell())[0]
-            if state["version"] != 1 or order != self._options.spec()["order"]:
-                raise ValueError(
-                    f"state: expected version 1 of {self._options.spec()['order']}, got {state['version']} of {order}"
-                )
-            stream = state["stream"] | ({key: mine[key] for key in ("rank", "ranks")} if mine["ranks"] > 1 else {})
-            place = json.dumps([stream, state["position"]])
-            priorities = [
-                (
-                    np.frombuffer(base64.b64decode(p["step_id"]), np.uint64),
-                    np.frombuffer(base64.b64decode(p["scaled"])),
-                    p["largest"],
-                )
-                for p in state["priorities"]
-            ]
-        except (KeyError, TypeError) as error:
-            raise ValueError(f"state: expected a sampler's state_dict(), got {state!r:.80}") from error
-        self._core.load_priorities(priorities)
-        self._core.seek(place)
-        self._beta = beta
-        self._core.set_beta(beta)
+        self._beta = states.load(self._core, self._options.spec()["order"], state)
+        self._core.set_beta(self._beta)
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        # A spawned DataLoader worker is in no process group, and learns its rank from the state.
+        self._join_ranks()
         kept = ("_options", "_shares", "_device", "_resident", "_distributed", "_seed", "_beta", "_epochs")
         return {name: getattr(self, name) for name in kept}, self.state_dict()
 

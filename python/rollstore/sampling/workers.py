@@ -1,10 +1,12 @@
-"""Which of several DataLoader workers and distributed ranks this process is, and which epoch it is in.
+"""Gives each DataLoader worker and distributed rank its own random stream, and its part of each pass.
 
 None of this imports torch: a process that has not imported it is neither a worker nor a rank.
 """
 
 import fcntl
+import json
 import os
+import secrets
 import sys
 import tempfile
 from collections import Counter
@@ -13,14 +15,34 @@ from multiprocessing import context, reduction
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+
+from rollstore import _core
 
 
-def rank() -> tuple[int, int]:
-    """This process's rank, and how many there are."""
+def join_ranks(core: _core.Sampler) -> None:
+    """Have `core` draw as this process's rank, if there are several."""
     distributed = sys.modules.get("torch.distributed")
     if distributed is None or not distributed.is_available() or not distributed.is_initialized():
-        return 0, 1
-    return distributed.get_rank(), distributed.get_world_size()
+        return
+    stream, position = json.loads(core.tell())
+    place = {"rank": distributed.get_rank(), "ranks": distributed.get_world_size()}
+    if place["ranks"] > 1 and stream | place != stream:
+        # Ranks must agree on the seed that splits a pass, and often have their own. That only shuffles their part.
+        seeds = {"seed": 0, "salt": stream["seed"]} if stream["ranks"] == 1 else {}
+        core.seek(json.dumps([stream | seeds | place, position]))
+
+
+def fresh_pass(core: _core.Sampler) -> int:
+    """The number of the first pass from which `core` has drawn nothing."""
+    position = json.loads(core.tell())[1]
+    return int(position["passes"]) + bool(position["batches"])
+
+
+def join_workers(core: _core.Sampler, info: Any, number: int) -> None:
+    """Have `core` start pass `number` as the DataLoader worker that `info` describes."""
+    stream = json.loads(core.tell())[0] | {"worker": info.id, "workers": info.num_workers}
+    core.seek(json.dumps([stream, {"passes": number, "batches": 0, "taken": 0}]))
 
 
 def worker() -> Any:
@@ -42,21 +64,17 @@ class Epochs:
     depends on its global generator. So each worker signs a nameless file that all share, and finds its epoch there.
     """
 
-    def __init__(self, descriptor: int | None = None, sampler: int | None = None) -> None:
-        self._descriptor = _shared_file(os.getpid()).fileno() if descriptor is None else descriptor
-        self._sampler = int.from_bytes(os.urandom(7), "little") if sampler is None else sampler
+    def __init__(self, register: "_Register | None" = None, sampler: int | None = None) -> None:
+        self._register = register or _register_of(os.getpid())
+        self._sampler = secrets.randbits(63) if sampler is None else sampler
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if context.get_spawning_popen() is None:
-            return Epochs, ()
-        return _inherit, (reduction.DupFd(self._descriptor), self._sampler)
+        return Epochs, () if context.get_spawning_popen() is None else (self._register, self._sampler)
 
     def begin(self, info: Any) -> int:
         """The number of the epoch that this worker is starting. All workers of one epoch get the same."""
         base_seed = (info.seed - info.id) % 2**63
-        os.write(self._descriptor, np.array([self._sampler, base_seed, info.id], np.int64).tobytes())
-        size = os.fstat(self._descriptor).st_size // 24 * 24
-        entries = np.frombuffer(os.pread(self._descriptor, size, 0), np.int64).reshape(-1, 3)
+        entries = self._register.sign(self._sampler, base_seed, info.id)
         # Persistent workers keep their base seed, so an epoch is a base seed and how often a worker has signed with it.
         signed: Counter[tuple[int, int]] = Counter()
         epochs: dict[tuple[int, int], int] = {}
@@ -66,12 +84,28 @@ class Epochs:
         return epochs[base_seed, signed[base_seed, info.id]]
 
 
+class _Register:
+    """The shared file. It is one object for all samplers, because a spawn takes each descriptor only once."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def __getstate__(self) -> Any:
+        return reduction.DupFd(self._descriptor)
+
+    def __setstate__(self, duplicate: Any) -> None:
+        self._descriptor = duplicate.detach()
+
+    def sign(self, sampler: int, seed: int, worker: int) -> NDArray[np.int64]:
+        """Add an entry, and return all so far."""
+        entry = np.array([sampler, seed, worker], np.int64)
+        os.write(self._descriptor, entry.tobytes())
+        size = os.fstat(self._descriptor).st_size // entry.nbytes * entry.nbytes
+        return np.frombuffer(os.pread(self._descriptor, size, 0), np.int64).reshape(-1, len(entry))
+
+
 @cache
-def _shared_file(_pid: int) -> Any:
-    file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  It is open for as long as the process lives.
-    fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
-    return file
-
-
-def _inherit(duplicate: Any, sampler: int) -> Epochs:
-    return Epochs(duplicate.detach(), sampler)
+def _register_of(_pid: int) -> _Register:
+    with tempfile.TemporaryFile() as file:
+        fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
+        return _Register(os.dup(file.fileno()))

@@ -1,0 +1,255 @@
+"""The contract of sampling in plain Python, and random histories that are written to it and to a real target alike.
+
+Each observation and each step has a number of its own, from which all its values follow. 0 stands for zeros.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from gymnasium import spaces
+
+from rollstore.storage.nested import leaves
+
+ACTIONS = spaces.Discrete(1 << 20)
+STORED = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "cost", "hidden")
+PIXELS = np.arange(32 * 33).reshape(32, 33) // 50
+
+
+def vector(numbers):
+    return np.stack([numbers, -0.5 * numbers], axis=-1).astype(np.float64)
+
+
+def image(numbers):
+    numbers = np.asarray(numbers)
+    pixels = (PIXELS.astype(np.uint8) + numbers[..., None, None].astype(np.uint8)) * (numbers > 0)[..., None, None]
+    pixels[..., -1, -1] = numbers >> 8
+    return pixels
+
+
+def nested(numbers):
+    names = np.array([f"é{number}" if number else "" for number in np.ravel(numbers)], object)
+    return {"camera": image(numbers), "rest": (np.asarray(numbers, np.int64), names.reshape(np.shape(numbers)))}
+
+
+@dataclass(frozen=True)
+class Kind:
+    space: spaces.Space
+    observe: object
+    reward_shape: tuple = ()
+
+    def arguments(self, envs):
+        extras = {"cost": (self.reward_shape, "float64"), "hidden": ((2,), "int16")}
+        return {"num_envs": envs, "extras": extras, "reward_shape": self.reward_shape}
+
+    def per_agent(self, values):
+        return np.multiply.outer(values, [1.0, -2.0]) if self.reward_shape else np.asarray(values, np.float64)
+
+    def value(self, key, numbers):
+        """What the model's number under a key stands for."""
+        if key.endswith("obs"):
+            return self.observe(numbers)
+        if key.endswith(("reward", "cost", "_to_go")):
+            return self.per_agent(numbers)
+        return np.stack([numbers, -numbers], axis=-1).astype(np.int16) if key.endswith("hidden") else numbers
+
+
+CAMERA = spaces.Box(0, 255, PIXELS.shape, np.uint8)
+KINDS = {
+    "vector": Kind(spaces.Box(-np.inf, np.inf, (2,), np.float64), vector),
+    "agents": Kind(spaces.Box(-np.inf, np.inf, (2,), np.float64), vector, (2,)),
+    "image": Kind(CAMERA, image),
+    "nested": Kind(spaces.Dict(camera=CAMERA, rest=spaces.Tuple((ACTIONS, spaces.Text(12, min_length=0)))), nested),
+}
+
+
+@dataclass
+class Episode:
+    id: int
+    env: int
+    origin: int  # The observations that its env had stored before.
+    obs: list
+    steps: list = field(default_factory=list)
+    ended: bool = False
+    unknown_start: bool = False
+    lost: int = 0  # Its observations that were overwritten or cleared.
+
+
+class History:
+    """Writes random things to a buffer, whose lanes hold `lane` observations, or to a dataset's writer."""
+
+    def __init__(self, rng, target, kind, lane=None):
+        self.rng, self.target, self.kind, self.lane = rng, target, kind, lane
+        self.episodes, self.open, self.count = [], {}, 0
+        self.heads, self.floors = [0] * target.num_envs, [0] * target.num_envs
+        self.paces = [1.0, *rng.uniform(0.1, 1, target.num_envs - 1)]
+        self.ending = rng.choice([0.04, 0.15, 0.5])
+
+    def advance(self, times):
+        rare = self.clear if self.lane else self.target.flush
+        odds = [0.85, 0.04, 0.04, 0.06, 0.01] if self.lane else [0.72, 0.04, 0.04, 0.1, 0.1]
+        for choice in self.rng.choice(5, times, p=odds):
+            (self.step, self.cut, self.jump, self.fragment, rare)[choice]()
+        for episode in self.episodes if self.lane else ():
+            oldest = max(self.floors[episode.env], self.heads[episode.env] - self.lane)
+            episode.lost = max(0, oldest - episode.origin)
+
+    def number(self):
+        self.count += 1
+        return self.count
+
+    def begin(self, env):
+        self.end(env)
+        self.open[env] = Episode(len(self.episodes), env, self.heads[env], [self.number()])
+        self.episodes.append(self.open[env])
+        self.heads[env] += 1
+        return self.open[env]
+
+    def end(self, env):
+        if env in self.open:
+            self.open.pop(env).ended = True
+
+    def extend(self, env, may_end=True):
+        episode, number = self.open.get(env) or self.begin(env), self.number()
+        ends = may_end and self.rng.random() < self.ending
+        flags = [(True, False), (False, True), (True, True)][self.rng.integers(3)] if ends else (False, False)
+        step = {"action": number, "reward": number % 7 / 4 - 0.5, "cost": float(number % 3), "hidden": number}
+        episode.steps.append(step | {"terminated": flags[0], "truncated": flags[1]})
+        episode.obs.append(number)
+        self.heads[env] += 1
+        if ends:
+            self.end(env)
+        return episode.steps[-1] | {"obs": episode.obs[-2], "next_obs": number}
+
+    def columns(self, steps):
+        return {key: self.kind.value(key, np.array([step[key] for step in steps])) for key in STORED}
+
+    def step(self, envs=None):
+        envs = envs or [env for env, pace in enumerate(self.paces) if self.rng.random() < pace]
+        *values, cost, hidden = self.columns([self.extend(env) for env in envs]).values()
+        self.target.add(*values, extras={"cost": cost, "hidden": hidden}, envs=envs)
+
+    def some_env(self):
+        return int(self.rng.integers(len(self.paces)))
+
+    def cut(self):
+        env = self.some_env()
+        self.end(env)
+        self.target.cut([env])
+        return env
+
+    def jump(self):
+        """An `obs` that is not the last `next_obs`."""
+        env = self.some_env()
+        self.end(env)
+        self.step([env])
+
+    def fragment(self):
+        """A whole episode, perhaps without its start or its final observation."""
+        env, length = self.cut(), self.rng.integers(1, 7)
+        episode = self.begin(env)
+        steps = self.columns([self.extend(env, may_end=step == length - 1) for step in range(length)])
+        self.end(env)
+        episode.unknown_start, has_final_obs = (self.rng.random(2) < 0.5).tolist()
+        episode.obs[-1] *= has_final_obs
+        start = "unknown" if episode.unknown_start else "reset"
+        self.target.add_episode(steps | {"env": env, "start": start, "has_final_obs": has_final_obs})
+
+    def clear(self):
+        self.floors = [max(0, head - 1) for head in self.heads]
+        self.target.clear()
+
+
+def random_window(rng):
+    """A sampler's arguments, but for the order. `action` is always there, because it names the step."""
+    options = {"n_step": int(rng.choice([1, 1, 2, 4])), "frame_stack": int(rng.choice([1, 1, 2, 4]))}
+    if options["n_step"] > 1 or rng.random() < 0.3:
+        options["gamma"] = 0.5
+    shape = rng.choice(["step", "inside", "pad", "cross", "episode"])
+    if shape == "episode":
+        options["sequence_length"] = "episode"
+    elif shape != "step":
+        options |= {"sequence_length": int(rng.integers(1, 7)), "boundary": str(shape)}
+    odds = dict.fromkeys((*STORED[2:], "episode_id", "timestep"), 0.7)
+    odds |= dict.fromkeys(("init_obs", "return_to_go", "cost_to_go", "next_action", "next_hidden", "next_reward"), 0.12)
+    if rng.random() < 0.85:
+        options["fields"] = ["obs", "action", "step_id", *(key for key, odd in odds.items() if rng.random() < odd)]
+    return options
+
+
+def keys_of(options):
+    keys = list(options.get("fields", STORED))
+    keys += ["has_next"] * any(key.startswith("next_") and key != "next_obs" for key in keys)
+    keys += ["discount"] * ("gamma" in options)
+    keys += ["mask"] * (options.get("boundary") == "pad" or options.get("sequence_length") == "episode")
+    return keys + ["is_first"] * (options.get("boundary") == "cross")
+
+
+def cell(episode, time, options, keys):
+    """The values of one step in a batch, or None if something that was asked for does not exist."""
+    length, stack, gamma = len(episode.steps), options.get("frame_stack", 1), options.get("gamma", 1)
+    taken = episode.steps[time : time + options.get("n_step", 1)]
+    end, from_reset = time + len(taken), not episode.lost and not episode.unknown_start
+    missing = (
+        time < episode.lost,
+        time - (stack - 1) < episode.lost and not from_reset,
+        "init_obs" in keys and not from_reset,
+        len(taken) < options.get("n_step", 1) and not episode.ended,
+        any(key.endswith("_to_go") for key in keys) and not episode.ended,
+        "has_next" in keys and end == length and not episode.ended,
+        "next_obs" in keys and episode.obs[end] == 0 and not taken[-1]["terminated"],
+    )
+    if any(missing):
+        return None
+
+    def frames(newest):
+        return (
+            [episode.obs[max(0, newest - age)] for age in reversed(range(stack))] if stack > 1 else episode.obs[newest]
+        )
+
+    values = taken[0] | {key: taken[-1][key] for key in ("terminated", "truncated")}
+    values |= {"obs": frames(time), "next_obs": frames(end), "init_obs": episode.obs[0], "has_next": end < length}
+    values |= {"episode_id": episode.id, "timestep": time, "mask": True, "is_first": time == 0}
+    values["discount"] = 0.0 if taken[-1]["terminated"] else float(gamma ** len(taken))
+    for key, to_go in (("reward", "return_to_go"), ("cost", "cost_to_go")):
+        values[key] = sum(gamma**age * step[key] for age, step in enumerate(taken))
+        values[to_go] = sum(step[key] for step in episode.steps[time:])
+    for key in ("action", "reward", "hidden"):
+        values[f"next_{key}"] = episode.steps[end][key] if end < length else 0
+    return values
+
+
+def windows(episodes, options):
+    """Every window that can be drawn, as a list of cells, under the number of its first step."""
+    keys, length, boundary = keys_of(options), options.get("sequence_length", 1), options.get("boundary", "inside")
+    chains, found = {}, {}
+    for episode in episodes:
+        cells = [cell(episode, time, options, keys) for time in range(len(episode.steps))]
+        if length != "episode" or episode.ended:
+            chains.setdefault(episode.env if boundary == "cross" else (episode.id,), []).extend(cells)
+    for chain in chains.values():
+        for start in range(1 if length == "episode" else len(chain)):
+            window = [*(chain if length == "episode" else chain[start : start + length]), None]
+            window = window[: window.index(None)]
+            if window and (length == "episode" or boundary == "pad" or len(window) == length):
+                found[window[0]["action"]] = window
+    return found
+
+
+def check_batch(batch, expected, options, kind):
+    """Compare all of a batch with the model's windows, and return the number of each one's first step."""
+    keys, length = keys_of(options), options.get("sequence_length")
+    assert batch.keys() - {"step_id", "weight"} == set(keys) - {"step_id"}
+    drawn = batch["action"] if length is None else batch["action"][:, 0]
+    assert set(drawn.tolist()) <= expected.keys()
+    numbers, rows = np.unique(drawn, return_inverse=True)
+    chosen = [expected[number] for number in numbers.tolist()]
+    width = max(map(len, chosen)) if length == "episode" else length or 1
+    for key in set(keys) - {"step_id"}:
+        zero = np.zeros_like(chosen[0][0][key]).tolist()
+        table = np.array([[step[key] for step in window] + [zero] * (width - len(window)) for window in chosen])
+        wanted, got = leaves(kind.value(key, table[:, 0] if length is None else table), key), leaves(batch[key], key)
+        assert got.keys() == wanted.keys()
+        for name, values in wanted.items():
+            assert got[name].dtype == (np.float32 if values.dtype == np.float64 else values.dtype), name
+            assert np.array_equal(got[name], values[rows]), name
+    return drawn

@@ -197,6 +197,18 @@ def test_only_an_overwrite_that_closes_replaces_the_old_data(tmp_path):
     assert counting_dataset(path, [1, 1], overwrite=True)["obs"].tolist() == [0, 100]
 
 
+def test_a_writer_follows_a_moved_folder_and_says_when_it_is_gone(tmp_path):
+    writer = rs.DatasetWriter(tmp_path / "data", NUMBER, CHOICE)
+    (tmp_path / "data").rename(tmp_path / "moved")
+    add_counting(writer, 0, 2)
+    writer.flush()
+    assert len(rs.Dataset(tmp_path / "moved")) == 2
+    add_counting(writer, 2, 1, end=None)
+    counting_dataset(tmp_path / "moved", [1], overwrite=True)
+    with pytest.raises(FileNotFoundError):
+        writer.close()
+
+
 def in_own_mounts(folder, mount, *command):
     """Runs a command after `mount`, which is on "$0", the folder, and which nobody else sees."""
     shell = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
@@ -208,6 +220,20 @@ def in_own_mounts(folder, mount, *command):
 def test_a_full_disk_is_an_os_error_and_what_was_committed_stays(tmp_path):
     mount = 'mount -t tmpfs -o size=4m tmpfs "$0"'
     in_own_mounts(tmp_path, mount, sys.executable, steady_writer.__file__, tmp_path / "data")
+
+
+def test_a_folder_that_cannot_be_replaced_says_where_the_new_data_is(tmp_path):
+    path = counting_dataset(tmp_path / "data", [2, 1]).path
+    script = """
+import sys, rollstore as rs
+try:
+    rs.save(rs.Dataset(sys.argv[1]).select([1]), sys.argv[1], overwrite=True)
+except OSError as error:
+    sys.exit("data.draft-" not in str(error))
+sys.exit("it was replaced")
+"""
+    in_own_mounts(path, 'mount --bind "$0" "$0"', sys.executable, "-c", script, path)
+    assert [len(rs.Dataset(folder)) for folder in sorted(tmp_path.iterdir())] == [3, 1]
 
 
 def test_a_dataset_opens_on_a_read_only_disk(tmp_path):

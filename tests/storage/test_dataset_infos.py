@@ -106,10 +106,20 @@ def test_a_batched_info_is_the_same_as_a_list_of_dicts(tmp_path, keys):
     assert_same(episodes_of(rs.Dataset(tmp_path / "batched")), episodes_of(rs.Dataset(tmp_path / "listed")))
 
 
-def test_an_object_is_kept_as_its_repr_with_a_warning(tmp_path):
-    with pytest.warns(match="info/what: a range"):
-        data = with_infos(tmp_path, [{"what": range(3)}], True)
-    assert data.episode(0)["infos"][1] == {"what": "range(0, 3)"}
+@pytest.mark.parametrize("value", [range(3), np.ndarray, np.longdouble(1)])
+def test_an_object_is_kept_as_its_repr_with_a_warning(tmp_path, value):
+    with pytest.warns(match=f"info/what: a {type(value).__name__}"):
+        data = with_infos(tmp_path, [{"what": value}], True)
+    assert data.episode(0)["infos"][1] == {"what": repr(value)}
+
+
+def test_an_array_that_cannot_be_read_is_refused_by_name(tmp_path):
+    class OnAnotherDevice:
+        def __array__(self, dtype=None, copy=None):
+            raise RuntimeError("copy it to the host first")
+
+    with pytest.raises(TypeError, match=r"^info/value: .*host first"):
+        with_infos(tmp_path, [{"value": OnAnotherDevice()}], True)
 
 
 def test_reading_unpickles_nothing(tmp_path, monkeypatch):

@@ -129,6 +129,16 @@ def test_python_numbers_are_stored_exactly(tmp_path):
     assert_same(data[0]["next_obs"], (np.int64(-(2**63)), np.uint64(0), np.False_))
 
 
+@pytest.mark.parametrize(("dtype", "values"), [("uint64", [2**63 + 1, 1]), ("int64", [2**53 + 1, 1.0])])
+def test_a_list_of_large_integers_is_never_rounded(tmp_path, dtype, values):
+    with rs.DatasetWriter(tmp_path, CHOICE, box(dtype, (2,))) as writer:
+        try:
+            writer.add(0, values, 1, 0, True, False)
+        except (TypeError, ValueError) as error:
+            assert str(error).startswith("action: ")
+    assert rs.Dataset(tmp_path)["action"].tolist() in ([], [values])
+
+
 def test_the_layout_of_an_input_does_not_matter(tmp_path):
     values = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
     forms = [np.asfortranarray(values), values.astype(">f4"), values.tolist(), np.repeat(values, 2, 2)[..., ::2]]

@@ -159,8 +159,9 @@ class Dataset(Source):
 
     def split(self, fractions: Sequence[float], seed: int | None = None) -> list[Dataset]:
         """Views that divide the episodes at random, in these fractions, which add up to 1."""
-        shares = np.asarray(fractions, float)
-        if shares.ndim != 1 or not (shares >= 0).all() or not math.isclose(shares.sum(), 1, abs_tol=1e-6):
+        shares = np.asarray(fractions)
+        are_numbers = shares.ndim == 1 and shares.dtype.kind in "iuf"
+        if not are_numbers or not (shares >= 0).all() or not math.isclose(shares.sum(), 1, abs_tol=1e-6):
             raise ValueError(f"fractions: expected numbers that are not negative and add up to 1, got {fractions!r}")
         order = np.random.default_rng(seed).permutation(self._source.episode_count())
         edges = np.round(np.cumsum(shares)[:-1] * len(order)).astype(int)

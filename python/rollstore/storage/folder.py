@@ -136,6 +136,10 @@ def staged(path: PathLike, overwrite: bool = False, keep: tuple[type[BaseExcepti
         _refuse_if_taken(target, overwrite)
     except FileExistsError as error:
         raise FileExistsError(f"{error}. It appeared meanwhile, so the new data is in {draft}") from None
-    _core.exchange(draft, target)
+    try:
+        _core.exchange(draft, target)
+    except OSError as error:
+        # A folder that is a mount point, as a container's volume is, cannot be renamed.
+        raise OSError(error.errno, f"cannot replace {target} ({error.strerror}); see {draft}") from None
     with suppress(FileNotFoundError):
         shutil.rmtree(draft)

@@ -54,6 +54,7 @@ def save(
     if compress is None:
         compress = isinstance(first, Dataset) and '"codec":"lz4"' in first._snapshot.describe()[1]
     metadata, first_policies = _merge_metadata(sources)
+    path = folder.locate(path)
     with folder.staged(path, overwrite) as draft:
         folder.create(draft, schemas[0], metadata, compress)
         bar = progress_bar("save", sum(map(len, sources)), progress)

@@ -44,7 +44,8 @@ def _encode(value: Any, name: str, exact: bool) -> Any:
         return {_KIND: "tuple", "value": items} if exact and isinstance(value, tuple) else items
     if isinstance(value, bytes):
         return {_KIND: "bytes", "value": base64.b64encode(value).decode()}
-    if hasattr(value, "__array__"):
+    # A long double is no Python number even after `tolist`.
+    if hasattr(type(value), "__array__") and not isinstance(value, np.longdouble | np.clongdouble):
         return _encode_array(value, name, exact)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
@@ -55,7 +56,10 @@ def _encode(value: Any, name: str, exact: bool) -> Any:
 
 
 def _encode_array(value: Any, name: str, exact: bool) -> Any:
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except (RuntimeError, TypeError) as error:
+        raise TypeError(f"{name}: expected an array that NumPy can read, got {value!r:.80} ({error})") from error
     if not exact:
         return _encode(array.tolist(), name, exact)
     if array.dtype.name not in DTYPES:

@@ -18,8 +18,11 @@ from benches.harness import Bench
 from benches.results import Results
 from benches.workloads import GROUPS
 
-# Ray runs where it can reach nothing but loopback.
-_ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+# Ray runs where it can reach nothing but loopback, sends no statistics, and looks for no other address.
+_ISOLATED = [
+    *("unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"),
+    *("env", "RAY_USAGE_STATS_ENABLED=0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0"),
+]
 
 
 @click.command(epilog=f"Groups: {', '.join(GROUPS)}.")

@@ -50,6 +50,11 @@ def evict(path: Path) -> None:
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def bytes_read() -> int:
+    """How much this process has had read from a disk, rather than from the page cache."""
+    return int(psutil.Process().io_counters().read_bytes)
+
+
 def memory(pid: int) -> int:
     """A process's anonymous and shared memory in bytes: all that no file on a disk backs."""
     try:

@@ -97,6 +97,7 @@ class Race:
         timing: Timing = drawing,
         ours: Callable[[], Store] | None = None,
         beside: Callable[[], list[Contender]] | None = None,
+        rounds: int = 9,
     ) -> None:
         """Measure and report one row. `ours` and `beside` replace our store and the limit."""
         bench = self.bench
@@ -109,7 +110,7 @@ class Race:
                 with bench.attempt(f"{peer} ({self.job})", "peer"):
                     contenders.append(self._enter(peer, theirs, size, timing, "peer"))
             contenders += beside() if beside else [self.gather(size)]
-            figures = bench.alternate(contenders)
+            figures = bench.alternate(contenders, rounds=rounds)
             self._check(store, size, strict=True)
             bench.report(name, "µs", figures, *targets)
 

@@ -21,6 +21,7 @@ _NAMES = {
 
 _ANY_SPACE = "numpy.Columns torch.Columns cpprb.Ring sb3.Ring torchrl.Ring tianshou.Ring"
 _JOBS = {
+    "alone": "",
     "uniform": f"{_ANY_SPACE} rlox.Ring rlox.Offline torchrl.Tree",
     "uniform, any space": f"{_ANY_SPACE} torchrl.Tree",
     "prioritized": "rlox.Prioritized cpprb.Prioritized torchrl.Prioritized tianshou.Prioritized",

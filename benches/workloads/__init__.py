@@ -8,10 +8,10 @@ GROUPS = (
     "vectorized",
     "memory",
     "disk",
-    "large",
     "opening",
     "compression",
     "convert",
     "ray",
     "learning",
+    "large",  # last, because it pushes everything else out of the page cache
 )

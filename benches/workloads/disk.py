@@ -45,7 +45,7 @@ def run(bench: Bench) -> None:
             if window is checks.single:
                 mapped = functools.partial(_cold_columns, raw, steps, size)
                 contenders.append(Contender(_MAPPED, functools.partial(mapped, mmap.MADV_NORMAL)))
-                contenders.append(Contender("with MADV_RANDOM", functools.partial(mapped, mmap.MADV_RANDOM)))
+                contenders.append(Contender("np.memmap with MADV_RANDOM", functools.partial(mapped, mmap.MADV_RANDOM)))
                 targets = [Target(1 / 1.5, ("limit",)), Target(50, (_MAPPED,))]
             bench.report(name, "ms", bench.alternate(contenders, rounds=5), *targets)
 
@@ -86,12 +86,14 @@ def _write(bench: Bench, steps: Steps, data: Path, raw: Path) -> None:
 def _cold(path: Path, size: int, check: Callable[[Any], None], options: dict[str, Any]) -> float:
     """Milliseconds a batch, once the sampler has had a few to notice that its data is cold."""
     machine.evict(path)
+    before = machine.bytes_read()
     sampler = rs.Sampler(rs.Dataset(path), size, **options)
     for _ in range(5):
         sampler.sample()
     start = time.perf_counter()
     batches = [sampler.sample() for _ in range(40)]
     taken = time.perf_counter() - start
+    expect(machine.bytes_read() - before > len(batches) * size * limits.PAGE / 2, "the batches to come from the disk")
     for batch in batches:
         check(batch)
     return taken / len(batches) * 1e3
@@ -114,6 +116,7 @@ def _blocks(bench: Bench, name: str, steps: Steps, data: Path, raw: Path) -> Non
 
     def one_pass() -> float:
         machine.evict(data)
+        before = machine.bytes_read()
         start = time.perf_counter()
         source = rs.Dataset(data)
         seen = total = 0
@@ -122,6 +125,7 @@ def _blocks(bench: Bench, name: str, steps: Steps, data: Path, raw: Path) -> Non
             seen += len(numbers)
             total += int(numbers.sum(dtype=np.float64))
         taken = time.perf_counter() - start
+        expect(machine.bytes_read() - before > 0.9 * size, "the pass to come from the disk")
         checks.check(batch, steps)
         expect(seen == len(source) and 2 * total == seen * (len(steps) - 1), "each step once in a pass")
         return size / MB / taken

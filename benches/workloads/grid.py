@@ -24,7 +24,7 @@ WRITER_RATE = 5000
 def run(bench: Bench) -> None:
     def sweep(race: Race, name: str, timing: Timing = drawing) -> None:
         for size in bench.size(BATCHES, quick=BATCHES[:1]):
-            race.row(name.format(count(size)), size, Target(1), timing=timing)
+            race.row(name.format(count(size)), size, Target(1), timing=timing, rounds=5)
 
     def made(rows: int, kind: Kind) -> Callable[[], Steps]:
         return functools.cache(lambda: Steps.make(rows, kind))
@@ -34,6 +34,10 @@ def run(bench: Bench) -> None:
         steps, of = made(rows, "vectors"), f"{{}} of {count(rows)}"
         sweep(Race(bench, "uniform", steps, ours.Sampled), f"vectors, {of}")
         sweep(Race(bench, "prioritized", steps, ours.Prioritized), f"prioritized, {of}")
+        # No peer: this row shows whether a write makes the next slices dearer as the buffer grows.
+        slices = functools.partial(ours.Sampled, sequence_length=checks.SLICE)
+        name = f"slices after each add, 16 × 64 of {count(rows)}"
+        Race(bench, "alone", steps, slices, checks.slices).row(name, 16, timing=adding_then_drawing, rounds=5)
     for rows in sizes:
         steps, of = made(rows, "dicts"), f"{{}} of {count(rows)}"
         sweep(Race(bench, "uniform, any space", steps, ours.Sampled), f"dicts, {of}")

@@ -2,8 +2,8 @@
 
 import functools
 import itertools
+import logging
 import os
-import socket
 import tempfile
 import time
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ _ROWS = {"shared": "a shared filesystem", "streamed": "streamed to the driver"}
 
 
 def run(bench: Bench) -> None:
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+    if [name for name, link in psutil.net_if_stats().items() if link.isup] != ["lo"]:
         raise RuntimeError("Ray is run only in a network namespace with nothing but loopback")
     torch.set_num_threads(1)
     job = Job("HalfCheetah-v5", bench.size(64, quick=4), bench.scratch)
@@ -67,15 +67,14 @@ def run(bench: Bench) -> None:
 
 @contextmanager
 def _cluster() -> Iterator[None]:
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     with tempfile.TemporaryDirectory(prefix="ray") as folder:  # the paths of its sockets must be short
+        os.environ["HOME"] = folder  # it keeps files of its own there
         ray.init(
             address="local",
             num_cpus=2,
             include_dashboard=False,
             object_store_memory=1 << 30,
-            logging_level="warning",
-            _node_ip_address="127.0.0.1",
+            logging_level=logging.WARNING,
             _temp_dir=folder,
         )
         try:
@@ -124,7 +123,7 @@ class _Steady:
         logs.mkdir()
         path = logs.with_suffix(".data")
         # Short episodes, so that there is something to commit and to send all along.
-        options = engine | {"num_envs": job.num_envs, "env_kwargs": {"max_episode_steps": 250}, "progress": False}
+        options: Any = engine | {"num_envs": job.num_envs, "env_kwargs": {"max_episode_steps": 250}, "progress": False}
         policy = _Clocked(job.policy, logs)
         data = rs.collect(job.env_id, policy, path, steps=1250 * job.num_envs, workers=2, seed=0, **options)
         self.step_bytes = machine.size_of(path) / len(data)
@@ -182,7 +181,7 @@ def _driver_costs(bench: Bench) -> list[float]:
 
     report = cost("a progress report", desk.Desk, "report", 8, REPORT_SECONDS=0.005)
     with _streaming():
-        append: Any = replica.Receiver, "append"
+        append = replica.Receiver, "append"
         piece = cost("a small piece of a segment", *append, 2000, SEND_SECONDS=0.1, PIECE_BYTES=32 << 10)
         megabyte = cost("a megabyte in large pieces", *append, 100_000, per_megabyte=True, SEND_SECONDS=0.5)
 

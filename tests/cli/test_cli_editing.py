@@ -78,6 +78,13 @@ def test_merge_refuses_unlike_spaces_and_a_forgotten_destination(mixed, tmp_path
     assert not (tmp_path / "both").exists() and len(rs.Dataset(other)) == 1
 
 
+def test_merge_drops_an_extra_only_when_told_to(mixed, tmp_path):
+    plain, both = write(tmp_path / "plain", [(1, 1, 0, "terminated")]), tmp_path / "both"
+    assert "only some sources store cost; --no-extras" in error_of("merge", mixed, plain, both)
+    assert run_json("merge", mixed, plain, both, "--no-extras")["extras"] == {}
+    assert list(run_json("merge", mixed, mixed, both, "--extras", "cost", "--overwrite")["extras"]) == ["cost"]
+
+
 def test_convert_and_export_give_the_file_back(tmp_path):
     original, data, copy = OMNISAFE / "Pendulum-v1_data.npz", tmp_path / "data", tmp_path / "copy.npz"
     facts = run_json("convert", original, data, "--done", "truncated")

@@ -15,11 +15,14 @@ import rollstore as rs
 from rollstore.cli import episodes, options, report
 
 _saving = options.together(
+    click.option("--extras", multiple=True, metavar="NAME", help="Keep only this extra, such as cost. Repeatable."),
+    click.option("--no-extras", is_flag=True, help="Keep no extras."),
     options.overwrite,
     click.option("--compress/--no-compress", default=None, help="Compress large fields.  [default: as the source]"),
     options.progress,
     options.as_json,
 )
+_SAVING = ("extras", "no_extras", "overwrite", "compress", "progress", "as_json")
 _BY_TOTALS = ("min_return", "max_return", "min_cost", "max_cost", "best")
 
 
@@ -45,15 +48,14 @@ _BY_TOTALS = ("min_return", "max_return", "min_cost", "max_cost", "best")
     help="Consider episodes that are cut or of unknown start.  [default: unless return or cost decides]",
 )
 @_saving
-def filter(
-    source: Path, path: Path, overwrite: bool, compress: bool | None, progress: bool, as_json: bool, **given: Any
-) -> None:
+def filter(source: Path, path: Path, **given: Any) -> None:
     """Copy the episodes of SOURCE that meet all the conditions into a new dataset at PATH.
 
     \b
     rollstore filter data/mixed data/top --best 0.1
     rollstore filter data/mixed data/safe --max-cost 25 --min-return 10
     """
+    saving = {name: given.pop(name) for name in _SAVING}
     conditions = {name: value for name, value in given.items() if value not in (None, ())}
     if not conditions:
         raise click.UsageError("expected a condition, such as --min-return, --max-cost, --policy or --best")
@@ -61,7 +63,7 @@ def filter(
     positions, note = _choose(data, conditions)
     view = data.select(positions)
     view.metadata["filter"] = conditions | ({"policy": list(given["policy"])} if given["policy"] else {})
-    report.print_dataset(rs.save(view, path, overwrite=overwrite, compress=compress, progress=progress), as_json)
+    _save([view], path, **saving)
     if note:
         click.echo(f"note: {note}", err=True)
 
@@ -110,12 +112,27 @@ def _policy_numbers(data: rs.Dataset, wanted: Sequence[str]) -> list[int]:
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True, type=options.PATH)
 @click.argument("path", type=options.PATH)
 @_saving
-def merge(sources: Sequence[Path], path: Path, as_json: bool, **given: Any) -> None:
+def merge(sources: Sequence[Path], path: Path, **saving: Any) -> None:
     """Copy the episodes of each SOURCE, in order, into a new dataset at PATH.
 
-    The sources must have the same spaces and fields. Their policies stay apart, and ids are renumbered.
+    The sources must have the same spaces, and the same extras among those kept. Their policies stay apart.
 
     \b
     rollstore merge data/seed-0 data/seed-1 data/both
+    rollstore merge data/expert data/random data/mixed --extras cost
     """
-    report.print_dataset(rs.save([rs.Dataset(source) for source in sources], path, **given), as_json)
+    datasets = [rs.Dataset(source) for source in sources]
+    names = [set(data._schema.extras) for data in datasets]
+    common, every = set.intersection(*names), set.union(*names)
+    if common != every and not (saving["extras"] or saving["no_extras"]):
+        cure = " ".join(f"--extras {name}" for name in sorted(common)) or "--no-extras"
+        raise ValueError(f"only some sources store {', '.join(sorted(every - common))}; {cure} keeps what all have")
+    _save(datasets, path, **saving)
+
+
+def _save(
+    sources: list[rs.Dataset], path: Path, *, extras: Sequence[str], no_extras: bool, as_json: bool, **given: Any
+) -> None:
+    if extras and no_extras:
+        raise click.UsageError("expected --extras or --no-extras, got both")
+    report.print_dataset(rs.save(sources, path, extras=[] if no_extras else list(extras) or None, **given), as_json)

@@ -135,3 +135,10 @@ def test_actors_end_when_the_learner_dies(tmp_path):
     assert len(actors) == 2
     wait_until(lambda: all(map(is_gone, actors)))
     assert not list(tmp_path.iterdir())
+
+
+def test_actors_fill_a_new_dataset_unattended(tmp_path):
+    with rs.Collector(slow_env, None, tmp_path / "data", workers=2) as collector:
+        collector.start()
+        wait_until(lambda: set(rs.Dataset(tmp_path / "data").episodes["env"]) == {0, 1})
+    assert len(rs.Dataset(tmp_path / "data")) == collector.totals.steps

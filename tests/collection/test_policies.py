@@ -231,3 +231,31 @@ def test_a_recurrent_state_on_the_gpu(tmp_path):
 
     data = run(tmp_path, Memory(), steps=300, num_envs=4)
     assert np.array_equal(data["h"], data["obs"][:, 1])
+
+
+def swap_the_memory(net):
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(net.parameters()) * 0.5, net.parameters())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda net: net[0].weight.data.mul_(3),
+        swap_the_memory,
+        lambda net: net.load_state_dict({key: -value for key, value in net.state_dict().items()}, assign=True),
+        lambda net: net.append(nn.Sigmoid()),
+        lambda net: net.__setitem__(1, nn.ReLU()),
+        lambda net: net[2].register_forward_hook(lambda module, inputs, output: output + 1),
+        lambda net: nn.utils.parametrizations.orthogonal(net[0]),
+    ],
+)
+def test_a_plain_network_is_followed_through_every_kind_of_change(tmp_path, change):
+    net = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 8, bias=False), nn.ReLU(), nn.Linear(8, 1))
+
+    def check(fields, infos):
+        np.testing.assert_allclose(fields["action"], net(torch.tensor(fields["obs"])).detach(), atol=1e-5)
+
+    with rs.Collector("Pendulum-v1", net, num_envs=4, clip_actions=False, on_step=check) as collector:
+        collector.collect(steps=8)
+        change(net)
+        assert collector.collect(steps=8).steps == 8

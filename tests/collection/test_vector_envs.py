@@ -144,3 +144,21 @@ def test_a_mask_that_the_env_ignores(tmp_path):
     data = rs.Dataset(tmp_path / "data")
     assert data.episodes["length"].tolist() == [1] * 4
     assert np.array_equal(data["obs"][2:], obs)
+
+
+def test_steps_in_two_halves_are_recorded(tmp_path):
+    with rs.Recorder(two_and_three("async", AutoresetMode.NEXT_STEP), tmp_path / "data") as envs:
+        envs.reset_async(seed=0)
+        envs.reset_wait()
+        envs.step_async(np.zeros((2, 1), np.float32))
+        assert envs.step_wait()[0].tolist() == [[20, 1], [30, 1]]
+    assert len(rs.Dataset(tmp_path / "data")) == 2
+
+
+def test_a_new_call_has_all_envs_at_work_again():
+    envs = vector("wrapped", AutoresetMode.SAME_STEP, [lambda: Count(2), lambda: Count(100)])
+    seen = []
+    with rs.Collector(envs, None, on_step=lambda fields, infos: seen.append(fields["env"].tolist())) as collector:
+        collector.collect(episodes=1)
+        collector.collect(steps=2)
+    assert seen == [[0], [0], [0, 1]]

@@ -183,7 +183,7 @@ def test_a_script_without_a_main_guard_and_with_its_own_modules(tmp_path):
 
 
 AFTER_TRAINING = """
-import os, numpy as np, torch, rollstore as rs, toy_envs
+import os, threading, numpy as np, torch, rollstore as rs, toy_envs
 from rollstore.collection.processes import launch
 
 def train():
@@ -194,15 +194,18 @@ def train():
 def policy(obs):
     with torch.enable_grad():
         train()
-    return np.full((len(obs), 1), torch.get_num_threads() / 4)
+    pooled = len(os.listdir("/proc/self/task")) - threading.active_count()
+    return np.full((len(obs), 1), torch.get_num_threads() / 4 - (pooled > 0))
 
 train()
-print(launch.can_fork() or torch.cuda.is_available())
-print(rs.collect(toy_envs.Count, policy, "data", steps=2, workers=2)["action"].ravel().tolist(), train())
+print(launch.can_fork() or torch.cuda.is_available(), flush=True)
+seen = lambda fields, infos: os.write(1, b"%a " % fields["action"].item())
+rs.evaluate(toy_envs.Count(1), policy, episodes=2, workers=2, on_step=seen)
+print(train())
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
 def test_a_parent_that_has_used_its_thread_pools_forks_safely(tmp_path):
     lines = script(tmp_path, AFTER_TRAINING).splitlines()
-    assert (lines[0], lines[-1]) == ("True", "[0.25, 0.25] 600.0")
+    assert (lines[0], lines[-1]) == ("True", "0.25 0.25 600.0")

@@ -17,19 +17,20 @@ from rollstore.policies.base import Context, Policy
 from rollstore.policies.noise import Noise
 from rollstore.policies.uniform import RandomPolicy, uniform
 
+_NO_STREAM = contextlib.nullcontext()
+
 
 class Actor:
     """Acts for one group of envs, and keeps the policy's and the noise's state for each.
 
     Attributes:
         random: While true, actions are uniformly random and neither state moves.
-        torch_stream: The context in which a run's torch draws are seeded.
     """
 
     def __init__(self, policy: Policy, envs: Envs, options: Options, rng: np.random.Generator, first_env: int) -> None:
         self.rng = rng
         self.random = False
-        self.torch_stream: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        self._torch_stream: contextlib.AbstractContextManager[None] = _NO_STREAM
         self._torch_seed: int | None = int(rng.integers(1 << 62))
         self._envs = envs
         self._numbers = np.arange(first_env, first_env + envs.num_envs)
@@ -54,9 +55,13 @@ class Actor:
         self.policy = policy
         self._noise = noise or self._noise
 
+    def torch_stream(self) -> contextlib.AbstractContextManager[None]:
+        """Return the context in which the policy's torch draws follow the seed."""
+        return self._torch_stream if self.policy._may_draw_from_torch() and not self.random else _NO_STREAM
+
     def share_torch_stream(self) -> None:
         """Leave torch's global generators alone, as a thread beside the user's own must."""
-        self._torch_seed, self.torch_stream = None, contextlib.nullcontext()
+        self._torch_seed, self._torch_stream = None, _NO_STREAM
 
     def restart(self, envs: Rows) -> None:
         """Give these envs the state in which an episode starts."""
@@ -99,7 +104,9 @@ class Actor:
         from rollstore.policies import modules
 
         if self._torch_seed is not None:
-            self.torch_stream, self._torch_seed = modules.TorchStream(self._torch_seed), None
+            self._torch_stream, self._torch_seed = modules.TorchStream(self._torch_seed), None
+        if isinstance(policy, modules.ModulePolicy):
+            return policy.act
         module: Any = policy
         return modules.without_gradients(modules.in_eval_mode(module, policy.act) if is_module(policy) else policy.act)
 

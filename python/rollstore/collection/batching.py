@@ -21,9 +21,10 @@ class Batcher:
         self.shape = tuple(space.shape or ())
         self.dtype = np.dtype(space.dtype)
         self._warn = warn
-        self._bounds = None
+        self._bounds: list[NDArray[Any]] | None = None
         if isinstance(space, spaces.Box) and (np.isfinite(space.low).any() or np.isfinite(space.high).any()):
-            self._bounds = space.low, space.high
+            # One number for all dimensions spares NumPy the broadcasting.
+            self._bounds = [np.array(b.flat[0]) if (b == b.flat[0]).all() else b for b in (space.low, space.high)]
 
     def stack(self, values: Sequence[Any]) -> Any:
         """Return a new batch of these single values."""

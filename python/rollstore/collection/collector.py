@@ -60,6 +60,7 @@ class Collector:
         options, adapted = parse(rollout), as_policy(policy)
         self._buffer = into if isinstance(into, ReplayBuffer) else None
         self._blueprint = None
+        room = getattr(into, "num_envs", None)
         if isinstance(into, (str, os.PathLike)):
             metadata = {"policies": [{"name": adapted.name}], "seed": options.seed}
             self._blueprint = Blueprint(locate(into), metadata, options.info)
@@ -68,15 +69,15 @@ class Collector:
         elif into is not None:
             check_target(into)
             check_info(into, options.info)
-            check_room(into, options.num_envs or options.workers)
             if options.workers and isinstance(into, DatasetWriter):
                 into = Folder(into._folder, reserve_series(into._folder))
-            elif options.workers:
-                if self._buffer is None:
-                    raise TypeError("into: expected the buffer itself when there are workers, got a handle")
+            else:
+                check_room(into, options.num_envs or options.workers)
+            if options.workers and self._buffer is not None:
                 self._buffer.close()  # The workers are to write these envs.
-        room = getattr(into, "num_envs", None)
-        places = seats(env, options, max(1, options.workers), by_default=room)
+            elif options.workers and not isinstance(into, Folder):
+                raise TypeError("into: expected the buffer itself when there are workers, got a handle")
+        places = seats(env, options, max(1, options.workers), by_default=room and max(room, options.workers))
         create = self._blueprint.create if self._blueprint else lambda layout: None
         self._crew: Crew = (
             WorkerCrew(places, adapted, into, options, create)

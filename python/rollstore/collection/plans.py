@@ -15,6 +15,7 @@ from rollstore.collection.rows import Rows
 if TYPE_CHECKING:
     from rollstore.collection.rollout import Rollout
 
+_NONE: Rows = np.zeros(0, np.int64)
 Task = tuple[int, Any]  # Its position in the user's `tasks`, and the item.
 
 
@@ -31,7 +32,7 @@ class Ids:
 
     def __init__(self, first: int, stride: int = 1, taken: Rows | None = None) -> None:
         self.next, self._stride = first, stride
-        self._gaps: Rows = np.zeros(0, np.int64)
+        self._gaps = _NONE
         if taken is not None and len(taken):
             self.next = int(taken.max()) + stride
             self._gaps = np.setdiff1d(np.arange(first, self.next, stride), taken)

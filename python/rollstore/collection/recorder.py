@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -74,6 +75,8 @@ class Recorder:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "env":
             raise AttributeError(name)
+        if name in ("send", "recv", "async_reset"):
+            raise AttributeError(f"{name} would go unrecorded: use the Recorder's step and reset")
         return getattr(self.env, name)
 
     def __enter__(self) -> Self:
@@ -99,6 +102,19 @@ _VectorWrapper: Any = getattr(gymnasium.vector, "VectorWrapper", None) or vars(g
 class _VectorRecorder(Recorder, _VectorWrapper):  # type: ignore[misc]
     def _wrap(self, env: Any) -> None:
         _VectorWrapper.__init__(self, env)
+
+    # Passed on as they are, these two pairs would go unrecorded.
+    def step_async(self, actions: Any) -> None:
+        self._actions = copy.deepcopy(actions)
+
+    def step_wait(self, timeout: float | None = None) -> Any:
+        return self.step(self._actions)
+
+    def reset_async(self, **kwargs: Any) -> None:
+        self._reset_keywords = kwargs
+
+    def reset_wait(self, **kwargs: Any) -> Any:
+        return self.reset(**self._reset_keywords)
 
     def __del__(self) -> None:
         pass  # Some releases close the env here, though its owner may still be using it.

@@ -79,9 +79,11 @@ class Rollout:
         """
         if plan.has_tasks:
             self.envs.expect_tasks()
+        if not self.open.count and plan.left and plan.budget:
+            self.envs.regroup()
         self._marks[WHERE] = STORING
         try:
-            with self.actor.torch_stream:
+            with self.actor.torch_stream():
                 while plan.budget > 0 and self._round(plan) and not (until and until()):
                     pass
         except BaseException as error:

@@ -15,7 +15,7 @@ from rollstore.collection.processes.pool import Pool
 from rollstore.collection.processes.shipping import dumps
 from rollstore.collection.processes.worker import Link
 from rollstore.collection.seat import Seat
-from rollstore.collection.station import Order, Station
+from rollstore.collection.station import Folder, Order, Station
 from rollstore.collection.stats import Tally
 from rollstore.policies.base import Policy
 
@@ -147,6 +147,10 @@ class WorkerCrew:
 
     def start(self) -> None:
         self._command([("roam", self.next_id)] * len(self._seats))
+        # A worker's first step asks for the dataset to be created, and later nobody may be listening.
+        while isinstance(self._into, Folder) and not all(marks[STEPS] for marks in self.marks):
+            with self._guard():
+                self._running().poll(0.01)
 
     def publish(self, policy: Policy) -> None:
         self._running().publish(dumps((policy, self._options.noise)))

@@ -46,6 +46,9 @@ class Policy:
     def name(self, name: str) -> None:
         vars(self)["name"] = name
 
+    def _may_draw_from_torch(self) -> bool:
+        return True
+
     def bind(self, observation_space: Space[Any], action_space: Space[Any]) -> None:
         """Learn the spaces of one env. Called before first use, and perhaps again later."""
 

@@ -66,6 +66,10 @@ class Envs(ABC):
         """Make more envs ready. Called only while no episode is open."""
         return
 
+    def regroup(self) -> None:
+        """Learn that a run begins with no episode open."""
+        return
+
     def expect_tasks(self) -> None:
         """Prepare for resets with options, or raise if these envs cannot take any."""
         return

@@ -61,6 +61,11 @@ class VectorEnvs(Envs):
     def ready(self) -> NDArray[np.bool_] | None:
         return None if self._manual and (self._steerable or self._obs is not None) else self._fresh
 
+    def regroup(self) -> None:
+        if not self._manual and not (self._ended | self._fresh).all():
+            # One reset of all is better than some envs waiting for the end of an episode that nobody records.
+            self._fresh[:] = self._ended[:] = False
+
     def make_ready(self, rng: np.random.Generator) -> None:
         self.marks[WHERE] = VECTOR_ENV
         if self._ended.any() and (self._ended | self._fresh).all():

@@ -26,6 +26,7 @@ _BOOT = (
     "import json, sys; sys.path[:], arguments = json.loads(sys.argv[1]); "
     "from rollstore.collection.processes.worker import main; main(*arguments)"
 )
+_OPENBLAS = ("libopenblas", "libscipy_openblas")
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
@@ -78,8 +79,7 @@ def can_fork() -> bool:
     """Whether this process has one thread, once the idle pools of OpenMP and OpenBLAS have been let go."""
     if sys.platform != "linux" or threading.active_count() > 1:
         return False
-    with open("/proc/self/maps", errors="surrogateescape") as maps:
-        files = {line[line.index("/") :].rstrip("\n") for line in maps if "/" in line}
+    files = _mapped_files()
     if any(file.startswith(("/dev/nvidia", "/dev/kfd", "/dev/dri")) for file in files):
         return False
     if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
@@ -89,13 +89,18 @@ def can_fork() -> bool:
         with contextlib.suppress(OSError, AttributeError):
             if name.startswith("libgomp"):
                 ctypes.CDLL(file).omp_pause_resource_all(1)
-            elif name.startswith(("libopenblas", "libscipy_openblas")):
+            elif name.startswith(_OPENBLAS):
                 ctypes.CDLL(file).blas_thread_shutdown_()
     for _ in range(10):
         if len(os.listdir("/proc/self/task")) == 1:
             return True
         time.sleep(0.002)  # A thread that was joined takes a moment to go.
     return False
+
+
+def _mapped_files() -> set[str]:
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        return {line[line.index("/") :].rstrip("\n") for line in maps if "/" in line}
 
 
 def _fork(descriptor: int, folder: str, number: int, parent: int) -> int:
@@ -106,6 +111,10 @@ def _fork(descriptor: int, folder: str, number: int, parent: int) -> int:
     try:
         gc.freeze()  # The parent's garbage, such as its temporary folders, is not ours to finalize.
         os.environ.update(_ONE_THREAD)
+        for file in _mapped_files():  # OpenBLAS has read its variable already.
+            if os.path.basename(file).startswith(_OPENBLAS):
+                with contextlib.suppress(OSError, ValueError):
+                    ctypes.c_int.in_dll(ctypes.CDLL(file), "blas_cpu_number").value = 1
         if "numpy.random" in sys.modules:
             sys.modules["numpy.random"].seed()  # Or envs that use the global generator would be alike in all workers.
         worker.main(descriptor, folder, number, parent)

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
 use rollstore_core::dataset::{self, Dataset, Description};
 use rollstore_core::layout::{Layout, Medium};
@@ -95,14 +96,16 @@ impl Snapshot {
         Ok(Source(source::Source::Dataset(Arc::new(py.detach(|| Dataset::new(self.0.clone())).or_raise()?))))
     }
 
-    /// Calls `progress` with the bytes checked so far, now and then.
-    fn verify(&self, py: Python<'_>, progress: Py<PyAny>) -> PyResult<()> {
+    /// Calls `progress` with the bytes checked so far, now and then. Sorted `ids` limit it to those episodes.
+    #[pyo3(signature = (progress, ids=None))]
+    fn verify(&self, py: Python<'_>, progress: Py<PyAny>, ids: Option<PyReadonlyArray1<i64>>) -> PyResult<()> {
+        let ids = ids.as_ref().map(|ids| ids.as_slice().map(bytemuck::cast_slice)).transpose()?;
         let mut outcome = Ok(());
         let report = |bytes| {
             outcome = Python::attach(|py| py.check_signals().and_then(|()| progress.call1(py, (bytes,)).map(drop)));
             outcome.is_ok()
         };
-        py.detach(|| self.0.verify(report)).or_raise()?;
+        py.detach(|| self.0.verify(ids, report)).or_raise()?;
         outcome
     }
 }

@@ -29,6 +29,7 @@ pub struct Template<'py> {
 pub struct Arguments {
     pub layout: Arc<Layout>,
     obs: Tree,
+    next_obs: Tree,
     action: Tree,
     extras: Vec<(Py<PyString>, Tree)>,
     info: Vec<usize>,
@@ -80,6 +81,7 @@ impl Arguments {
         };
         Ok(Arguments {
             obs: Tree::new("obs", &template.obs, layout.obs_fields)?,
+            next_obs: Tree::new("next_obs", &template.obs, layout.obs_fields)?,
             action: Tree::new("action", &template.action, fields)?,
             extras,
             info: template.info.into_iter().filter(|&field| field < fields).collect(),
@@ -103,7 +105,7 @@ impl Arguments {
         let (after, before) = leaves.split_at_mut(layout.fields.len());
         self.obs
             .walk(given.obs, batched, &mut |field, value| self.convert(field, "", value, count, &mut before[field]))?;
-        self.obs.walk(given.next_obs, batched, &mut |field, value| {
+        self.next_obs.walk(given.next_obs, batched, &mut |field, value| {
             self.convert(field, "next_", value, count, &mut after[field])
         })?;
         let mut take =

@@ -116,7 +116,7 @@ impl Dtype {
             Dtype::Int16 | Dtype::Uint16 => bytes.copy_from_slice(bytes_of(&(value.int() as u16))),
             Dtype::Int32 | Dtype::Uint32 => bytes.copy_from_slice(bytes_of(&(value.int() as u32))),
             Dtype::Int64 | Dtype::Uint64 => bytes.copy_from_slice(bytes_of(&(value.int() as u64))),
-            Dtype::Float16 => bytes.copy_from_slice(&f16::from_f64(value.float()).to_le_bytes()),
+            Dtype::Float16 => bytes.copy_from_slice(&to_f16(value.float()).to_le_bytes()),
             Dtype::Float32 => bytes.copy_from_slice(bytes_of(&(value.float() as f32))),
             Dtype::Float64 => bytes.copy_from_slice(bytes_of(&value.float())),
         }
@@ -130,6 +130,16 @@ impl Dtype {
             _ => bytes.chunks_exact(self.size()).map(|element| self.load(element).float()).sum(),
         }
     }
+}
+
+/// Rounds once. The way leads through `f32`, where an inexact value is made odd so that it cannot pass for a tie.
+fn to_f16(value: f64) -> f16 {
+    let near = value as f32;
+    if !value.is_finite() || f64::from(near) == value {
+        return f16::from_f32(near);
+    }
+    let towards_zero = near.to_bits() - u32::from(f64::from(near).abs() > value.abs());
+    f16::from_f32(f32::from_bits(towards_zero | 1))
 }
 
 fn elements<T: Pod>(bytes: &[u8]) -> impl Iterator<Item = T> {

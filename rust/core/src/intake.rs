@@ -52,29 +52,40 @@ pub trait Sink {
     fn admit(&mut self, envs: &[usize]) -> Result<()>;
     /// The next row is the first of an episode.
     fn begin(&mut self, env: usize, tag: &Tag);
-    /// Takes a row, with `value` giving each field by its index.
-    fn push<'a>(&mut self, env: usize, header: Header, value: impl Fn(usize) -> &'a [u8]);
+    /// Takes a packed row. `value` gives the fields that live elsewhere, by their index.
+    fn push<'a>(&mut self, env: usize, row: &[u8], value: impl Fn(usize) -> &'a [u8]);
     /// The last row completed a step, and perhaps its episode.
     fn stepped(&mut self, env: usize, end: Option<End>) -> Result<()>;
     /// The env's open episode gets no more rows.
     fn cut(&mut self, env: usize) -> Result<()>;
 }
 
-/// Fills `row` with the header and the fields that live in it. Other bytes are left as they are.
+/// Steps are packed into rows a column at a time, in chunks of about this size.
+const PACKED_BYTES: usize = 16 << 10;
+
+/// Copies the values of some steps, or else zeros, to `offset` in each of `rows`.
 #[inline]
-pub(crate) fn pack<'a>(layout: &Layout, row: &mut [u8], header: Header, value: &impl Fn(usize) -> &'a [u8]) {
-    row[..HEADER_BYTES].copy_from_slice(&header.0.to_le_bytes());
-    for (index, field) in layout.fields.iter().enumerate() {
-        if let Place::Row { offset } = field.place {
-            let slot = &mut row[offset..offset + field.size()];
-            match value(index) {
-                [] => slot.fill(0),
-                &[byte] => slot[0] = byte,
-                bytes if bytes.len() == 8 => slot[..8].copy_from_slice(&bytes[..8]),
-                bytes => slot.copy_from_slice(bytes),
-            }
-        }
+fn scatter(values: &[u8], size: usize, rows: &mut [u8], row_size: usize, offset: usize) {
+    #[inline(always)]
+    fn each(values: &[u8], size: usize, rows: &mut [u8], row_size: usize, offset: usize) {
+        let pairs = rows.chunks_exact_mut(row_size).zip(values.chunks_exact(size));
+        pairs.for_each(|(row, value)| row[offset..offset + size].copy_from_slice(value));
     }
+    match size {
+        _ if values.is_empty() => rows.chunks_exact_mut(row_size).for_each(|row| row[offset..offset + size].fill(0)),
+        1 => each(values, 1, rows, row_size, offset),
+        8 => each(values, 8, rows, row_size, offset),
+        _ => each(values, size, rows, row_size, offset),
+    }
+}
+
+/// The fields that live in the row, with their indices and offsets.
+fn in_row(layout: &Layout) -> impl Iterator<Item = (usize, &Field, usize)> {
+    let placed = |(index, field): (usize, _)| match field {
+        &Field { place: Place::Row { offset }, .. } => Some((index, field, offset)),
+        _ => None,
+    };
+    layout.fields.iter().enumerate().filter_map(placed)
 }
 
 #[derive(Default)]
@@ -95,12 +106,14 @@ pub struct Intake<S> {
     layout: Arc<Layout>,
     envs: Vec<EnvState>,
     calls: u64,
+    /// An episode's first row, then a chunk of the rows that steps end in.
+    rows: Vec<u8>,
 }
 
 impl<S: Sink> Intake<S> {
     pub fn new(sink: S, layout: Arc<Layout>, envs: usize) -> Self {
         let state = || EnvState { last_obs: vec![Vec::new(); layout.obs_fields], ..EnvState::default() };
-        Intake { sink, envs: std::iter::repeat_with(state).take(envs).collect(), layout, calls: 0 }
+        Intake { sink, envs: std::iter::repeat_with(state).take(envs).collect(), layout, calls: 0, rows: Vec::new() }
     }
 
     /// Stores one step for each of `envs`.
@@ -109,11 +122,7 @@ impl<S: Sink> Intake<S> {
     /// the final observation of the last, with reward 0.
     pub fn add(&mut self, envs: &[usize], steps: Steps) -> Result<bool> {
         self.admit(envs)?;
-        let mut invented = false;
-        for (step, &env) in envs.iter().enumerate() {
-            invented |= self.store(env, steps, step, Marks::default(), || None)?;
-        }
-        Ok(invented)
+        self.store_all(steps, |step| (envs[step], Marks::default()), |_| None)
     }
 
     /// Stores consecutive steps for one env. `tag` is asked about each step that starts an episode.
@@ -125,7 +134,7 @@ impl<S: Sink> Intake<S> {
         tag: impl Fn(usize) -> Tag,
     ) -> Result<()> {
         self.admit(&[env])?;
-        (0..steps.count).try_for_each(|step| self.store(env, steps, step, marks(step), || Some(tag(step))).map(drop))
+        self.store_all(steps, |step| (env, marks(step)), |step| Some(tag(step))).map(drop)
     }
 
     /// Cuts the open episodes of `envs`, and keeps a tag for the next of each.
@@ -159,52 +168,116 @@ impl<S: Sink> Intake<S> {
     }
 
     #[inline]
-    fn store(
+    fn store_all(
         &mut self,
-        env: usize,
         steps: Steps,
-        step: usize,
-        marks: Marks,
-        tag: impl FnOnce() -> Option<Tag>,
+        place: impl Fn(usize) -> (usize, Marks),
+        tag: impl Fn(usize) -> Option<Tag>,
     ) -> Result<bool> {
-        let (layout, state) = (&*self.layout, &mut self.envs[env]);
-        let before = |index: usize| steps.before[index].get(&layout.fields[index], step);
-        let after = |index: usize| match &layout.fields[index] {
-            field if marks.no_next_obs && field.role == Role::Obs => &[],
-            field => steps.after[index].get(field, step),
-        };
-        let follows = state.last_obs.iter().enumerate().all(|(index, last)| last == before(index));
-        let mut invented = false;
-        if state.timestep == 0 || marks.first || !follows {
-            if std::mem::take(&mut state.timestep) > 0 {
-                self.sink.cut(env)?;
+        let Intake { sink, layout, envs, rows, .. } = self;
+        let (layout, row_size) = (&**layout, layout.row_size);
+        let chunk = if steps.count == 1 { 1 } else { PACKED_BYTES.div_ceil(row_size) };
+        let (mut start, mut invented) = (0, false);
+        while start < steps.count {
+            let count = chunk.min(steps.count - start);
+            rows.resize(rows.len().max((1 + count) * row_size), 0);
+            let (first, packed) = rows[..(1 + count) * row_size].split_at_mut(row_size);
+            for (index, field, offset) in in_row(layout) {
+                let values = steps.after[index].data.get(start * field.size()..).unwrap_or_default();
+                scatter(values, field.size(), packed, row_size, offset);
             }
-            let tag = tag().or(state.next_tag.take());
-            invented =
-                tag.is_none() && state.just_ended && follows && after(layout.reward).iter().all(|&byte| byte == 0);
-            let tag = tag.unwrap_or_default();
-            state.unknown_start = tag.unknown_start;
-            self.sink.begin(env, &tag);
-            self.sink.push(env, Header::new(0, false, tag.unknown_start), |index| match layout.fields[index].role {
-                Role::Obs => before(index),
-                Role::Step => &[],
-                Role::Info => &tag.info,
-            });
+            for (step, row) in (start..).zip(packed.chunks_exact_mut(row_size)) {
+                let (env, marks) = place(step);
+                let (state, step) = (&mut envs[env], Step { layout, steps, step, env, marks });
+                let follows = state.last_obs.iter().enumerate().all(|(index, last)| last == step.before(index));
+                if state.timestep == 0 || marks.first || !follows {
+                    invented |= step.begin(sink, state, first, follows, tag(step.step))?;
+                }
+                step.finish(sink, state, row)?;
+            }
+            start += count;
         }
+        Ok(invented)
+    }
+}
+
+/// One of some steps, on its way into an env's episode.
+struct Step<'a> {
+    layout: &'a Layout,
+    steps: Steps<'a>,
+    step: usize,
+    env: usize,
+    marks: Marks,
+}
+
+impl<'a> Step<'a> {
+    #[inline]
+    fn before(&self, index: usize) -> &'a [u8] {
+        self.steps.before[index].get(&self.layout.fields[index], self.step)
+    }
+
+    #[inline]
+    fn after(&self, index: usize) -> &'a [u8] {
+        match &self.layout.fields[index] {
+            field if self.marks.no_next_obs && field.role == Role::Obs => &[],
+            field => self.steps.after[index].get(field, self.step),
+        }
+    }
+
+    /// Starts an episode with this step's `obs`. Returns whether the step looks invented.
+    fn begin(
+        &self,
+        sink: &mut impl Sink,
+        state: &mut EnvState,
+        row: &mut [u8],
+        follows: bool,
+        tag: Option<Tag>,
+    ) -> Result<bool> {
+        let Step { layout, env, .. } = *self;
+        if std::mem::take(&mut state.timestep) > 0 {
+            sink.cut(env)?;
+        }
+        let tag = tag.or(state.next_tag.take());
+        let invented =
+            tag.is_none() && state.just_ended && follows && self.after(layout.reward).iter().all(|&byte| byte == 0);
+        let tag = tag.unwrap_or_default();
+        let value = |index: usize| match layout.fields[index].role {
+            Role::Obs => self.before(index),
+            Role::Step => &[],
+            Role::Info => tag.info.as_slice(),
+        };
+        for (index, field, offset) in in_row(layout).filter(|(_, field, _)| field.role == Role::Obs) {
+            scatter(value(index), field.size(), row, layout.row_size, offset);
+        }
+        row[..HEADER_BYTES].copy_from_slice(&Header::new(0, false, tag.unknown_start).0.to_le_bytes());
+        state.unknown_start = tag.unknown_start;
+        sink.begin(env, &tag);
+        sink.push(env, row, value);
+        Ok(invented)
+    }
+
+    /// Completes the row that was packed for this step, and stores it.
+    #[inline(always)]
+    fn finish(&self, sink: &mut impl Sink, state: &mut EnvState, row: &mut [u8]) -> Result<()> {
+        let (Step { layout, env, marks, .. }, terminated, truncated) = (self, row[0] != 0, row[1] != 0);
         state.timestep += 1;
-        self.sink.push(env, Header::new(state.timestep, marks.no_next_obs, state.unknown_start), after);
+        let header =
+            Header::new(state.timestep, marks.no_next_obs, state.unknown_start).with_flags(terminated, truncated);
+        row[..HEADER_BYTES].copy_from_slice(&header.0.to_le_bytes());
+        if marks.no_next_obs {
+            for (_, field, offset) in in_row(layout).filter(|(_, field, _)| field.role == Role::Obs) {
+                row[offset..offset + field.size()].fill(0);
+            }
+        }
+        sink.push(*env, row, |index| self.after(index));
         for (index, last) in state.last_obs.iter_mut().enumerate() {
             last.clear();
-            last.extend_from_slice(after(index));
+            last.extend_from_slice(self.after(index));
         }
-        let flag = |index| after(index).first().is_some_and(|&byte| byte != 0);
-        let end = End::from_flags(flag(layout.terminated), flag(layout.truncated));
-        state.just_ended = end != End::Cut;
-        let end = (state.just_ended || marks.no_next_obs).then_some(end);
-        if end.is_some() {
+        state.just_ended = terminated || truncated;
+        if header.ends_episode() {
             state.timestep = 0;
         }
-        self.sink.stepped(env, end)?;
-        Ok(invented)
+        sink.stepped(*env, header.ends_episode().then(|| End::from_flags(terminated, truncated)))
     }
 }

@@ -219,10 +219,14 @@ impl Header {
     const NO_OBS: u64 = 1 << 16;
     const UNKNOWN_START: u64 = 2 << 16;
 
-    /// The header without its two flags, which are written as fields.
     #[inline]
     pub fn new(timestep: u64, no_obs: bool, unknown_start: bool) -> Header {
         Header((timestep << 24) | (u64::from(no_obs) * Self::NO_OBS) | (u64::from(unknown_start) * Self::UNKNOWN_START))
+    }
+
+    #[inline]
+    pub fn with_flags(self, terminated: bool, truncated: bool) -> Header {
+        Header(self.0 | u64::from(terminated) | (u64::from(truncated) << 8))
     }
 
     /// How many steps of the episode came before this row's observation.

@@ -49,16 +49,28 @@ pub unsafe fn read_words(mut source: *const u8, mut target: &mut [u8]) {
     }
 }
 
-#[cfg(not(target_arch = "x86_64"))]
-pub use read_words as read;
-
 /// Fills `target` from `source`.
 ///
 /// # Safety
 /// `source` is readable for the length of `target`.
-#[cfg(target_arch = "x86_64")]
 #[inline(always)]
 pub unsafe fn read(source: *const u8, target: &mut [u8]) {
+    // SAFETY: the caller's promise.
+    unsafe { read_in::<0>(source, target) }
+}
+
+/// As `read`, and without a loop if `BLOCKS` is not 0: the length is then above `16 * BLOCKS` by 1 to 16.
+#[cfg(not(target_arch = "x86_64"))]
+#[inline(always)]
+unsafe fn read_in<const BLOCKS: usize>(source: *const u8, target: &mut [u8]) {
+    // SAFETY: the caller's promise.
+    unsafe { read_words(source, target) }
+}
+
+/// As `read`, and without a loop if `BLOCKS` is not 0: the length is then above `16 * BLOCKS` by 1 to 16.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+unsafe fn read_in<const BLOCKS: usize>(source: *const u8, target: &mut [u8]) {
     use std::arch::asm;
     use std::arch::x86_64::__m128i;
 
@@ -74,13 +86,20 @@ pub unsafe fn read(source: *const u8, target: &mut [u8]) {
     // SAFETY: each copy lies within `size` bytes; the last may overlap the one before.
     unsafe {
         match size {
+            _ if BLOCKS > 0 || (16..1024).contains(&size) => {
+                for block in 0..if BLOCKS > 0 { BLOCKS } else { (size - 1) / 16 } {
+                    copy!("movdqu {}, [{}]", xmm_reg, __m128i, __m128i, block * 16);
+                }
+                copy!("movdqu {}, [{}]", xmm_reg, __m128i, __m128i, size - 16);
+            }
             0 => {}
             1 => copy!("movzx {:e}, byte ptr [{}]", reg, u32, u8, 0),
             2..4 => {
                 copy!("movzx {:e}, word ptr [{}]", reg, u32, u16, 0);
                 copy!("movzx {:e}, word ptr [{}]", reg, u32, u16, size - 2);
             }
-            4..8 => {
+            4 => copy!("mov {:e}, dword ptr [{}]", reg, u32, u32, 0),
+            5..8 => {
                 copy!("mov {:e}, dword ptr [{}]", reg, u32, u32, 0);
                 copy!("mov {:e}, dword ptr [{}]", reg, u32, u32, size - 4);
             }
@@ -88,14 +107,6 @@ pub unsafe fn read(source: *const u8, target: &mut [u8]) {
             9..16 => {
                 copy!("mov {}, qword ptr [{}]", reg, u64, u64, 0);
                 copy!("mov {}, qword ptr [{}]", reg, u64, u64, size - 8);
-            }
-            16..1024 => {
-                let mut offset = 0;
-                while offset < size - 16 {
-                    copy!("movdqu {}, [{}]", xmm_reg, __m128i, __m128i, offset);
-                    offset += 16;
-                }
-                copy!("movdqu {}, [{}]", xmm_reg, __m128i, __m128i, size - 16);
             }
             _ => asm!(
                 "rep movsb",
@@ -106,20 +117,52 @@ pub unsafe fn read(source: *const u8, target: &mut [u8]) {
     }
 }
 
-/// Asks the processor for the cache line at `address`, which need not be valid.
+/// Fills each `size` bytes of `target` from the next of `sources`, in a loop that is compiled for that size.
+///
+/// # Safety
+/// Each source is readable for `size` bytes, which is not 0.
 #[inline(always)]
-pub fn prefetch(address: *const u8) {
-    // SAFETY: a prefetch never faults and changes nothing.
+pub unsafe fn gather(sources: impl Iterator<Item = *const u8>, size: usize, target: &mut [u8]) {
+    #[inline(always)]
+    unsafe fn each<const BLOCKS: usize>(sources: impl Iterator<Item = *const u8>, size: usize, target: &mut [u8]) {
+        for (slot, source) in target.chunks_exact_mut(size).zip(sources) {
+            // SAFETY: the promise of `gather`'s caller.
+            unsafe { read_in::<BLOCKS>(source, slot) };
+        }
+    }
+    // SAFETY: the caller's promise, and each size has its number of blocks.
+    unsafe {
+        match size {
+            1 => each::<0>(sources, 1, target),
+            4 => each::<0>(sources, 4, target),
+            8 => each::<0>(sources, 8, target),
+            17..=32 => each::<1>(sources, size, target),
+            33..=48 => each::<2>(sources, size, target),
+            49..=64 => each::<3>(sources, size, target),
+            65..=80 => each::<4>(sources, size, target),
+            81..=96 => each::<5>(sources, size, target),
+            _ => each::<0>(sources, size, target),
+        }
+    }
+}
+
+/// Brings the cache line of `address` in, with a load whose value nothing waits for.
+///
+/// A loop of these has many misses in flight at once. Prefetch instructions would not: Zen processors drop them
+/// when they come in a burst, and a gather after such a burst was no faster than one without.
+///
+/// # Safety
+/// `address` is readable.
+#[inline(always)]
+pub unsafe fn touch(address: *const u8) {
+    // SAFETY: the caller's promise.
     #[cfg(target_arch = "x86_64")]
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+        std::arch::asm!("movzx {:e}, byte ptr [{}]", out(reg) _, in(reg) address, options(nostack, readonly, preserves_flags));
     }
-    // SAFETY: as above.
-    #[cfg(target_arch = "aarch64")]
-    unsafe {
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-    }
-    let _ = address;
+    // SAFETY: the aligned word round a readable byte is in the same region.
+    #[cfg(not(target_arch = "x86_64"))]
+    std::hint::black_box(unsafe { word(address.map_addr(|address| address & !7)) });
 }
 
 #[cfg(test)]
@@ -133,8 +176,17 @@ mod tests {
         write(&words, &bytes);
         assert_eq!((words[255].load(Relaxed) >> 40, words[257].load(Relaxed)), (0, 0));
         for (offset, size) in
-            (0..9).flat_map(|offset| (0..70).chain([1023, 1024, 2000]).map(move |size| (offset, size)))
+            (0..9).flat_map(|offset| (0..100).chain([1023, 1024, 2000]).map(move |size| (offset, size)))
         {
+            let twice = |source, target: &mut [u8]| {
+                let mut both = vec![0; 2 * size];
+                // SAFETY: as below.
+                unsafe { gather([source; 2].into_iter(), size.max(1), &mut both) };
+                target.copy_from_slice(&both[size..]);
+            };
+            let mut gathered = vec![0; size];
+            twice(words.as_ptr().cast::<u8>().wrapping_add(offset), &mut gathered);
+            assert_eq!(gathered, bytes[offset..offset + size]);
             for copy in [read, read_words] {
                 let mut target = vec![0; size];
                 // SAFETY: offset + size is within the words.

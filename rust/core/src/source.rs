@@ -181,6 +181,9 @@ pub unsafe trait View: Sync {
         found
     }
 
+    /// The first of `count` rows from `spot` on, if the track has them all and they follow each other in memory.
+    fn stretch(&self, spot: Spot, count: u64) -> Option<Row>;
+
     /// Visits `rows` of a track one by one.
     #[inline]
     fn rows(&self, track: usize, rows: Range<u64>, mut visit: impl FnMut(Row)) {

@@ -47,7 +47,7 @@ impl Catalog {
         let mut records = Vec::with_capacity(snapshot.segments.iter().map(|segment| segment.records().len()).sum());
         for (number, segment) in (0u32..).zip(&snapshot.segments) {
             if !segment.records_are_intact() {
-                snapshot.verify(|_| true)?;
+                snapshot.verify(None, |_| true)?;
             }
             let ids = segment.records().iter().map(|record| segment.id_base.wrapping_add(record.id));
             records.extend(ids.zip(0u32..).map(|(id, record)| (id, number, record)));

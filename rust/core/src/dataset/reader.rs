@@ -124,8 +124,8 @@ impl Dataset {
         successors
     }
 
-    #[cold]
-    fn scattered_runs(&self, extents: &[Extent], mut rows: Range<u64>, visit: &mut dyn FnMut(Row, usize)) {
+    #[inline]
+    fn scattered_runs(&self, extents: &[Extent], mut rows: Range<u64>, mut visit: impl FnMut(Row, usize)) {
         let mut number = extents.partition_point(|extent| extent.timestep <= rows.start) - 1;
         while !rows.is_empty() {
             let end = extents.get(number + 1).map_or(rows.end, |next| next.timestep.min(rows.end));
@@ -179,8 +179,18 @@ unsafe impl View for Dataset {
             Entry { extents: WHOLE, rows: first, .. } => {
                 visit(first.plus(rows.start as usize * self.layout().row_size), (rows.end - rows.start) as usize);
             }
-            entry => self.scattered_runs(&self.extents[entry.extents as usize], rows, &mut visit),
+            entry => self.scattered_runs(&self.extents[entry.extents as usize], rows, visit),
         }
+    }
+
+    #[inline]
+    fn stretch(&self, Spot { track, at }: Spot, count: u64) -> Option<Row> {
+        if at > self.steps.length(track) || count > self.extent(track).end - at {
+            return None;
+        }
+        let mut found = None;
+        self.runs(track, at..at + count, |row, run| found = (run as u64 == count).then_some(row));
+        found
     }
 
     fn blob(&self, row: Row, field: &Field) -> Option<(*const u8, usize)> {

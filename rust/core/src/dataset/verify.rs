@@ -13,16 +13,21 @@ const NAMED: usize = 20;
 
 impl Snapshot {
     /// Calls `progress` with the bytes checked so far, now and then. It can stop the check by returning false.
-    pub fn verify(&self, mut progress: impl FnMut(u64) -> bool) -> Result<()> {
+    /// With `ids`, which are sorted, only those episodes are checked, in the files as they were opened.
+    pub fn verify(&self, ids: Option<&[u64]>, mut progress: impl FnMut(u64) -> bool) -> Result<()> {
         let (folder, mut checked, mut damaged) = (&self.folder, 0, Vec::new());
-        Description::read(folder)?;
+        if ids.is_none() && Description::read(folder)?.uid != self.description.uid {
+            fail!(Format, "{} was replaced by another dataset after it was opened", folder.display());
+        }
         for segment in &self.segments {
             let (mut requested, mut reported) = (vec![0; segment.parts.len()], checked);
             let before = damaged.len();
-            for number in 0..segment.records().len() {
+            let id = |number: usize| segment.id_base.wrapping_add(segment.records()[number].id);
+            let wanted = |&number: &usize| ids.is_none_or(|ids| ids.binary_search(&id(number)).is_ok());
+            for number in (0..segment.records().len()).filter(wanted) {
                 match self.check(segment, number, &mut requested) {
                     Some(bytes) => checked += bytes,
-                    None => damaged.push((segment.id_base.wrapping_add(segment.records()[number].id), segment.name)),
+                    None => damaged.push((id(number), segment.name)),
                 }
                 if checked - reported >= AHEAD as u64 {
                     reported = checked;
@@ -44,12 +49,15 @@ impl Snapshot {
                 if damaged.len() > NAMED { format!(" and {} more", damaged.len() - NAMED) } else { String::new() };
             fail!(Format, "{} is damaged: the checksum fails for {}{more}", folder.display(), named.join(", "));
         }
+        progress(checked);
+        if ids.is_some() {
+            return Ok(());
+        }
         for name in roster::segments(folder)? {
             if read_header(folder, self.description.uid, name)?.blemished {
                 fail!(Format, "one copy of the commit in {} is damaged; no episode is", name.index(folder).display());
             }
         }
-        progress(checked);
         roster::verify(folder)
     }
 
@@ -60,7 +68,9 @@ impl Snapshot {
         let mut data = Vec::with_capacity(segment.parts.len());
         for (part, (map, requested)) in segment.parts.iter().zip(requested).enumerate() {
             let end = part_size(layout, part, record.rows_end, record.heap_end)? as usize;
-            data.push(map.get(part_size(layout, part, rows, heap)? as usize..end)?);
+            let start = part_size(layout, part, rows, heap)? as usize;
+            data.push(map.get(start..end)?);
+            *requested = start.max(*requested);
             if *requested < map.len().min(end + AHEAD / 2) {
                 let ahead = &map[*requested..map.len().min(end + AHEAD)];
                 os::will_need(ahead.as_ptr(), ahead.len());

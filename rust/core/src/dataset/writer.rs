@@ -11,7 +11,7 @@ use super::name::Name;
 use super::{Dataset, Description, Snapshot, roster, snapshot};
 use crate::episode::{End, Tag};
 use crate::error::{At, fail};
-use crate::intake::{Sink, pack};
+use crate::intake::Sink;
 use crate::layout::{Codec, Header, Layout, Place};
 use crate::{Result, os};
 
@@ -227,14 +227,13 @@ impl Sink for Writer {
         };
     }
 
-    #[inline]
-    fn push<'a>(&mut self, env: usize, header: Header, value: impl Fn(usize) -> &'a [u8]) {
+    #[inline(always)]
+    fn push<'a>(&mut self, env: usize, row: &[u8], value: impl Fn(usize) -> &'a [u8]) {
         let (layout, stage) = (&*self.description.layout, &mut self.stages[env]);
         let (rows, outside) = stage.parts.split_first_mut().expect("there is a file of rows");
         let (start, mut size) = (rows.len(), layout.row_size);
-        rows.resize(start + size, 0);
-        let row = &mut rows[start..];
-        pack(layout, row, header, &value);
+        rows.extend_from_slice(row);
+        let (header, row) = (Header(bytemuck::pod_read_unaligned(&row[..8])), &mut rows[start..]);
         let fields = if outside.is_empty() { &[] } else { layout.fields.as_slice() };
         for (index, field) in fields.iter().enumerate() {
             match field.place {

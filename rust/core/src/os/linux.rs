@@ -68,6 +68,12 @@ pub fn prefer_huge_pages(start: *const u8, size: usize) {
     advise(start, size, libc::MADV_HUGEPAGE);
 }
 
+/// Turns the whole huge pages within some mapped bytes into real ones, on Linux 6.1 and later. Contents stay as they are.
+pub fn make_huge(start: *const u8, size: usize) {
+    const MADV_COLLAPSE: libc::c_int = 25;
+    advise(start, size, MADV_COLLAPSE);
+}
+
 pub fn disk_reads() -> DiskReads {
     super::disk_reads_of(libc::RUSAGE_THREAD)
 }

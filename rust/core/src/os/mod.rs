@@ -3,6 +3,7 @@
 mod fork;
 #[cfg(target_os = "linux")]
 mod linux;
+mod map;
 #[cfg(any(test, not(target_os = "linux")))]
 #[cfg_attr(target_os = "linux", allow(dead_code))]
 mod portable;
@@ -15,9 +16,13 @@ use std::path::Path;
 pub use fork::{ByteLocks, generation};
 #[cfg(target_os = "linux")]
 pub use linux::*;
+pub use map::SharedMap;
 #[cfg(not(target_os = "linux"))]
 pub use portable::*;
 use tempfile::NamedTempFile;
+
+/// Random reads from pages of this size miss the TLB far less often.
+pub const HUGE_PAGE: usize = 2 << 20;
 
 /// What this thread has read from disks so far.
 #[derive(Clone, Copy, Default)]

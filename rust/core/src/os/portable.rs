@@ -56,6 +56,8 @@ pub fn populate(start: *const u8, size: usize) {
 
 pub fn prefer_huge_pages(_start: *const u8, _size: usize) {}
 
+pub fn make_huge(_start: *const u8, _size: usize) {}
+
 pub fn disk_reads() -> DiskReads {
     super::disk_reads_of(libc::RUSAGE_SELF)
 }

@@ -6,14 +6,13 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use memmap2::{Advice, MmapRaw};
 use serde_json::{Value, json};
 
 use super::Home;
 use super::geometry::HEADER_BYTES;
 use crate::error::{At, fail};
 use crate::layout::Layout;
-use crate::os::{self, ByteLocks, SharedMemory};
+use crate::os::{self, ByteLocks, HUGE_PAGE, SharedMap, SharedMemory};
 use crate::{Error, Result};
 
 const VERSION: u64 = 1;
@@ -34,7 +33,7 @@ mod word {
 }
 
 pub struct Backing {
-    map: MmapRaw,
+    map: SharedMap,
     file: File,
     pub path: PathBuf,
     _memory: Option<SharedMemory>,
@@ -154,25 +153,33 @@ impl Backing {
         }
         let file = opened.at(&path)?;
         check(&file, &path, description, size)?;
-        let map = memmap2::MmapOptions::new().len(size).map_raw(&file).at(&path)?;
+        let map = SharedMap::new(&file, size).at(&path)?;
         let backing = Backing { map, file, path, _memory: memory };
         if backing.in_file() {
-            backing.map.advise(Advice::Random).at(&backing.path)?;
+            backing.map.expect_random_access();
         }
         Ok(backing)
     }
 
     #[inline]
     pub fn base(&self) -> *const u8 {
-        self.map.as_ptr()
+        self.map.start()
     }
 
     /// `count` words from the byte `offset`, a multiple of 8.
     #[inline]
     pub fn words(&self, offset: usize, count: usize) -> &[AtomicU64] {
         // SAFETY: the map is aligned and lives as long as `self`, and everyone changes it only through atomics.
-        let all = unsafe { std::slice::from_raw_parts(self.base().cast::<AtomicU64>(), self.map.len() / 8) };
+        let all = unsafe { std::slice::from_raw_parts(self.base().cast::<AtomicU64>(), self.map.size() / 8) };
         &all[offset / 8..][..count]
+    }
+
+    /// Backs the surroundings of a byte that has been written with one huge page.
+    pub fn make_huge(&self, offset: usize) {
+        let start = offset / HUGE_PAGE * HUGE_PAGE;
+        if !self.in_file() && start + HUGE_PAGE <= self.map.size() {
+            os::make_huge(self.base().wrapping_add(start), HUGE_PAGE);
+        }
     }
 
     fn word(&self, index: usize) -> &AtomicU64 {
@@ -203,7 +210,7 @@ impl Backing {
     pub fn mark_dirty(&self) -> io::Result<()> {
         if self.in_file() && self.word(word::DIRTY_IN).load(Relaxed) == 0 {
             self.word(word::DIRTY_IN).store(1 + os::boot_id()?, Relaxed);
-            self.map.flush_range(0, HEADER_BYTES)?;
+            self.map.flush(HEADER_BYTES)?;
         }
         Ok(())
     }
@@ -211,9 +218,9 @@ impl Backing {
     /// Puts everything on the disk, and records that. No writer may be at work.
     pub fn mark_clean(&self) -> io::Result<()> {
         if self.word(word::DIRTY_IN).load(Relaxed) != 0 {
-            self.map.flush()?;
+            self.map.flush(usize::MAX)?;
             self.word(word::DIRTY_IN).store(0, Relaxed);
-            self.map.flush_range(0, HEADER_BYTES)?;
+            self.map.flush(HEADER_BYTES)?;
         }
         Ok(())
     }

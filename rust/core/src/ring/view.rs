@@ -278,6 +278,16 @@ unsafe impl View for RingView<'_> {
         }
     }
 
+    #[inline]
+    fn stretch(&self, spot: Spot, count: u64) -> Option<Row> {
+        let (lane, capacity) = (&self.lanes[spot.track], self.ring.lane_capacity());
+        if !(lane.oldest..lane.head).contains(&spot.at) || count > lane.head - spot.at {
+            return None;
+        }
+        let slot = self.slot_in_lane(spot);
+        (count <= capacity - slot).then(|| self.row_in(spot.track as u64 * capacity + slot))
+    }
+
     fn blob(&self, row: Row, field: &Field) -> Option<(*const u8, usize)> {
         let Place::Plane { plane } = field.place else { return None };
         let slot = row.0.addr().checked_sub(self.row_in(0).0.addr())? / self.ring.layout.row_size;

@@ -7,19 +7,24 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use super::Ring;
 use crate::episode::{End, Tag};
 use crate::error::{At, fail};
-use crate::intake::{Sink, pack};
-use crate::layout::Header;
+use crate::intake::Sink;
 use crate::os::{self, ByteLocks};
 use crate::{Result, racy};
 
 /// The lock on byte `i` of the file is the claim on lane `i`. This one keeps claims apart from marking it clean.
 const GATE: std::ops::Range<u64> = super::MAX_LANES as u64..super::MAX_LANES as u64 + 1;
 
+/// On its first lap, a lane asks for a huge page each time it has written this much. It saves 500 page faults and
+/// speeds up sampling, while a lane that is hardly used takes hardly any memory.
+const HUGE_PAGE_INTERVAL: usize = 64 << 10;
+
 /// Where the next row of a claimed lane goes.
 #[derive(Clone, Copy)]
 struct Cursor {
     position: u64,
     slot: u64,
+    /// The position at which to ask for huge pages next.
+    next_growth: u64,
 }
 
 /// Writes the lanes that it has claimed. It claims each at its first use, and holds it until `release` or death.
@@ -28,13 +33,12 @@ pub struct Writer {
     locks: Option<ByteLocks>,
     cursors: Vec<Option<Cursor>>,
     generation: u64,
-    row: Vec<u8>,
 }
 
 impl Writer {
     pub fn new(ring: Arc<Ring>) -> Writer {
-        let (cursors, row) = (vec![None; ring.lanes()], vec![0; ring.layout.row_size]);
-        Writer { ring, locks: None, cursors, generation: os::generation(), row }
+        let cursors = vec![None; ring.lanes()];
+        Writer { ring, locks: None, cursors, generation: os::generation() }
     }
 
     pub fn ring(&self) -> &Arc<Ring> {
@@ -94,11 +98,34 @@ impl Writer {
         }
         for lane in wanted {
             let position = self.ring.control(lane).lane.readable().end;
-            self.cursors[lane] = Some(Cursor { position, slot: position % self.ring.lane_capacity() });
+            self.cursors[lane] = Some(Cursor {
+                position,
+                slot: position % self.ring.lane_capacity(),
+                next_growth: self.growth_after(position),
+            });
             // Whatever episode an earlier writer left open is over.
             self.cut(lane)?;
         }
         Ok(())
+    }
+
+    fn growth_after(&self, position: u64) -> u64 {
+        let next = position + HUGE_PAGE_INTERVAL.div_ceil(self.ring.layout.bytes_per_row()) as u64;
+        let last = self.ring.lane_capacity() - 1;
+        if position < last { next.min(last) } else { u64::MAX }
+    }
+
+    #[cold]
+    fn grow(&self, index: usize) {
+        let Ring { layout, geometry, backing } = &*self.ring;
+        backing.make_huge(geometry.rows + index * layout.row_size);
+        for (start, field) in geometry.planes.iter().zip(layout.planes.iter().map(|&field| &layout.fields[field])) {
+            if !field.variable {
+                (0..field.stride())
+                    .step_by(os::HUGE_PAGE)
+                    .for_each(|offset| backing.make_huge(start + index * field.stride() + offset));
+            }
+        }
     }
 
     #[inline]
@@ -132,14 +159,13 @@ impl Sink for Writer {
         control.episodes.store(ordinal + 1, Release);
     }
 
-    #[inline]
-    fn push<'a>(&mut self, lane: usize, header: Header, value: impl Fn(usize) -> &'a [u8]) {
-        let (ring, Cursor { position, slot }) = (&*self.ring, self.cursor(lane));
+    #[inline(always)]
+    fn push<'a>(&mut self, lane: usize, row: &[u8], value: impl Fn(usize) -> &'a [u8]) {
+        let (ring, Cursor { position, slot, mut next_growth }) = (&*self.ring, self.cursor(lane));
         let (layout, geometry) = (&*ring.layout, &ring.geometry);
         let index = (lane as u64 * geometry.capacity + slot) as usize;
-        pack(layout, &mut self.row, header, &value);
         ring.control(lane).lane.announce(position + 1);
-        racy::write(ring.backing.words(geometry.rows + index * layout.row_size, layout.row_size / 8), &self.row);
+        racy::write(ring.backing.words(geometry.rows + index * layout.row_size, layout.row_size / 8), row);
         for (&start, &number) in geometry.planes.iter().zip(&layout.planes) {
             let (field, bytes) = (&layout.fields[number], value(number));
             let words = ring.backing.words(start + index * field.stride(), field.stride() / 8);
@@ -150,8 +176,12 @@ impl Sink for Writer {
                 racy::write(words, bytes);
             }
         }
+        if position == next_growth {
+            self.grow(index);
+            next_growth = self.growth_after(position);
+        }
         let slot = if slot + 1 == geometry.capacity { 0 } else { slot + 1 };
-        self.cursors[lane] = Some(Cursor { position: position + 1, slot });
+        self.cursors[lane] = Some(Cursor { position: position + 1, slot, next_growth });
     }
 
     /// An episode's first row is published only here, with its second, so every episode has a step.

@@ -10,13 +10,6 @@ use crate::source::{Row, Span, View};
 /// What padding is read from. Atomics keep it out of the binary and make it fit for `racy`.
 static ZEROS: [AtomicU64; MAX_ROW_BYTES / 8] = [const { AtomicU64::new(0) }; MAX_ROW_BYTES / 8];
 
-/// A window that can be gathered.
-#[derive(Clone, Copy)]
-pub struct Pick {
-    pub span: Span,
-    pub at: u64,
-}
-
 /// Indices into [`Cells::rows`]. The default is padding.
 #[derive(Clone, Copy, Default)]
 pub struct Cell {
@@ -76,26 +69,39 @@ impl Cells {
         self.pieces.clear();
     }
 
-    /// Adds `length` cells for each window.
-    pub fn lay(&mut self, view: &impl View, window: &Window, picks: &[Pick], length: usize) {
-        if window.shape == Shape::Step {
-            return picks.iter().for_each(|pick| self.push(view, window, &pick.span, pick.at, 1));
+    /// Adds `length` cells for the window that starts at `at`.
+    pub fn lay(&mut self, view: &impl View, window: &Window, mut span: Span, mut at: u64, length: usize) {
+        let end = self.cells.len() + length;
+        loop {
+            let count = (end - self.cells.len()).min((window.steps(&span).end - at) as usize);
+            self.push(view, window, &span, at, count);
+            let crosses = matches!(window.shape, Shape::Cross(_)) && self.cells.len() < end;
+            let Some(next) = crosses.then(|| window.continuation(view, &span)).flatten() else { break };
+            (span, at) = (next, next.first);
         }
-        for &Pick { mut span, mut at } in picks {
-            let end = self.cells.len() + length;
-            loop {
-                let count = (end - self.cells.len()).min((window.steps(&span).end - at) as usize);
-                self.push(view, window, &span, at, count);
-                let crosses = matches!(window.shape, Shape::Cross(_)) && self.cells.len() < end;
-                let Some(next) = crosses.then(|| window.continuation(view, &span)).flatten() else { break };
-                (span, at) = (next, next.first);
-            }
-            self.cells.resize(end, Cell::default());
-        }
+        self.cells.resize(end, Cell::default());
+    }
+
+    /// Adds the cells of a window whose `rows` rows follow on from `first` in memory, all in one episode.
+    #[inline(always)]
+    pub fn lay_interior(&mut self, window: &Window, first: Row, row_size: usize, rows: usize, length: usize) {
+        let floor = self.rows.len() as u32;
+        self.rows.extend((0..rows).map(|index| first.plus(index * row_size)));
+        self.add_cells(window, floor, floor + window.history as u32, length);
+    }
+
+    /// Adds cells from row `first` on, for a piece whose rows start at `floor` and are the last that were added.
+    #[inline(always)]
+    fn add_cells(&mut self, window: &Window, floor: u32, first: u32, count: usize) {
+        let end = self.rows.len() as u32 - 1;
+        self.cells.extend((0..count).map(|step| {
+            let row = first + step as u32;
+            let last = (row + window.n_step as u32).min(end);
+            Cell { row, last, floor, next: if last < end { last + 1 } else { 0 } }
+        }));
     }
 
     /// Adds the cells of `count` steps from `at`, which are among the window's steps of that episode.
-    #[inline(always)]
     pub fn push(&mut self, view: &impl View, window: &Window, span: &Span, at: u64, count: usize) {
         self.pieces.push(Piece { span: *span, at, cell: self.cells.len(), count });
         if window.needs_first_row {
@@ -108,10 +114,6 @@ impl Cells {
         view.runs(span.track, from..to + 1, |first, count| {
             self.rows.extend((0..count).map(|index| first.plus(index * size)))
         });
-        let (first, end) = (floor + (at - from) as u32, floor + (to - from) as u32);
-        self.cells.extend((first..first + count as u32).map(|row| {
-            let last = (row + window.n_step as u32).min(end);
-            Cell { row, last, floor, next: if last < end { last + 1 } else { 0 } }
-        }));
+        self.add_cells(window, floor, floor + (at - from) as u32, count);
     }
 }

@@ -23,6 +23,10 @@ pub struct Plan {
     pub id_tag: u64,
     /// The fields that are wanted from outside the row.
     pub outside: Vec<usize>,
+    /// Whether a column is made from [`Cells::pieces`].
+    pub needs_pieces: bool,
+    /// The bytes at the start of a window's first row that no column reads.
+    pub lead: usize,
 }
 
 impl Plan {
@@ -36,7 +40,22 @@ impl Plan {
         outside.retain(|&field| !matches!(layout.fields[field].place, Place::Row { .. }));
         outside.sort_unstable();
         outside.dedup();
-        Ok(Plan { widths: columns.iter().map(width).collect(), columns, stack, gamma, id_tag, outside })
+        let from_pieces = |column: &Column| {
+            matches!(
+                column.value,
+                Value::ToGo { .. } | Value::StepId | Value::EpisodeId | Value::Timestep | Value::IsFirst
+            )
+        };
+        let in_first_row = |column: &Column| match column.value {
+            Value::Field { field, tap: Tap::Before } => match layout.fields[field].place {
+                Place::Row { offset } | Place::Heap { offset, .. } => Some(offset),
+                _ => None,
+            },
+            _ => None,
+        };
+        let lead = columns.iter().filter_map(in_first_row).min().unwrap_or(layout.row_size);
+        let (widths, needs_pieces) = (columns.iter().map(width).collect(), columns.iter().any(from_pieces));
+        Ok(Plan { widths, columns, stack, gamma, id_tag, outside, needs_pieces, lead })
     }
 
     /// The bytes of one cell in all columns.
@@ -143,37 +162,20 @@ fn copy_and_cast(
 
 /// Copies `size` bytes at `offset` of a row, for each frame of each cell.
 fn copy(rows: &[Row], cells: &[Cell], offset: usize, size: usize, tap: Tap, frames: u32, target: &mut [u8]) {
-    /// The loop, compiled anew wherever `size` is a constant.
-    #[inline(always)]
-    fn each(rows: &[Row], indices: impl Iterator<Item = usize>, offset: usize, size: usize, target: &mut [u8]) {
-        for (slot, index) in target.chunks_exact_mut(size).zip(indices) {
-            // SAFETY: the row is a live view's or the row of zeros, and the layout keeps the field within either.
-            unsafe { racy::read(rows[index].plus(offset).0, slot) };
+    let (cells, source) = (cells.iter(), |index: usize| rows[index].plus(offset).0);
+    // SAFETY: each row is a live view's or the row of zeros, and the layout keeps the field within either.
+    unsafe {
+        match (tap, frames) {
+            (Tap::Before | Tap::After, 1) => {
+                let after = usize::from(tap == Tap::After);
+                racy::gather(cells.map(|cell| source(cell.row as usize + after)), size, target);
+            }
+            (Tap::Last, 1) => racy::gather(cells.map(|cell| source(cell.last as usize)), size, target),
+            _ => {
+                let indices = cells.flat_map(|cell| (0..frames).rev().map(move |age| cell.index(tap, age)));
+                racy::gather(indices.map(source), size, target);
+            }
         }
-    }
-    #[inline(always)]
-    fn by_width(rows: &[Row], indices: impl Iterator<Item = usize>, offset: usize, size: usize, target: &mut [u8]) {
-        match size {
-            1 => each(rows, indices, offset, 1, target),
-            4 => each(rows, indices, offset, 4, target),
-            8 => each(rows, indices, offset, 8, target),
-            17..=32 => each(rows, indices, offset, size, target),
-            33..1024 => each(rows, indices, offset, size, target),
-            _ => each(rows, indices, offset, size, target),
-        }
-    }
-    let cells = cells.iter();
-    match (tap, frames) {
-        (Tap::Before, 1) => by_width(rows, cells.map(|cell| cell.row as usize), offset, size, target),
-        (Tap::After, 1) => by_width(rows, cells.map(|cell| cell.row as usize + 1), offset, size, target),
-        (Tap::Last, 1) => by_width(rows, cells.map(|cell| cell.last as usize), offset, size, target),
-        _ => each(
-            rows,
-            cells.flat_map(|cell| (0..frames).rev().map(move |age| cell.index(tap, age))),
-            offset,
-            size,
-            target,
-        ),
     }
 }
 
@@ -184,7 +186,19 @@ fn discounted_sums(all: &Cells, field: &Field, gamma: f64, dtype: Dtype, target:
         Number::Float(rows.fold(0.0, |later, row| unsafe { row.element(field, element) } + gamma * later))
     };
     match field.size() / field.dtype.size() {
-        1 => fill(dtype, target, all.cells.iter().map(|cell| sum(cell, 0))),
+        1 if field.dtype == Dtype::Float64 => {
+            let Place::Row { offset } = field.place else { return };
+            // SAFETY: as above.
+            let value = |row: &Row| f64::from_bits(unsafe { racy::word(row.plus(offset).0) });
+            let rows = |cell: &Cell| all.rows[cell.row as usize + 1..cell.last as usize + 1].iter().rev();
+            fill(
+                dtype,
+                target,
+                all.cells
+                    .iter()
+                    .map(|cell| Number::Float(rows(cell).fold(0.0, |later, row| value(row) + gamma * later))),
+            );
+        }
         elements => fill(dtype, target, all.cells.iter().flat_map(|cell| (0..elements).map(move |at| sum(cell, at)))),
     }
 }

@@ -11,6 +11,7 @@ mod paging;
 mod pass;
 mod priorities;
 mod read;
+mod round;
 mod sampler;
 mod starts;
 mod statistics;

@@ -9,6 +9,9 @@ const ARITY: usize = 8;
 /// The smallest weight is tracked for blocks of this many leaves.
 const BLOCK: usize = 512;
 
+/// A level with no more nodes than this is taken to be in the cache.
+const CACHED_NODES: usize = 512;
+
 type Node = [f64; ARITY];
 
 /// The smallest positive weight among some, and how many have it.
@@ -128,7 +131,11 @@ impl Tree {
     pub fn find(&self, draws: &mut [(usize, f64)]) {
         let nodes: &[Node] = bytemuck::cast_slice(&self.memory);
         for level in (0..self.levels.len() - 1).rev() {
-            let (start, below) = (self.levels[level], self.levels[level.saturating_sub(1)]);
+            let start = self.levels[level];
+            if self.levels[level + 1] - start > CACHED_NODES {
+                // SAFETY: each is a node of the tree.
+                draws.iter().for_each(|&(index, _)| unsafe { racy::touch(nodes[start + index].as_ptr().cast()) });
+            }
             for (index, point) in draws.iter_mut() {
                 let node = &nodes[start + *index];
                 let (mut before, mut child) = ([0.0; ARITY], 0);
@@ -141,9 +148,6 @@ impl Tree {
                     child -= 1;
                 }
                 (*index, *point) = (*index * ARITY + child, *point - before[child]);
-                if level > 0 {
-                    racy::prefetch(nodes.as_ptr().wrapping_add(below + *index).cast());
-                }
             }
         }
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::Deserialize;
 
 use super::column::{Column, Tap, Value};
-use crate::layout::{Layout, Role};
+use crate::layout::{Header, Layout, Role};
 use crate::source::{Span, Spot, View};
 
 /// A reach beyond the end of any episode.
@@ -79,6 +79,20 @@ impl Window {
             needs_ending,
             reach: length.map_or(WHOLE_EPISODE, |length| length - 1 + u64::from(n_step) + u64::from(needs_next_step)),
         }
+    }
+
+    /// How many rows a window reads when it meets neither end of its episode, or 0 if it always reads up to one.
+    #[inline]
+    pub fn interior_rows(&self) -> usize {
+        if self.needs_first_row || self.reach == WHOLE_EPISODE { 0 } else { (self.history + self.reach + 1) as usize }
+    }
+
+    /// The rows of such a window at `spot`, from the header of its last.
+    #[inline]
+    pub fn interior_span(&self, Spot { track, at }: Spot, header: Header) -> Span {
+        let (first, last) = (at - self.history, at + self.reach);
+        let (origin, unknown_start) = (last.saturating_sub(header.timestep()), header.unknown_start());
+        Span { track, origin, first, last, ended: false, unknown_start, open_ended: false }
     }
 
     /// The first step of an episode that has the history it needs, or `span.last`.

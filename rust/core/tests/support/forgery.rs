@@ -53,6 +53,6 @@ impl Original {
             .iter()
             .for_each(|&at| index[at..][..COMMIT_BYTES].copy_from_slice(bytemuck::bytes_of(&commit.sealed())));
         FILES.iter().zip(&files).for_each(|(file, bytes)| support::rewrite(&folder.join(file), bytes));
-        support::read_all(folder).inspect(|(snapshot, _)| drop(snapshot.verify(|_| true))).is_ok()
+        support::read_all(folder).inspect(|(snapshot, _)| drop(snapshot.verify(None, |_| true))).is_ok()
     }
 }

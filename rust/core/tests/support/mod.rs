@@ -65,7 +65,7 @@ pub fn read_all(folder: &Path) -> Result<(Arc<Snapshot>, Batch)> {
 /// Checks that the dataset is the first steps that `add` wrote, undamaged, and returns how many.
 pub fn intact_steps(folder: &Path) -> usize {
     let (snapshot, batch) = read_all(folder).unwrap();
-    snapshot.verify(|_| true).unwrap();
+    snapshot.verify(None, |_| true).unwrap();
     let numbers = 0..batch.windows as u8;
     assert!(batch.column(0).iter().copied().eq(numbers.clone().flat_map(|number| [number + 1; IMAGE])));
     assert!(batch.column(1).iter().copied().eq(numbers.clone().flat_map(|number| f64::from(number).to_le_bytes())));

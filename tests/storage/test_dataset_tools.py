@@ -130,7 +130,7 @@ def test_a_dataset_can_be_edited_in_place_under_its_readers(tmp_path):
     assert list(tmp_path.iterdir()) == [data.path]
     with pytest.raises(rs.FormatError, match="replaced"):
         pickle.loads(handle)
-    with pytest.raises(rs.FormatError, match=r"replaced|another dataset"):
+    with pytest.raises(rs.FormatError, match="replaced"):
         data.verify()
 
 

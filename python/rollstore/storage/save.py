@@ -35,6 +35,7 @@ def save(
 
     The new dataset appears only when it is whole, so a failure changes nothing, even if `path` is a source's own.
     Of a buffer that is being written, the steps that are overwritten before they are copied are left out.
+    A dataset's episodes are verified first, so that damage never gets new checksums.
 
     Args:
         source: What to copy. All must have the same spaces and fields.
@@ -60,6 +61,8 @@ def save(
         bar = progress_bar("save", sum(map(len, sources)), progress)
         with bar, DatasetWriter._join(draft, share=0, num_envs=None) as writer:
             for item, first_policy in zip(sources, first_policies, strict=True):
+                if isinstance(item, Dataset):
+                    item._snapshot.verify(lambda _: None, np.unique(item._raw_table()["id"]))
                 for count in _copy(item, writer, first_policy):
                     bar.update(count)
     return Dataset(path)

@@ -101,6 +101,8 @@ class DatasetWriter(Target):
         self._schema, _ = folder.interpret(path, *_core.describe(path))
         self._series = self._open_files(path, self._schema.arguments(), num_envs, first_env, seat)
         self.path, self.num_envs, self._replacing, self._pid = path, num_envs, ExitStack(), os.getpid()
+        # Where the files are. While a dataset is being replaced, that is not yet `path`.
+        self._folder = path
         _OPEN.add(self)
 
     def _inherited(self) -> Table:

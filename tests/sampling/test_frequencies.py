@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from counting import NUMBERS, assert_frequencies, buffer_of, long_buffer, play, seen
+from gymnasium import spaces
 
 import rollstore as rs
 
@@ -99,3 +100,13 @@ def test_mixed_sources_give_the_fields_that_all_have():
     assert "cost" not in rs.Sampler(sources, 4, device=None).sample()
     with pytest.raises(ValueError, match="cost"):
         rs.Sampler(sources, 4, fields=["cost"], device=None)
+
+
+def test_mixed_sources_may_order_and_store_their_fields_differently():
+    sources = []
+    for keys, dtype in (("ab", np.float32), ("ba", np.float64)):
+        space = spaces.Dict([(key, spaces.Box(0, 9, (), dtype)) for key in keys])
+        sources.append((rs.ReplayBuffer(9, space, NUMBERS), 1))
+        sources[-1][0].add({"a": 1, "b": 2}, 0, 1, {"a": 3, "b": 4}, True, False)
+    batch = rs.Sampler(sources, 2, device=None).sample()
+    assert {key: values.tolist() for key, values in batch["next_obs"].items()} == {"a": [3, 3], "b": [4, 4]}

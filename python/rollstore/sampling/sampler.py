@@ -57,6 +57,9 @@ class Sampler:
         distributed: Whether ranks of `torch.distributed` split each pass of a dataset, and draw different batches.
     """
 
+    # Batches until the next look for episodes that are too short, or 0 if there will be none.
+    _until_warning: int
+
     def __init__(
         self,
         source: Source | Sequence[tuple[Source, float]],
@@ -109,8 +112,7 @@ class Sampler:
         ]
         self._busy: object = True
         self._arrived, self._first_pass = False, 0
-        self._warning_interval: int = 1 if options.shape == "inside" and self._watchers else 0
-        self._until_warning: int = self._warning_interval
+        self._until_warning = self._warning_interval = 1 if options.shape == "inside" and self._watchers else 0
         workers.declare_iterable(Sampler)
         _LIVE.add(self)
 

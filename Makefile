@@ -55,8 +55,8 @@ test-safety: $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON_3_10) $(ENVS)/safety
 	$(INSTALL) $(MAIN) maturin
 	$(MAIN)/bin/maturin build --release --out target/safety
-	$(INSTALL) $(ENVS)/safety --reinstall-package rollstore safety-gymnasium==1.0.0 pytest pytest-timeout target/safety/*.whl
-	$(ENVS)/safety/bin/python -m pytest tests/safety
+	$(INSTALL) $(ENVS)/safety --reinstall-package rollstore safety-gymnasium==1.0.0 gym==0.25.2 pytest pytest-timeout target/safety/*.whl
+	$(ENVS)/safety/bin/python -m pytest tests/safety tests/compat/test_compat_safety.py
 
 bench: build
 	$(UV) venv --quiet --allow-existing --python $(MAIN)/bin/python $(ENVS)/bench

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pyo3::exceptions::{PyTypeError, PyUserWarning, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyFloat, PyInt, PyMapping, PyString, PyTuple};
-use rollstore_core::dtype::{self, Loss, Number};
+use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyMapping, PyString, PyTuple};
+use rollstore_core::dtype::{self, Dtype, Loss, Number};
 use rollstore_core::intake::{Column, Steps};
 use rollstore_core::layout::{Field, Layout};
 use smallvec::SmallVec;
@@ -175,6 +175,7 @@ impl Arguments {
             *leaf = if dtype == field.dtype {
                 Leaf::Array(array)
             } else {
+                refuse_rounded_list(field, prefix, value, &array)?;
                 let mut bytes = vec![0; count.unwrap_or(1) * field.size()];
                 self.judge(
                     value.py(),
@@ -255,6 +256,22 @@ fn strings<'py>(field: &Field, prefix: &str, value: &Bound<'py, PyAny>, count: O
         }
     }
     Ok(Leaf::Made(Box::new((data, ends))))
+}
+
+/// NumPy makes float64 of a list that mixes large integers with floats or with negative ones, and so rounds them.
+fn refuse_rounded_list(field: &Field, prefix: &str, value: &Bound<'_, PyAny>, array: &Array) -> PyResult<()> {
+    let is_list = value.is_instance_of::<PyList>() || value.is_instance_of::<PyTuple>();
+    let large = |bytes| Dtype::Float64.load(bytes).float().abs() >= 2f64.powi(53);
+    if is_list
+        && matches!((array.dtype(), field.dtype), (Some(Dtype::Float64), Dtype::Int64 | Dtype::Uint64))
+        && array.bytes().chunks_exact(8).any(large)
+    {
+        let (name, dtype) = (&field.name, field.dtype.name());
+        let message =
+            format!("{prefix}{name}: expected an array of {dtype}, got a list whose numbers NumPy would round");
+        return Err(PyValueError::new_err(message));
+    }
+    Ok(())
 }
 
 #[cold]

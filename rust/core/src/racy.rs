@@ -165,6 +165,22 @@ pub unsafe fn touch(address: *const u8) {
     std::hint::black_box(unsafe { word(address.map_addr(|address| address & !7)) });
 }
 
+/// Asks, without waiting, for where the next `size` bytes will be written after `end`, which need not be valid.
+///
+/// A row for each of many envs makes more streams than the processor follows by itself, and a store that misses
+/// holds up all that come after it.
+#[inline(always)]
+pub fn prefetch_after(end: *const u8, size: usize) {
+    for line in 1..=size.div_ceil(64).min(4) {
+        let _address = end.wrapping_add(line * 64);
+        // SAFETY: a prefetch never faults and changes nothing.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

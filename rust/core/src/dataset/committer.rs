@@ -2,7 +2,7 @@
 
 use std::fs::{File, OpenOptions};
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -44,7 +44,9 @@ impl Disk for Files {
     }
 
     fn sync(&mut self, file: usize) -> io::Result<()> {
-        self.0[file].sync_data()
+        self.0[file].sync_data()?;
+        // Writing to a file that was deleted succeeds, and keeps nothing.
+        if self.0[file].metadata()?.nlink() == 0 { Err(io::Error::from_raw_os_error(libc::ENOENT)) } else { Ok(()) }
     }
 }
 

@@ -25,7 +25,7 @@ impl Snapshot {
             let id = |number: usize| segment.id_base.wrapping_add(segment.records()[number].id);
             let wanted = |&number: &usize| ids.is_none_or(|ids| ids.binary_search(&id(number)).is_ok());
             for number in (0..segment.records().len()).filter(wanted) {
-                match self.check(segment, number, &mut requested) {
+                match self.check(segment, number, &mut requested, if ids.is_some() { AHEAD / 64 } else { AHEAD }) {
                     Some(bytes) => checked += bytes,
                     None => damaged.push((id(number), segment.name)),
                 }
@@ -62,7 +62,7 @@ impl Snapshot {
     }
 
     /// The number of data bytes that a record covers, if they and the record are as they were written.
-    pub(super) fn check(&self, segment: &Segment, number: usize, requested: &mut [usize]) -> Option<u64> {
+    fn check(&self, segment: &Segment, number: usize, requested: &mut [usize], ahead: usize) -> Option<u64> {
         let (layout, record) = (&self.description.layout, &segment.records()[number]);
         let (rows, heap) = segment.start_of(number);
         let mut data = Vec::with_capacity(segment.parts.len());
@@ -71,10 +71,10 @@ impl Snapshot {
             let start = part_size(layout, part, rows, heap)? as usize;
             data.push(map.get(start..end)?);
             *requested = start.max(*requested);
-            if *requested < map.len().min(end + AHEAD / 2) {
-                let ahead = &map[*requested..map.len().min(end + AHEAD)];
-                os::will_need(ahead.as_ptr(), ahead.len());
-                *requested += ahead.len();
+            if *requested < map.len().min(end + ahead / 2) {
+                let wanted = &map[*requested..map.len().min(end + ahead)];
+                os::will_need(wanted.as_ptr(), wanted.len());
+                *requested += wanted.len();
             }
         }
         let size = data.iter().map(|bytes| bytes.len() as u64).sum();

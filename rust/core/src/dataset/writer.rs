@@ -13,7 +13,7 @@ use crate::episode::{End, Tag};
 use crate::error::{At, fail};
 use crate::intake::Sink;
 use crate::layout::{Codec, Header, Layout, Place};
-use crate::{Result, os};
+use crate::{Result, os, racy};
 
 /// Open episodes go out as extents that continue once they take this much together, or `EXTENT` alone.
 const BUDGET: usize = 32 << 20;
@@ -233,6 +233,7 @@ impl Sink for Writer {
         let (rows, outside) = stage.parts.split_first_mut().expect("there is a file of rows");
         let (start, mut size) = (rows.len(), layout.row_size);
         rows.extend_from_slice(row);
+        racy::prefetch_after(rows.as_ptr_range().end, row.len());
         let (header, row) = (Header(bytemuck::pod_read_unaligned(&row[..8])), &mut rows[start..]);
         let fields = if outside.is_empty() { &[] } else { layout.fields.as_slice() };
         for (index, field) in fields.iter().enumerate() {
@@ -286,8 +287,9 @@ fn encode<'a>(codec: Codec, value: &'a [u8], packed: &'a mut Vec<u8>) -> &'a [u8
     if codec == Codec::Raw || value.is_empty() {
         return value;
     }
-    packed.resize(packed.len().max(lz4_flex::block::get_maximum_output_size(value.len())), 0);
-    match lz4_flex::block::compress_into(value, packed) {
+    // With no more room than the value takes, compression gives up where it would not pay.
+    packed.resize(packed.len().max(value.len()), 0);
+    match lz4::block::compress_to_buffer(value, None, false, &mut packed[..value.len()]) {
         Ok(size) if size < value.len() => &packed[..size],
         _ => value,
     }

@@ -165,7 +165,9 @@ impl Sink for Writer {
         let (layout, geometry) = (&*ring.layout, &ring.geometry);
         let index = (lane as u64 * geometry.capacity + slot) as usize;
         ring.control(lane).lane.announce(position + 1);
-        racy::write(ring.backing.words(geometry.rows + index * layout.row_size, layout.row_size / 8), row);
+        let words = ring.backing.words(geometry.rows + index * layout.row_size, layout.row_size / 8);
+        racy::write(words, row);
+        racy::prefetch_after(words.as_ptr_range().end.cast(), row.len());
         for (&start, &number) in geometry.planes.iter().zip(&layout.planes) {
             let (field, bytes) = (&layout.fields[number], value(number));
             let words = ring.backing.words(start + index * field.stride(), field.stride() / 8);

@@ -113,7 +113,9 @@ fn decode((start, size): (*const u8, usize), value: &mut [u8]) -> Option<()> {
     } else {
         // SAFETY: as above, and only a dataset, whose bytes never change, has blobs of another size.
         let block = unsafe { std::slice::from_raw_parts(start, size) };
-        lz4_flex::block::decompress_into(block, value).ok().filter(|&size| size == value.len())?;
+        lz4::block::decompress_to_buffer(block, Some(value.len() as i32), value)
+            .ok()
+            .filter(|&size| size == value.len())?;
     }
     Some(())
 }

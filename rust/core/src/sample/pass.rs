@@ -12,8 +12,8 @@ use super::tour::{Tour, mix, part};
 use crate::os;
 use crate::source::{Source, View, with_view};
 
-/// A block is long enough to be read at the disk's sequential speed.
-const BLOCK_BYTES: u64 = 1 << 20;
+/// A block has from half this to this many bytes, enough to be read at the disk's sequential speed.
+const BLOCK_BYTES: u64 = 2 << 20;
 /// The blocks that are shuffled together. They wait in the page cache, with the next group, and take no other memory.
 const GROUP_BLOCKS: u64 = 256;
 
@@ -44,7 +44,7 @@ impl Pass {
                 Source::Dataset(dataset) => dataset.stored_size(),
                 Source::Ring(ring) => ring.view().candidates() * ring.layout().bytes_per_row() as u64,
             };
-            let block = (BLOCK_BYTES / (bytes / total.max(1)).max(1)).max(1);
+            let block = 1 << (BLOCK_BYTES / (bytes / total.max(1)).max(1)).max(1).ilog2();
             (block, block * GROUP_BLOCKS)
         } else {
             (1, u64::MAX)

@@ -111,12 +111,13 @@ impl Priorities {
 
     /// Adds `count` spots, each drawn in proportion to its weight, or none if nothing has any.
     pub fn propose(&mut self, view: &impl View, rng: &mut Rng, count: usize, spots: &mut Vec<Spot>) {
-        let total = self.tree.total();
-        if total > 0.0 {
+        let (total, end) = (self.tree.total(), spots.len() + count);
+        while total > 0.0 && spots.len() < end {
             self.draws.clear();
-            self.draws.extend((0..count).map(|_| (0, rng.random::<f64>() * total)));
+            self.draws.extend((spots.len()..end).map(|_| (0, rng.random::<f64>() * total)));
             self.tree.find(&mut self.draws);
-            spots.extend(self.draws.iter().map(|&(slot, _)| view.spot_in(slot as u64)));
+            let found = self.draws.iter().filter(|&&(_, weight)| weight > 0.0);
+            spots.extend(found.map(|&(slot, _)| view.spot_in(slot as u64)));
         }
     }
 
@@ -128,8 +129,9 @@ impl Priorities {
 
     /// The importance weight of each spot, divided by the largest that any step has.
     pub fn importance(&self, view: &impl View, spots: impl Iterator<Item = Spot>, beta: f64, weights: &mut Vec<f64>) {
-        weights.extend(spots.map(|spot| self.tree.least() / self.tree.weight(view.slot(spot) as usize)));
-        weights.iter_mut().for_each(|ratio| *ratio = ratio.powf(beta));
+        // Two loops, so that the reads of the tree overlap.
+        weights.extend(spots.map(|spot| self.tree.weight(view.slot(spot) as usize)));
+        weights.iter_mut().for_each(|weight| *weight = (self.tree.least() / *weight).powf(beta));
     }
 
     fn is_live(&self, spot: Spot) -> bool {

@@ -56,20 +56,29 @@ pub fn part(total: u64, index: u64, parts: u64) -> Range<u64> {
 
 /// The numbers are cut into blocks, and the blocks shuffled by `key`. A rank takes one stretch of that sequence,
 /// and goes through it a group at a time, shuffling each by `salt`. So ranks that share only the key never overlap.
-#[derive(Clone)]
 pub struct Tour {
-    block: u64,
+    block_bits: u32,
     blocks: Permutation,
     stretch: Range<u64>,
     pub group: u64,
+    key: u64,
     salt: u64,
-    current: (Range<u64>, Permutation),
+    current: Group,
+}
+
+struct Group {
+    positions: Range<u64>,
+    shuffle: Permutation,
+    /// The first number of each block that it touches.
+    firsts: Vec<u64>,
 }
 
 impl Tour {
+    /// `block` is a power of two.
     pub fn new(total: u64, block: u64, group: u64, key: u64, salt: u64, stretch: Range<u64>) -> Tour {
         let blocks = Permutation::new(total / block, key);
-        Tour { block, blocks, stretch, group, salt: mix(key, salt), current: (0..0, blocks) }
+        let current = Group { positions: 0..0, shuffle: blocks, firsts: Vec::new() };
+        Tour { block_bits: block.ilog2(), blocks, stretch, group, key, salt, current }
     }
 
     pub fn count(&self) -> u64 {
@@ -79,26 +88,46 @@ impl Tour {
     /// The number at `position`, which is below the count.
     #[inline]
     pub fn get(&mut self, position: u64) -> u64 {
-        if !self.current.0.contains(&position) {
-            let positions = self.positions(position / self.group);
-            let shuffle = Permutation::new(positions.end - positions.start, mix(self.salt, positions.start));
-            self.current = (positions, shuffle);
+        // Blocks of one are shuffled well enough already.
+        if self.block_bits == 0 && self.salt == 0 && self.group >= self.count() {
+            return self.in_sequence(self.stretch.start + position);
         }
-        let (positions, shuffle) = &self.current;
-        self.in_sequence(self.stretch.start + positions.start + shuffle.get(position - positions.start))
+        if !self.current.positions.contains(&position) {
+            self.enter(position / self.group);
+        }
+        let Group { positions, shuffle, firsts } = &self.current;
+        let start = self.stretch.start + positions.start;
+        let at = start + shuffle.get(position - positions.start);
+        match firsts.get(((at >> self.block_bits) - (start >> self.block_bits)) as usize) {
+            Some(first) => first + self.within_block(at),
+            None => self.in_sequence(at),
+        }
+    }
+
+    fn enter(&mut self, group: u64) {
+        let positions = self.positions(group);
+        let shuffle = Permutation::new(positions.end - positions.start, mix(mix(self.key, self.salt), group));
+        let runs = if self.block_bits == 0 { Vec::new() } else { self.blocks_of(group) };
+        let firsts = runs.iter().map(|run| run.start - self.within_block(run.start)).collect();
+        self.current = Group { positions, shuffle, firsts };
     }
 
     /// The runs of consecutive numbers that make up a group.
     pub fn blocks_of(&self, group: u64) -> Vec<Range<u64>> {
         let positions = self.positions(group);
-        let (mut at, end, mut runs) =
-            (self.stretch.start + positions.start, self.stretch.start + positions.end, Vec::new());
+        let (mut at, end) = (self.stretch.start + positions.start, self.stretch.start + positions.end);
+        let mut runs = Vec::new();
         while at < end {
-            let (first, count) = (self.in_sequence(at), (self.block - at % self.block).min(end - at));
+            let (first, count) = (self.in_sequence(at), ((1 << self.block_bits) - self.within_block(at)).min(end - at));
             runs.push(first..first + count);
             at += count;
         }
         runs
+    }
+
+    #[inline]
+    fn within_block(&self, at: u64) -> u64 {
+        at & ((1 << self.block_bits) - 1)
     }
 
     fn positions(&self, group: u64) -> Range<u64> {
@@ -109,8 +138,8 @@ impl Tour {
     /// A last block that is not full stays last.
     #[inline]
     fn in_sequence(&self, at: u64) -> u64 {
-        let block = at / self.block;
-        if block < self.blocks.count { self.blocks.get(block) * self.block + at % self.block } else { at }
+        let block = at >> self.block_bits;
+        if block < self.blocks.count { (self.blocks.get(block) << self.block_bits) + self.within_block(at) } else { at }
     }
 }
 

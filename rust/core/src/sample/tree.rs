@@ -126,30 +126,35 @@ impl Tree {
         sum(&bytemuck::cast_slice(&self.memory)[self.levels[self.levels.len() - 2]])
     }
 
-    /// For each pair of 0 and a point below the total, finds the leaf that the point falls on, and puts it first.
-    /// A leaf of weight 0 is never found.
+    /// Turns each pair of 0 and a point below the total into the leaf that the point falls on, and its weight.
+    ///
+    /// Very rarely, rounding carries a point past the last weight of a node. The weight found is then 0.
     pub fn find(&self, draws: &mut [(usize, f64)]) {
         let nodes: &[Node] = bytemuck::cast_slice(&self.memory);
-        for level in (0..self.levels.len() - 1).rev() {
-            let start = self.levels[level];
-            if self.levels[level + 1] - start > CACHED_NODES {
+        for level in self.levels.windows(2).rev() {
+            let nodes = &nodes[level[0]..level[1]];
+            let node = |index: usize| &nodes[index.min(nodes.len() - 1)];
+            if nodes.len() > CACHED_NODES {
                 // SAFETY: each is a node of the tree.
-                draws.iter().for_each(|&(index, _)| unsafe { racy::touch(nodes[start + index].as_ptr().cast()) });
+                draws.iter().for_each(|&(index, _)| unsafe { racy::touch(node(index).as_ptr().cast()) });
             }
             for (index, point) in draws.iter_mut() {
-                let node = &nodes[start + *index];
-                let (mut before, mut child) = ([0.0; ARITY], 0);
-                for next in 1..ARITY {
-                    before[next] = before[next - 1] + node[next - 1];
-                    child += usize::from(before[next] <= *point);
-                }
-                // Rounding can carry a point past the last weight.
-                while node[child] == 0.0 && child > 0 {
-                    child -= 1;
-                }
-                (*index, *point) = (*index * ARITY + child, *point - before[child]);
+                let node = node(*index);
+                // Three halvings, each without a branch, as no predictor could guess them.
+                let mut pass = |left: f64| {
+                    let rest = (*point - left).to_bits();
+                    let beyond = rest >> 63 == 0;
+                    *point = f64::from_bits(std::hint::select_unpredictable(beyond, rest, point.to_bits()));
+                    usize::from(beyond)
+                };
+                let mut child = 4 * pass((node[0] + node[1]) + (node[2] + node[3]));
+                child += 2 * pass(node[child] + node[child + 1]);
+                child += pass(node[child]);
+                *index = *index * ARITY + child;
             }
         }
+        let leaves: &[f64] = bytemuck::cast_slice(&nodes[..self.levels[1]]);
+        draws.iter_mut().for_each(|(leaf, weight)| *weight = leaves.get(*leaf).copied().unwrap_or(0.0));
     }
 }
 
@@ -176,13 +181,14 @@ mod tests {
                     tree.least(),
                     list.iter().copied().filter(|&weight| weight > 0.0).reduce(f64::min).unwrap_or(0.0)
                 );
-                let Some(last) = list.iter().rposition(|&weight| weight > 0.0) else { continue };
-                let point = rng.random_range(0.0..tree.total());
-                let mut draws = [(0, point), (0, tree.total() * 1.001)];
-                tree.find(&mut draws);
-                let before: f64 = list[..draws[0].0].iter().sum();
-                assert!((before..before + list[draws[0].0]).contains(&point));
-                assert_eq!(draws[1].0, last);
+                if tree.total() > 0.0 {
+                    let point = rng.random_range(0.0..tree.total());
+                    let mut draws = [(0, point), (0, tree.total() * 1.001)];
+                    tree.find(&mut draws);
+                    let ([(leaf, weight), beyond], before): (_, f64) = (draws, list[..draws[0].0].iter().sum());
+                    assert!(weight == list[leaf] && (before..before + weight).contains(&point));
+                    assert_eq!(beyond.1, list.get(beyond.0).copied().unwrap_or(0.0));
+                }
             }
         }
     }

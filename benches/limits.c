@@ -5,11 +5,11 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-enum { AHEAD = 8, LINE = 64, PREFETCHED = 256, DEPTH = 256 };
+enum { AHEAD = 8, LINE = 64, PREFETCHED = 256, TOUCHED = 64 << 10, DEPTH = 256 };
 
 // Copies `width` bytes from each of `count` offsets, a batch at a time into the same output.
-void gather(char *out, const char *memory, const int64_t *offsets, int64_t count, int64_t batch,
-            int64_t width) {
+void gather_prefetching(char *out, const char *memory, const int64_t *offsets, int64_t count,
+                        int64_t batch, int64_t width) {
     for (int64_t first = 0; first + batch <= count; first += batch) {
         for (int64_t row = 0; row < batch; row++) {
             if (first + row + AHEAD < count) {
@@ -18,6 +18,25 @@ void gather(char *out, const char *memory, const int64_t *offsets, int64_t count
                     __builtin_prefetch(next + at);
             }
             memcpy(out + row * width, memory + offsets[first + row], width);
+        }
+    }
+}
+
+// The same, but loads a byte of each cache line of many rows before it copies them: some processors
+// drop prefetches that come in bursts, and none drops a load.
+void gather_touching(char *out, const char *memory, const int64_t *offsets, int64_t count,
+                     int64_t batch, int64_t width) {
+    const int64_t together = TOUCHED / width + 1;
+    for (int64_t first = 0; first + batch <= count; first += batch) {
+        for (int64_t start = 0; start < batch; start += together) {
+            const int64_t stop = start + together < batch ? start + together : batch;
+            for (int64_t row = start; row < stop; row++) {
+                const volatile char *source = memory + offsets[first + row];
+                for (int64_t at = 0; at < width; at += LINE) (void)source[at];
+                (void)source[width - 1];
+            }
+            for (int64_t row = start; row < stop; row++)
+                memcpy(out + row * width, memory + offsets[first + row], width);
         }
     }
 }

@@ -8,6 +8,7 @@ import os
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +28,7 @@ def _native() -> ctypes.CDLL:
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", built], check=True)
         library = ctypes.CDLL(built)
     pointer, integer = ctypes.c_void_p, ctypes.c_int64
-    library.gather.argtypes = [pointer] * 3 + [integer] * 3
+    library.gather_prefetching.argtypes = library.gather_touching.argtypes = [pointer] * 3 + [integer] * 3
     library.open_queue.restype = ctypes.c_ulong
     library.read_all.argtypes = [ctypes.c_ulong, ctypes.c_int, pointer, pointer, integer, integer]
     return library
@@ -52,13 +53,15 @@ def gather(bench: Bench, memory: NDArray[np.uint8], batch: int, width: int, *, s
     if shift:
         offsets[:, 1::2] = offsets[:, ::2] + shift
     out = np.ones((batch, width), np.uint8)
-    copy = functools.partial(_native().gather, out.ctypes.data, memory.ctypes.data)
     draws = itertools.cycle([draw.ctypes.data for draw in offsets])
+    addresses = out.ctypes.data, memory.ctypes.data
 
-    def call(alive: object = (out, memory, offsets)) -> None:
-        copy(next(draws), batches * batch, batch, width)
+    def call(copy: Callable[..., None], alive: object = (out, memory, offsets)) -> None:
+        copy(*addresses, next(draws), batches * batch, batch, width)
 
-    return Contender("bare gather", bench.timed(call, per=batches), "limit")
+    ways = _native().gather_prefetching, _native().gather_touching
+    measures = [bench.timed(functools.partial(call, way), per=batches) for way in ways]
+    return Contender("bare gather", min(measures, key=lambda measure: measure()), "limit")
 
 
 def memcpy(bench: Bench, size: int, width: int) -> Contender:

@@ -102,8 +102,10 @@ def score(groups: Mapping[str, Results]) -> str:
     lines = [f"{verdicts.count(True)} of {len(verdicts)} targets are met, in {len(rows)} rows.", ""]
     for group, results in groups.items():
         for row in results.rows:
-            short = [f'"{_goal(row, target)}"' for target in row.targets if row.meets(target) is not True]
-            said = [f"missed {', '.join(short)}"] if short else []
+            said = []
+            for verdict, word in ((False, "missed"), (None, "did not measure")):
+                if goals := [f'"{_goal(row, target)}"' for target in row.targets if row.meets(target) is verdict]:
+                    said.append(f"{word} {', '.join(goals)}")
             if (lead := row.lead_over("peer")) is not None and lead < 1:
                 said.append(f"lost to {row.ranked('peer')[0].name} ({number(lead)}×)")
             if said:

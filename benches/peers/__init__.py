@@ -20,6 +20,7 @@ _NAMES = {
 }
 
 _ANY_SPACE = "numpy.Columns torch.Columns cpprb.Ring sb3.Ring torchrl.Ring tianshou.Ring"
+_COLLECTORS = "gymnasium.Sync sb3.InProcess torchrl.InProcess torchrl.Workers tianshou.InProcess minari.Recorded"
 _JOBS = {
     "alone": "",
     "uniform": f"{_ANY_SPACE} rlox.Ring rlox.Offline torchrl.Tree",
@@ -33,10 +34,9 @@ _JOBS = {
     "add vector": "numpy.Vector rlox.Vector cpprb.Ring sb3.Vector torchrl.Vector tianshou.Vector",
     "shared": "cpprb.Shared torchrl.Shared",
     "step": "gymnasium.Sync gymnasium.Async",
-    "collect": (
-        "gymnasium.Sync sb3.InProcess sb3.Subprocesses torchrl.InProcess torchrl.Workers "
-        "tianshou.InProcess tianshou.Subprocesses minari.Recorded"
-    ),
+    "collect": _COLLECTORS,
+    # A process for each env can pay only where a step takes longer than a message.
+    "collect, slow envs": f"{_COLLECTORS} sb3.Subprocesses tianshou.Subprocesses",
     "collect one step": "sb3.HandWritten",
 }
 

@@ -28,7 +28,13 @@ def run(bench: Bench) -> None:
     cheetah = Job("HalfCheetah-v5", num_envs, bench.scratch)
     _whole_calls(bench, cheetah)  # first, while no peer has started a thread
     _steady(
-        bench, cheetah, "collect", Target(0.85, ("limit",)), Target(0.92, ("limit",)), Target(2, ("Gymnasium",)), *ahead
+        bench,
+        cheetah,
+        "collect, slow envs",
+        Target(0.85, ("limit",)),
+        Target(0.92, ("limit",)),
+        Target(2, ("Gymnasium",)),
+        *ahead,
     )
     pendulum = Job("Pendulum-v1", num_envs, bench.scratch)
     _steady(bench, pendulum, "collect", Target(0.7, ("limit",)), Target(0.8, ("limit",)), *ahead)

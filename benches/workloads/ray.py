@@ -59,7 +59,7 @@ def run(bench: Bench) -> None:
         bench.note(
             f"A worker reports every {driver.REPORT_SECONDS:g} s, so with a shared filesystem the driver fills one "
             f"core at about {number(1 / shared)} workers. A streaming worker also sends a piece every "
-            f"{driver.SEND_SECONDS:g} s, and {written:.1f} MB a second of {job.env_id}: about {number(1 / streamed)} "
+            f"{driver.SEND_SECONDS:g} s, and {number(written)} MB a second of {job.env_id}: about {number(1 / streamed)} "
             f"workers, if the driver's disk and network take {number(written / streamed)} MB/s. Both numbers are "
             "worked out from these costs; no cluster of that size was run."
         )
@@ -161,7 +161,7 @@ def _driver_costs(bench: Bench) -> list[float]:
     paths = (bench.scratch / f"cost-{number}" for number in itertools.count())
 
     def cost(name: str, owner: type, method: str, size: int, *, per_megabyte: bool = False, **pace: float) -> float:
-        """The CPU time of the driver and its relay actor from the method's first call to its last, for each call."""
+        """The CPU time of the driver and its relay actor for each call of the method, after the first quarter."""
         original, readings = getattr(owner, method), []
         relay = functools.cache(_relay)
 
@@ -174,7 +174,7 @@ def _driver_costs(bench: Bench) -> list[float]:
         with mock.patch.object(owner, method, counted), mock.patch.multiple(driver, **pace):  # type: ignore[call-overload]
             steps = bench.size(4000, quick=1000)
             rs.collect(make, None, next(paths), steps=steps, workers=2, engine="ray", progress=False)
-        used, amounts = zip(*readings, strict=True)
+        used, amounts = zip(*readings[len(readings) // 4 :], strict=True)
         each = 1e3 * (used[-1] - used[0]) / sum(amounts[:-1])
         bench.report(f"driver's CPU time for {name}", "ms", [Figure(OURS, [each], "ours")])
         return float(each)

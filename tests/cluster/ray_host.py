@@ -19,6 +19,8 @@ import psutil
 import pytest
 
 CPUS = 2
+# At Ray's usual niceness of 15, workers starve beside other tests.
+SETTINGS = {"OMP_NUM_THREADS": "1", "RAY_worker_niceness": "0"}
 
 
 class Host:
@@ -32,7 +34,7 @@ class Host:
             self.process = subprocess.Popen(
                 isolation.isolated(sys.executable, "-u", __file__, str(theirs.fileno())),
                 pass_fds=[theirs.fileno()],
-                env=os.environ | own | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"},
+                env=os.environ | own | {"PYTHONPATH": path, **SETTINGS},
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,
             )

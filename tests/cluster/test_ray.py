@@ -1,5 +1,6 @@
 """`engine="ray"` on real Ray. The bodies marked `on_cluster` run in a network namespace, and share one cluster."""
 
+import errno
 import os
 import signal
 import subprocess
@@ -61,29 +62,35 @@ def all_held(folder, workers):
     wait_until(lambda: len(held(folder)) == workers == len(set(committed(folder / "out/data") % workers)))
 
 
-def assert_complete(data, folder, workers):
+def assert_complete(data, folder):
+    data.verify()
     assert data.episodes["id"].tolist() == list(range(120))
-    assert_same(data, collect(Walk, still, folder / "local", episodes=120, workers=workers))
+    np.testing.assert_equal(data[:], collect(Walk, still, folder / "local", episodes=120)[:])
 
 
-@either_way
-@on_cluster
-def test_ray_and_local_workers_give_the_same_dataset(tmp_path, monkeypatch, stream):
-    sizes = hurry(monkeypatch, stream)
-    cases = [
-        (None, {"steps": 1001, "workers": 3, "num_envs": 7, "info": True}),  # One more than there are CPUs.
+@pytest.mark.parametrize(
+    ("policy", "options"),
+    [
+        (None, {"steps": 1001, "workers": 3, "num_envs": 7, "info": True}),
         ([(still, 150), (None, 77)], {"workers": 2, "compress": True}),
         (None, {"episodes": [2, 0, 0, 0], "workers": 2, "num_envs": 4}),
-        (None, {"tasks": [{"k": k} for k in range(9)], "workers": 2}),
-        (None, {"steps": 0, "workers": 2}),
-    ]
-    for number, (policy, options) in enumerate(cases):
-        ours = collect(Walk, policy, tmp_path / f"ray{number}", engine="ray", **options)
-        theirs = collect(Walk, policy, tmp_path / f"local{number}", **options)
+        (None, {"tasks": [{"k": k} for k in range(9)], "workers": 0}),
+        (None, {"steps": 0, "workers": 0}),
+    ],
+    ids=["more workers than CPUs", "mixed", "an idle worker", "tasks", "empty"],
+)
+@on_cluster
+def test_ray_and_local_workers_give_the_same_dataset(tmp_path, monkeypatch, policy, options):
+    sizes, theirs = hurry(monkeypatch), collect(Walk, policy, tmp_path / "local", **options)
+    for stream in "01":
+        assert not sizes
+        monkeypatch.setenv("ROLLSTORE_RAY_STREAM", stream)
+        ours = collect(Walk, policy, tmp_path / stream, engine="ray", **options)
         assert_same(ours, theirs)
         assert ours.metadata == theirs.metadata
-        assert not list((tmp_path / f"ray{number}").glob(".*"))
-    assert (len(sizes) > 12 and max(sizes) <= 100_000) if stream == "1" else not sizes
+        assert not list((tmp_path / stream).glob(".*"))
+    assert sum(sizes) >= len(theirs)
+    assert all(size <= 100_000 for size in sizes)
 
 
 @on_cluster
@@ -128,7 +135,7 @@ def test_a_killed_worker_is_retried_from_what_it_committed(tmp_path, monkeypatch
 
     hurry(monkeypatch, stream)
     run = partial(collect, partial(Walk, gate(tmp_path)), still, tmp_path / "out/data", episodes=120, workers=2)
-    assert_complete(meanwhile(kill, partial(run, engine="ray")), tmp_path, 2)
+    assert_complete(meanwhile(kill, partial(run, engine="ray")), tmp_path)
     assert len(list(tmp_path.glob("out/data/*-01.index"))) == 1
 
 
@@ -140,7 +147,7 @@ def test_two_live_attempts_at_a_share_store_each_episode_once(tmp_path, monkeypa
     from rollstore.collection.ray_engine import driver, task
 
     def submit(running, options, brief, job, shares):
-        twin.append(partial(ray.remote(task.work).options(num_cpus=0).remote, running._mailbox, brief, job, 0, *shares))
+        twin.append(partial(ray.remote(task.work).options(num_cpus=0).remote, running._address, brief, job, 0, *shares))
         original(running, options, brief, job, shares)
 
     def start_twin():
@@ -155,7 +162,7 @@ def test_two_live_attempts_at_a_share_store_each_episode_once(tmp_path, monkeypa
     run = partial(collect, partial(Walk, gate(tmp_path)), still, tmp_path / "out/data", episodes=120, workers=1)
     data = meanwhile(start_twin, partial(run, engine="ray"))
     ray.wait(twin[1:])
-    assert_complete(data, tmp_path, 1)
+    assert_complete(data, tmp_path)
     assert_same(rs.Dataset(tmp_path / "out/data"), data)
 
 
@@ -169,7 +176,7 @@ def test_a_share_that_a_stale_attempt_fences_off_is_run_again(tmp_path, monkeypa
 
     hurry(monkeypatch, stream)
     run = partial(collect, partial(Walk, gate(tmp_path)), still, tmp_path / "out/data", episodes=120, workers=1)
-    assert_complete(meanwhile(join_late, partial(run, engine="ray")), tmp_path, 1)
+    assert_complete(meanwhile(join_late, partial(run, engine="ray")), tmp_path)
 
 
 @on_cluster
@@ -186,7 +193,7 @@ def test_a_node_without_the_folder_streams_and_may_be_killed(tmp_path, monkeypat
     with far_node(tmp_path / "out") as kill:
         data = meanwhile(lose_node, partial(run, engine="ray"))
     assert sizes
-    assert_complete(data, tmp_path, 3)
+    assert_complete(data, tmp_path)
 
 
 @on_cluster
@@ -208,7 +215,7 @@ def test_resume_completes_what_a_killed_driver_left(tmp_path, monkeypatch):
     (tmp_path / "go").touch()
     assert 0 < len(committed(tmp_path / "out/data")) < 120
     data = collect(Walk, still, tmp_path / "out/data", episodes=120, workers=1, resume=True, engine="ray")
-    assert_complete(data, tmp_path, 1)
+    assert_complete(data, tmp_path)
     wait_until(lambda: not psutil.pid_exists(held(tmp_path)[0]))
 
 
@@ -262,6 +269,26 @@ def test_a_worker_that_hangs_or_always_dies_is_an_error(tmp_path, monkeypatch):
 
 
 @on_cluster
+def test_a_worker_waits_for_a_slow_driver_and_a_full_disk_there_is_raised(tmp_path, monkeypatch):
+    from rollstore.collection.ray_engine import driver
+    from rollstore.storage.replica import Receiver
+
+    def count(env):
+        (tmp_path / "steps").write_text(str(env.steps))
+
+    def stall(receiver, piece):
+        wait_until(lambda: time.time() - (tmp_path / "steps").stat().st_mtime > 1)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    hurry(monkeypatch, "1")
+    monkeypatch.setattr(driver, "BACKLOG_BYTES", 10_000)
+    monkeypatch.setattr(Receiver, "append", stall)
+    with pytest.raises(OSError, match="No space left"):
+        collect(partial(Walk, count), still, tmp_path / "data", steps=10**9, workers=1, engine="ray")
+    assert len(rs.Dataset(tmp_path / "data")) == 0
+
+
+@on_cluster
 def test_each_worker_gets_the_resources_that_it_asks_for():
     import ray
 
@@ -278,10 +305,12 @@ def test_each_worker_gets_the_resources_that_it_asks_for():
 @on_cluster
 def test_without_a_cluster_one_is_started_and_stopped(tmp_path):
     script = """if True:
-        import signal, psutil, ray, rollstore as rs
+        import signal, psutil, pytest, ray, rollstore as rs
         assert len(rs.collect("CartPole-v1", None, "data", steps=500, workers=1, engine="ray")) == 500
         assert not ray.is_initialized() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
         assert not [child for child in psutil.Process().children() if child.name() in ("raylet", "gcs_server")]
+        with pytest.raises(ValueError, match="resources: expected a node with"):
+            rs.evaluate("CartPole-v1", None, episodes=1, engine="ray", resources={"cpu": 1})
     """
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

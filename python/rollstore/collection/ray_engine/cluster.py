@@ -47,7 +47,7 @@ def connected(wanted: Mapping[str, float]) -> Iterator[None]:
             address = os.environ.get("RAY_ADDRESS") or "local"
             may_grow = address != "local"
             stack.callback(_disconnect, signal.getsignal(signal.SIGTERM))
-            ray.init(address, **({} if may_grow else {"include_dashboard": False}))
+            ray.init(address, include_dashboard=None if may_grow else False)
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         if not any(all(node.get(name, 0) >= amount for name, amount in wanted.items()) for node in nodes):
             most = {name: max((node.get(name, 0) for node in nodes), default=0) for name in wanted}

@@ -44,25 +44,24 @@ class Courier:
         self._next_report = 0.0
         self._go_on = True
         self._error: Exception | None = None
-        self._closing, self._caught_up = threading.Event(), threading.Event()
-        self._caught_up.set()
+        self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="rollstore-courier", daemon=True)
 
     def report(self, progress: Progress) -> None:
         """For the stepping loop: waits while the driver is far behind, and raises if the share is to end."""
         self.progress = progress
-        if not self._caught_up.is_set():
-            where, self._marks[marking.WHERE] = self._marks[marking.WHERE], marking.IDLE
-            self._caught_up.wait()
-            self._marks[marking.WHERE] = where
+        while self.replica and self._error is None and self.replica.backlog() > self._pace.backlog_bytes:
+            self._wait(0.05)
         if self._error is not None:
             raise self._error
         if not self._go_on:
             raise Stopped
 
-    def warn(self, message: Warning | str, category: type[Warning], file: str, line: int, *_: Any) -> None:
+    def warn(
+        self, message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any
+    ) -> None:
         """Stands in for `warnings.showwarning`."""
-        self._warned[str(message), category, file, line] = None
+        self._warned[str(message), category, filename, lineno] = None
 
     def __enter__(self) -> Courier:
         self._thread.start()
@@ -71,12 +70,16 @@ class Courier:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        where, self._marks[marking.WHERE] = self._marks[marking.WHERE], marking.IDLE
         self._closing.set()
-        self._thread.join()
-        self._marks[marking.WHERE] = where
+        self._wait(None)
         if self._error is not None and error is None:
             raise self._error
+
+    def _wait(self, seconds: float | None) -> None:
+        """Wait for the thread, which is no hang however long it takes."""
+        where, self._marks[marking.WHERE] = self._marks[marking.WHERE], marking.IDLE
+        self._thread.join(seconds)
+        self._marks[marking.WHERE] = where
 
     def _run(self) -> None:
         pace = self._pace
@@ -92,8 +95,6 @@ class Courier:
             self._report()
         except Exception as error:
             self._error = error
-        finally:
-            self._caught_up.set()
 
     def _report(self) -> None:
         self._next_report = time.monotonic() + self._pace.report_seconds
@@ -103,9 +104,6 @@ class Courier:
 
     def _send(self, replica: Replica) -> None:
         for piece in replica.pieces(self._pace.piece_bytes):
-            if replica.backlog() > self._pace.backlog_bytes:
-                self._caught_up.clear()
             self._line.send("piece", piece)
             if time.monotonic() >= self._next_report:
                 self._report()
-        self._caught_up.set()

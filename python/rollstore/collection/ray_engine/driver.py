@@ -8,15 +8,17 @@ import functools
 import os
 import pickle
 import queue
+import signal
 import sys
+import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollstore import _core
 from rollstore.collection.layout import Layout
@@ -25,7 +27,7 @@ from rollstore.collection.processes.shipping import dumps
 from rollstore.collection.ray_engine import cluster, task
 from rollstore.collection.ray_engine.courier import Pace
 from rollstore.collection.ray_engine.desk import Desk, Slot
-from rollstore.collection.ray_engine.mailbox import Answers, Dismissed, Letter, Mailbox
+from rollstore.collection.ray_engine.mailbox import Answers, Dismissed, Letter, new_address
 from rollstore.collection.share import Job, Progress, Result, Share
 from rollstore.storage.replica import Receiver
 
@@ -53,7 +55,8 @@ def run(
     stream = os.environ.get("ROLLSTORE_RAY_STREAM", "0") not in ("", "0")
     desk = Desk(len(shares), path, job.video, create, report, stream=stream)
     with cluster.connected(wanted), contextlib.closing(desk):
-        with contextlib.closing(_Run(desk)) as running:
+        running = _Run(desk)
+        with running.interrupts_queued(), contextlib.closing(running):
             running.submit(cluster.task_options(wanted), brief, common, own)
             running.serve()
         return desk.results()
@@ -72,16 +75,37 @@ class _Run:
         self._writers = ThreadPoolExecutor(_WRITERS, "rollstore-receive")
         self._last_piece = 0.0
         self._open, self._listening = True, False
-        # Beside the driver, it is lost only when the driver is.
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-        options = {"num_cpus": 0, "max_concurrency": 4 * len(desk.slots) + 16, "scheduling_strategy": here}
-        self._mailbox: Any = ray.remote(Mailbox).options(**options).remote()
+        self._address = new_address()
+
+    @contextlib.contextmanager
+    def interrupts_queued(self) -> Iterator[None]:
+        """Make Ctrl-C an event too. Raised just anywhere, it could lose the letters by which tasks are stopped."""
+        usual = signal.getsignal(signal.SIGINT)
+        if threading.current_thread() is not threading.main_thread() or not callable(usual):
+            yield
+            return
+        pending: list[tuple[int, FrameType | None]] = []
+
+        def deliver() -> None:
+            if pending:
+                usual(*pending.pop())
+
+        def postpone(number: int, frame: FrameType | None) -> None:
+            pending.append((number, frame))
+            self._events.put(deliver)
+
+        signal.signal(signal.SIGINT, postpone)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, usual)
+        deliver()
 
     def submit(self, options: Mapping[str, Any], brief: task.Brief, common: bytes, own: Sequence[bytes]) -> None:
         function = ray.remote(task.work).options(**options, retry_exceptions=[Dismissed])
         job = ray.put(common)
         for number, share in enumerate(own):
-            self._tasks[number] = reference = function.remote(self._mailbox, brief, job, number, share)
+            self._tasks[number] = reference = function.remote(self._address, brief, job, number, share)
             self._when_done(reference.future(), functools.partial(self._ended, number))
 
     def serve(self) -> None:
@@ -103,7 +127,7 @@ class _Run:
             self._open = False
             for reference in self._tasks.values():
                 ray.cancel(reference, force=True)
-            ray.kill(self._mailbox)
+            self._address.actor.close.remote(self._address.run)
             self._writers.shutdown(cancel_futures=True)
             for slot in self._desk.slots:
                 if slot.result is None and (slot.attempts > 1 or (slot.attempts and slot.number in self._tasks)):
@@ -113,14 +137,15 @@ class _Run:
             wait([future for future in self._watched if not future.done()], GRACE_SECONDS)
 
     def _turn(self) -> None:
+        actor, run = self._address
         while self._letters:
             self._read(*self._letters.popleft())
         if not self._listening:
             answers, self._answers, self._listening = self._answers, {}, True
-            self._when_done(self._mailbox.take.remote(answers).future(), self._delivered)
+            self._when_done(actor.take.remote(run, answers).future(), self._delivered)
         elif self._answers and self._events.empty():
             answers, self._answers = self._answers, {}
-            self._mailbox.answer.remote(answers)
+            actor.answer.remote(run, answers)
         try:
             event = self._events.get(timeout=0.2)
         except queue.Empty:

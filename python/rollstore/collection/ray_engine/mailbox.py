@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import itertools
 import pickle
 import secrets
+from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollstore.collection.processes.shipping import dumps
+
+_MAX_WAITING = 1 << 16  # More than the workers that a dataset can have, with two letters each.
 
 
 class Dismissed(Exception):
@@ -30,42 +36,83 @@ class Letter(NamedTuple):
 Answers = dict[int, bytes | None]
 
 
+@dataclass
+class _Box:
+    unread: list[tuple[int, Letter]] = field(default_factory=list)
+    waiting: dict[int, asyncio.Future[bytes | None]] = field(default_factory=dict)
+    arrived: asyncio.Event = field(default_factory=asyncio.Event)
+
+
 class Mailbox:
-    """The actor. Each sender waits for its answer, so neither letters nor pieces pile up."""
+    """The actor, with a box for each run. Each sender waits for its answer, so neither letters nor pieces pile up."""
 
     def __init__(self) -> None:
         self._tickets = itertools.count()
-        self._unread: list[tuple[int, Letter]] = []
-        self._waiting: dict[int, asyncio.Future[bytes | None]] = {}
-        self._arrived = asyncio.Event()
+        self._boxes: defaultdict[str, _Box] = defaultdict(_Box)
+        self._closed: set[str] = set()
 
-    async def ask(self, letter: Letter) -> bytes | None:
+    async def ask(self, run: str, letter: Letter) -> bytes | None:
         """Leave a letter, and return its answer."""
-        ticket = next(self._tickets)
-        self._waiting[ticket] = answer = asyncio.get_running_loop().create_future()
-        self._unread.append((ticket, letter))
-        self._arrived.set()
-        return await answer
+        if run in self._closed:
+            return None
+        box, ticket = self._boxes[run], next(self._tickets)
+        box.waiting[ticket] = asyncio.get_running_loop().create_future()
+        box.unread.append((ticket, letter))
+        box.arrived.set()
+        return await box.waiting[ticket]
 
-    async def answer(self, answers: Answers) -> None:
+    async def answer(self, run: str, answers: Answers) -> None:
         """Hand out answers."""
-        for ticket, answer in answers.items():
-            self._waiting.pop(ticket).set_result(answer)
+        if run not in self._closed:
+            for ticket, answer in answers.items():
+                self._boxes[run].waiting.pop(ticket).set_result(answer)
 
-    async def take(self, answers: Answers) -> list[tuple[int, Letter]]:
+    async def take(self, run: str, answers: Answers) -> list[tuple[int, Letter]]:
         """Hand out answers, wait for a letter, and return all that have come, with their tickets."""
-        await self.answer(answers)
-        await self._arrived.wait()
-        self._arrived.clear()
-        letters, self._unread = self._unread, []
+        if run in self._closed:
+            return []
+        await self.answer(run, answers)
+        box = self._boxes[run]
+        await box.arrived.wait()
+        box.arrived.clear()
+        letters, box.unread = box.unread, []
         return letters
+
+    async def close(self, run: str) -> None:
+        """Dismiss whoever waits, and whoever writes later."""
+        self._closed.add(run)
+        box = self._boxes.pop(run, _Box())
+        for answer in box.waiting.values():
+            answer.set_result(None)
+        box.arrived.set()
+
+
+class Address(NamedTuple):
+    """One run's box."""
+
+    actor: Any
+    run: str
+
+
+def new_address() -> Address:
+    """Return an unused box in this driver's mailbox."""
+    context = ray.get_runtime_context()
+    return Address(_mailbox(context.get_node_id(), context.get_job_id()), secrets.token_hex(8))
+
+
+@functools.lru_cache(maxsize=1)
+def _mailbox(node: str, job: str) -> Any:
+    """An actor takes a second to start, so it serves all runs of a Ray job. It is lost only with the driver's node."""
+    here = NodeAffinitySchedulingStrategy(node, soft=True)
+    actor: Any = ray.remote(Mailbox)
+    return actor.options(num_cpus=0, max_concurrency=_MAX_WAITING, max_restarts=-1, scheduling_strategy=here).remote()
 
 
 class Line:
     """One attempt's connection to the driver's `Desk`. Any thread may use it."""
 
-    def __init__(self, mailbox: Any, share: int) -> None:
-        self._mailbox, self._share, self._sender = mailbox, share, secrets.token_hex(8)
+    def __init__(self, address: Address, share: int) -> None:
+        self._address, self._share, self._sender = address, share, secrets.token_hex(8)
 
     def ask(self, kind: str, *arguments: Any) -> Any:
         """Call the desk's method of this name."""
@@ -76,9 +123,10 @@ class Line:
         self._post(kind, ray.put(large))
 
     def _post(self, kind: str, body: Any) -> Any:
+        actor, run = self._address
         try:
             # ray.get would lend this task's CPU to another for as long as it waits.
-            answer = self._mailbox.ask.remote(Letter(self._share, self._sender, kind, body)).future().result()
+            answer = actor.ask.remote(run, Letter(self._share, self._sender, kind, body)).future().result()
         except ray.exceptions.RayError as error:
             raise Dismissed("the driver cannot be reached") from error
         if answer is None:

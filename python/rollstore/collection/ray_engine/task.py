@@ -10,14 +10,14 @@ import tempfile
 import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rollstore import _core
 from rollstore.collection import marks as marking
 from rollstore.collection.processes.errors import Failure
 from rollstore.collection.ray_engine.courier import Courier, Pace, Stopped
 from rollstore.collection.ray_engine.desk import Probe, Site
-from rollstore.collection.ray_engine.mailbox import Dismissed, Line
+from rollstore.collection.ray_engine.mailbox import Address, Dismissed, Line
 from rollstore.collection.ray_engine.watchdog import watched
 from rollstore.collection.share import Job, Share, run_share
 from rollstore.storage.replica import Replica, is_fenced
@@ -32,13 +32,13 @@ class Brief(NamedTuple):
     pace: Pace
 
 
-def work(mailbox: Any, brief: Brief, job: bytes, number: int, share: bytes) -> None:
+def work(address: Address, brief: Brief, job: bytes, number: int, share: bytes) -> None:
     """Run what is missing of a share. The result or the error goes to the driver by mail.
 
     Raises:
         Dismissed: If this attempt has lost its share, which Ray takes as a reason to retry.
     """
-    line, marks = Line(mailbox, number), marking.private()
+    line, marks = Line(address, number), marking.private()
 
     def fail(failure: Failure, place: str) -> None:
         first, count = marks[marking.FIRST_ENV], marks[marking.NUM_ENVS]

@@ -46,7 +46,7 @@ def run(bench: Bench) -> None:
     with _cluster():
         contenders = [Contender(OURS, functools.partial(steady.through_ray, how), "ours", how) for how in _ROWS]
         figures = bench.alternate(contenders, rounds=rounds) if rounds else []
-        costs = _driver_costs(bench) if bench.wants("driver") else []
+        costs = _driver_costs(bench) if bench.wants("driver's CPU time", "driver's wall time") else []
     if rounds:
         figures.append(Figure(_LOCAL, [*local, steady.rate(engine="local")], "reference"))
         for how, name in names.items():
@@ -59,9 +59,9 @@ def run(bench: Bench) -> None:
         bench.note(
             f"A worker reports every {driver.REPORT_SECONDS:g} s, so with a shared filesystem the driver fills one "
             f"core at about {number(1 / shared)} workers. A streaming worker also sends a piece every "
-            f"{driver.SEND_SECONDS:g} s, and {number(written)} MB a second of {job.env_id}: about {number(1 / streamed)} "
-            f"workers, if the driver's disk and network take {number(written / streamed)} MB/s. Both numbers are "
-            "worked out from these costs; no cluster of that size was run."
+            f"{driver.SEND_SECONDS:g} s, and {number(written)} MB a second of {job.env_id}: about "
+            f"{number(1 / streamed)} workers, if the driver's disk and network take {number(written / streamed)} MB/s. "
+            "Both numbers are worked out from these costs; no cluster of that size was run."
         )
 
 

@@ -59,6 +59,7 @@ def main(
             importlib.import_module(f"benches.workloads.{groups[0]}").run(bench)
         return
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a running group is cleaned up
     options = ["-k", pattern, "--peers", peers] + ["--quick"] * quick
     finished: dict[str, Results] = {}
     for group in groups or GROUPS:

@@ -1,0 +1,29 @@
+"""Every example runs to its end, briefly. Their results are in examples/README.md."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+A_RETURN = r"return +mean -?\d"
+# The flags that make each one brief, and what its last lines show.
+BRIEFLY = {
+    "actor_learner.py": ("--steps 300", A_RETURN),
+    "decision_transformer.py": ("--steps 400 --updates 10 --episodes 2", A_RETURN),
+    "dqn.py": ("--steps 1280", A_RETURN),
+    "offline.py": ("--steps 400 --updates 20", A_RETURN),
+    "quickstart.py": ("--steps 400", r"torch\.\w+ \[256"),
+}
+
+
+@pytest.mark.parametrize("name", sorted(file.name for file in EXAMPLES.glob("*.py")))
+def test_example(name, tmp_path):
+    flags, ending = BRIEFLY[name]
+    command = [sys.executable, EXAMPLES / name, *flags.split()]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert re.search(ending, "\n".join(result.stdout.splitlines()[-3:]))
+    assert f"python examples/{name}" in (EXAMPLES / "README.md").read_text()

@@ -289,7 +289,7 @@ def test_a_worker_waits_for_a_slow_driver_and_a_full_disk_there_is_raised(tmp_pa
 
 
 @on_cluster
-def test_each_worker_gets_the_resources_that_it_asks_for():
+def test_each_worker_gets_the_resources_that_it_asks_for(monkeypatch):
     import ray
 
     def check(env):
@@ -300,17 +300,19 @@ def test_each_worker_gets_the_resources_that_it_asks_for():
     with warnings.catch_warnings(), pytest.raises(UserWarning, match="wait until such a node joins"):
         warnings.simplefilter("error", UserWarning)
         rs.evaluate(Walk, still, episodes=1, engine="ray", resources={"GPU": 8})
+    for name in ("is_initialized", "init", "shutdown"):  # As if the call had started this cluster, which cannot grow.
+        monkeypatch.setattr(ray, name, lambda *_, **__: None)
+    with pytest.raises(ValueError, match="resources: expected a node with"):
+        rs.evaluate(Walk, still, episodes=1, engine="ray", resources={"cpu": 1})
 
 
 @on_cluster
 def test_without_a_cluster_one_is_started_and_stopped(tmp_path):
     script = """if True:
-        import signal, psutil, pytest, ray, rollstore as rs
+        import signal, psutil, ray, rollstore as rs
         assert len(rs.collect("CartPole-v1", None, "data", steps=500, workers=1, engine="ray")) == 500
         assert not ray.is_initialized() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
         assert not [child for child in psutil.Process().children() if child.name() in ("raylet", "gcs_server")]
-        with pytest.raises(ValueError, match="resources: expected a node with"):
-            rs.evaluate("CartPole-v1", None, episodes=1, engine="ray", resources={"cpu": 1})
     """
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -135,6 +135,9 @@ impl Target {
         let setup = target.setup()?;
         let envs = setup.envs.choose(envs)?;
         let count = setup.envs.batched.then_some(envs.len());
+        if count.is_none() && envs.is_empty() {
+            return Err(PyValueError::new_err("envs: expected the env that the step is from, got none"));
+        }
         let info = info.map(|info| this.call_method1("_encode_info", (info, count))).transpose()?;
         let given = Given { obs, action, reward, next_obs, terminated, truncated, extras, info };
         let invented = setup.arguments.with_steps(given, count, |steps, cost_given| {

@@ -26,6 +26,7 @@ from rollstore.policies.adapters import as_policy
 from rollstore.policies.base import Policy
 from rollstore.storage.dataset import Dataset
 from rollstore.storage.folder import is_dataset, locate, staged, update_metadata
+from rollstore.storage.spaces import dtype_name
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -166,7 +167,7 @@ def _recorded(
         "noise": None if options.noise is None else repr(options.noise),
         "env_kwargs": as_json(options.env_kwargs),
         "info": options.info is True or list(options.info or ()),
-        "dtypes": {name: np.dtype(dtype).name for name, dtype in dtypes.items()} if dtypes else None,
+        "dtypes": {name: dtype_name(f"dtypes[{name!r}]", dtype) for name, dtype in dtypes.items()} if dtypes else None,
         "compress": bool(compress),
     }
 

@@ -142,11 +142,11 @@ class _Attempt:
         return Result(bare_layout(envs), tally, rates)
 
     def _sink(self) -> Sink:
-        if self._path is None:
+        if (path := self._path) is None:
             return Sink()
-        if not is_dataset(self._path):
-            return LateSink(self._open_late, infos=self._job.options.info is True)
-        sink = self._join()
+        if not is_dataset(path):
+            return LateSink(lambda step: self._open_late(path, step), infos=self._job.options.info is True)
+        sink = self._join(path)
         self._past = Inheritance(sink.target._inherited())
         spaces = sink.target.observation_space, sink.target.action_space
         ours = self._envs.observation_space, self._envs.action_space
@@ -155,14 +155,12 @@ class _Attempt:
             raise ValueError(f"env: expected the dataset's spaces, {spaces}, got {ours}")
         return sink
 
-    def _join(self) -> TargetSink:
+    def _join(self, path: Path) -> TargetSink:
         mine = env_range(self._envs)
-        writer = DatasetWriter._join(
-            self._path, share=self._share.seat.number, num_envs=len(mine), first_env=mine.start
-        )
+        writer = DatasetWriter._join(path, share=self._share.seat.number, num_envs=len(mine), first_env=mine.start)
         return TargetSink(writer, len(mine), owned=True, numbered=True, inferred=True)
 
-    def _open_late(self, step: Step | None) -> TargetSink:
+    def _open_late(self, path: Path, step: Step | None) -> TargetSink:
         layout = bare_layout(self._envs)
         if step is not None:
             actor, others = self._rollout.actor, dict[str, Any]()
@@ -171,7 +169,7 @@ class _Attempt:
                     others.update(actor.extras_of(policy, step.obs, step.envs))
             layout = layout.fitted(step, others)
         self._create(layout)
-        sink = self._join()
+        sink = self._join(path)
         if len(sink.target._inherited()["id"]):
             sink.close()
             raise _Overtaken

@@ -69,7 +69,7 @@ bench-core:
 # Needs nightly Rust and `cargo install cargo-fuzz`.
 fuzz:
 	mkdir -p rust/fuzz/corpus/parsers
-	cp tests/data/rollstore/*/*.index tests/data/rollstore/*/dataset.json rust/fuzz/corpus/parsers
+	cp tests/data/rollstore/version-1/lz4/*.index tests/data/rollstore/version-1/lz4/dataset.json rust/fuzz/corpus/parsers
 	for target in parsers dataset; do \
 		cargo +nightly fuzz run --fuzz-dir rust/fuzz $$target -- -max_total_time=$(FUZZ_SECONDS) || exit; \
 	done

@@ -292,8 +292,9 @@ class Sampler:
 def _on_host(values: Any) -> Any:
     if isinstance(values, np.ndarray) or not hasattr(values, "detach"):
         return values
-    # NumPy has no bfloat16.
-    return (values.float() if values.element_size() == 2 and values.is_floating_point() else values).numpy(force=True)
+    if values.element_size() == 2 and values.is_floating_point():
+        values = values.float()  # NumPy has no bfloat16.
+    return values.numpy(force=values.requires_grad or not values.is_cpu)
 
 
 _LIVE: weakref.WeakSet[Sampler] = weakref.WeakSet()

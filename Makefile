@@ -23,7 +23,7 @@ lint: build
 	cargo fmt --all --check
 	cargo fmt --check --manifest-path rust/fuzz/Cargo.toml
 	cargo clippy --workspace --all-targets -- -D warnings
-	cargo clippy --manifest-path rust/fuzz/Cargo.toml --target-dir target -- -D warnings
+	cargo clippy --manifest-path rust/fuzz/Cargo.toml -- -D warnings
 	$(MAIN)/bin/ruff check
 	$(MAIN)/bin/ruff format --check
 	$(MAIN)/bin/mypy

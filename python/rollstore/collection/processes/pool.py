@@ -24,9 +24,9 @@ from rollstore.collection.processes.errors import WorkerError
 from rollstore.collection.processes.launch import Child, can_fork
 from rollstore.collection.processes.shipping import dumps
 from rollstore.collection.processes.worker import GRACE_SECONDS, Link, map_marks
+from rollstore.collection.stalls import Stall
 
 _CHECK_SECONDS = 0.1
-_SLOW_START_SECONDS = 300.0  # Added to the timeout for imports, making envs, compiling a policy and the disk.
 
 
 class Pool:
@@ -48,7 +48,7 @@ class Pool:
         timeout: float | None,
     ) -> None:
         shared, messages = dumps((function, common)), [dumps(each) for each in own]
-        self._handlers, self._timeout = handlers, timeout
+        self._handlers = handlers
         self._folder = Path(tempfile.mkdtemp(prefix="rollstore-"))
         self._children: list[Child] = []
         self._connections: list[Connection] = []
@@ -56,7 +56,7 @@ class Pool:
         self._selector = selectors.PollSelector()
         self._results: dict[int, Any] = {}
         self._warned: set[Any] = set()
-        self._stuck: list[tuple[Any, float]] = [(None, 0.0)] * len(own)
+        self._stalls = [Stall(timeout) for _ in own]
         self._checked = time.monotonic()
         try:
             (self._folder / "marks").write_bytes(struct.pack(f"{marks.SIZE}q", *marks.private()) * len(own))
@@ -102,8 +102,7 @@ class Pool:
         if (elapsed := time.monotonic() - self._checked) >= _CHECK_SECONDS:
             self._checked += elapsed
             for number in range(len(self._children)):
-                # A long gap may be a suspension of the whole process group, so it counts for little.
-                self._check(number, min(elapsed, 2.0))
+                self._check(number, elapsed)
 
     def close(self) -> None:
         """End the workers, giving them time to commit their steps. Safe to call twice."""
@@ -147,13 +146,8 @@ class Pool:
             if not self._connections[number].poll():
                 raise self._death(number)
             return
-        where, steps = position = self.marks[number][marks.WHERE], self.marks[number][marks.STEPS]
-        seconds = self._stuck[number][1] + elapsed if position == self._stuck[number][0] else 0.0
-        self._stuck[number] = position, seconds
-        if self._timeout is None or where == marks.IDLE:
-            return
-        may_be_slow = where in (marks.STARTING, marks.STORING) or (where == marks.POLICY and not steps)
-        if seconds > self._timeout + _SLOW_START_SECONDS * may_be_slow:
+        if self._stalls[number].is_too_long(self.marks[number], elapsed):
+            seconds = self._stalls[number].seconds
             self._children[number].send_signal(signal.SIGUSR1)
             time.sleep(0.2)
             raise WorkerError(

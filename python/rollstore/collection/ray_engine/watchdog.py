@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 
 from rollstore.collection import marks as marking
 from rollstore.collection.processes.errors import Failure
+from rollstore.collection.stalls import SLOW_START_SECONDS, Stall
 
 _CHECK_SECONDS = 0.5
-_SLOW_START_SECONDS = 300.0  # Added to the timeout for imports, making envs, compiling a policy and the disk.
 
 
 @contextlib.contextmanager
@@ -38,18 +38,15 @@ def watched(marks: marking.Marks, timeout: float | None, fail: Callable[[Failure
 def _watch(
     marks: marking.Marks, timeout: float, fail: Callable[[Failure, str], None], thread: int, done: threading.Event
 ) -> None:
-    last, seconds, checked = None, 0.0, time.monotonic()
+    stall, checked = Stall(timeout), time.monotonic()
     while True:
         # Native code that hangs with the GIL stops this thread too. Then the process ends, and Ray retries the task.
-        faulthandler.dump_traceback_later(min(timeout + _SLOW_START_SECONDS, 1e8), exit=True, file=2)
+        faulthandler.dump_traceback_later(min(timeout + SLOW_START_SECONDS, 1e8), exit=True, file=2)
         if done.wait(_CHECK_SECONDS):
             return
         elapsed, checked = time.monotonic() - checked, time.monotonic()
-        where, steps = position = marks[marking.WHERE], marks[marking.STEPS]
-        # A long gap may be a suspension of the whole process, so it counts for little.
-        last, seconds = position, (seconds + min(elapsed, 2.0) if position == last else 0.0)
-        may_be_slow = where in (marking.STARTING, marking.STORING) or (where == marking.POLICY and not steps)
-        if where != marking.IDLE and seconds > timeout + _SLOW_START_SECONDS * may_be_slow:
+        if stall.is_too_long(marks, elapsed):
+            seconds = stall.seconds
             headline = f"it timed out after {seconds:.1f} s. If that is normal, pass a greater step_timeout, or None."
             stack = "".join(traceback.format_stack(sys._current_frames()[thread]))
             fail(Failure(headline, stack, None, None), marking.place(marks))

@@ -112,13 +112,6 @@ impl Source {
         self.ring().map(|ring| ring.clear())
     }
 
-    fn size(&self) -> u64 {
-        match &self.0 {
-            source::Source::Dataset(dataset) => dataset.stored_size(),
-            source::Source::Ring(ring) => ring.size() as u64,
-        }
-    }
-
     fn steps(&self) -> u64 {
         match &self.0 {
             source::Source::Dataset(dataset) => dataset.candidates(),

@@ -153,10 +153,6 @@ impl<S: Sink> Intake<S> {
         if std::mem::take(&mut state.timestep) > 0 { self.sink.cut(env) } else { Ok(()) }
     }
 
-    pub fn cut_all(&mut self) -> Result<()> {
-        (0..self.envs.len()).try_for_each(|env| self.cut(env))
-    }
-
     fn admit(&mut self, envs: &[usize]) -> Result<()> {
         self.calls += 1;
         for &env in envs {

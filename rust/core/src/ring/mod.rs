@@ -72,11 +72,6 @@ impl Ring {
         self.geometry.capacity
     }
 
-    /// The bytes that it takes when full.
-    pub fn size(&self) -> usize {
-        self.geometry.size
-    }
-
     pub fn in_file(&self) -> bool {
         self.backing.in_file()
     }

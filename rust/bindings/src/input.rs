@@ -62,7 +62,7 @@ enum Leaf<'py> {
 }
 
 impl Leaf<'_> {
-    #[inline]
+    #[inline(always)]
     fn column(&self) -> Column<'_> {
         match self {
             Leaf::Absent => Column::default(),
@@ -124,7 +124,8 @@ impl Arguments {
             }
         }
         let cost_given = layout.cost.is_some_and(|cost| !matches!(after[cost], Leaf::Absent));
-        let columns: SmallVec<[Column; 12]> = leaves.iter().map(Leaf::column).collect();
+        let mut columns: SmallVec<[Column; 12]> = SmallVec::from_elem(Column::default(), leaves.len());
+        columns.iter_mut().zip(&leaves).for_each(|(column, leaf)| *column = leaf.column());
         let (after, before) = columns.split_at(layout.fields.len());
         store(Steps { count: count.unwrap_or(1), before, after }, cost_given)
     }
@@ -162,10 +163,11 @@ impl Arguments {
             *leaf = strings(field, prefix, value, count)?;
         } else if let Some(number) = (count.is_none() && field.shape.is_empty()).then(|| python_number(value)).flatten()
         {
-            let (mut bytes, size) = ([0; 8], field.dtype.size());
-            field.dtype.store(number, &mut bytes[..size]);
-            self.judge(value.py(), index, prefix, (number.loss(field.dtype.load(&bytes[..size])), number))?;
-            *leaf = Leaf::Scalar(bytes, size as u8);
+            *leaf = match (number, field.dtype) {
+                (Number::Float(float), Dtype::Float64) => Leaf::Scalar(float.to_le_bytes(), 8),
+                (Number::Int(flag @ (0 | 1)), Dtype::Bool) => Leaf::Scalar((flag as u64).to_le_bytes(), 1),
+                _ => self.cast_number(value.py(), index, prefix, number)?,
+            };
         } else {
             let array = Array::of(value).map_err(|error| no_array(field, prefix, value, Some(error)))?;
             let Some(dtype) = array.dtype() else { return Err(no_array(field, prefix, array.object(), None)) };
@@ -176,17 +178,27 @@ impl Arguments {
                 Leaf::Array(array)
             } else {
                 refuse_rounded_list(field, prefix, value, &array)?;
-                let mut bytes = vec![0; count.unwrap_or(1) * field.size()];
-                self.judge(
-                    value.py(),
-                    index,
-                    prefix,
-                    dtype::cast_checked(dtype, array.bytes(), field.dtype, &mut bytes),
-                )?;
-                Leaf::Made(Box::new((bytes, Vec::new())))
+                self.cast_array(index, prefix, &array, dtype)?
             };
         }
         Ok(())
+    }
+
+    #[inline(never)]
+    fn cast_number<'py>(&self, py: Python<'py>, index: usize, prefix: &str, number: Number) -> PyResult<Leaf<'py>> {
+        let dtype = self.layout.fields[index].dtype;
+        let (mut bytes, size) = ([0; 8], dtype.size());
+        dtype.store(number, &mut bytes[..size]);
+        self.judge(py, index, prefix, (number.loss(dtype.load(&bytes[..size])), number))?;
+        Ok(Leaf::Scalar(bytes, size as u8))
+    }
+
+    #[inline(never)]
+    fn cast_array<'py>(&self, index: usize, prefix: &str, array: &Array<'py>, from: Dtype) -> PyResult<Leaf<'py>> {
+        let to = self.layout.fields[index].dtype;
+        let mut bytes = vec![0; array.bytes().len() / from.size() * to.size()];
+        self.judge(array.object().py(), index, prefix, dtype::cast_checked(from, array.bytes(), to, &mut bytes))?;
+        Ok(Leaf::Made(Box::new((bytes, Vec::new()))))
     }
 
     #[inline]

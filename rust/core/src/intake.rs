@@ -1,8 +1,10 @@
 //! Turns transitions into rows, and finds where episodes start and end. Rings and datasets share it.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::Result;
+use crate::continuity::Continuity;
 use crate::episode::{End, Tag};
 use crate::error::fail;
 use crate::layout::{Field, HEADER_BYTES, Header, Layout, Place, Role};
@@ -18,7 +20,7 @@ pub struct Column<'a> {
 
 impl<'a> Column<'a> {
     #[inline]
-    fn get(&self, field: &Field, step: usize) -> &'a [u8] {
+    pub(crate) fn get(&self, field: &Field, step: usize) -> &'a [u8] {
         if self.data.is_empty() {
             &[]
         } else if field.variable {
@@ -66,16 +68,31 @@ const PACKED_BYTES: usize = 16 << 10;
 /// Copies the values of some steps, or else zeros, to `offset` in each of `rows`.
 #[inline]
 fn scatter(values: &[u8], size: usize, rows: &mut [u8], row_size: usize, offset: usize) {
+    /// Copies each value as its first and its last `N` bytes, which takes less time than a call of `memcpy`.
     #[inline(always)]
-    fn each(values: &[u8], size: usize, rows: &mut [u8], row_size: usize, offset: usize) {
-        let pairs = rows.chunks_exact_mut(row_size).zip(values.chunks_exact(size));
-        pairs.for_each(|(row, value)| row[offset..offset + size].copy_from_slice(value));
+    fn by_ends<const N: usize>(values: &[u8], size: usize, rows: &mut [u8], row_size: usize, offset: usize) {
+        let (mut values, mut start) = (values, offset);
+        while let Some(slot) = rows.get_mut(start..start + size) {
+            let value;
+            (value, values) = values.split_at(size);
+            slot[..N].copy_from_slice(&value[..N]);
+            slot[size - N..].copy_from_slice(&value[size - N..]);
+            start += row_size;
+        }
     }
-    match size {
-        _ if values.is_empty() => rows.chunks_exact_mut(row_size).for_each(|row| row[offset..offset + size].fill(0)),
-        1 => each(values, 1, rows, row_size, offset),
-        8 => each(values, 8, rows, row_size, offset),
-        _ => each(values, size, rows, row_size, offset),
+    match if values.is_empty() { 0 } else { size } {
+        1 => by_ends::<1>(values, 1, rows, row_size, offset),
+        4..8 => by_ends::<4>(values, size, rows, row_size, offset),
+        8 => by_ends::<8>(values, 8, rows, row_size, offset),
+        9..16 => by_ends::<8>(values, size, rows, row_size, offset),
+        16..=32 => by_ends::<16>(values, size, rows, row_size, offset),
+        33..=64 => by_ends::<32>(values, size, rows, row_size, offset),
+        65..=96 => by_ends::<48>(values, size, rows, row_size, offset),
+        0 => rows.chunks_exact_mut(row_size).for_each(|row| row[offset..offset + size].fill(0)),
+        _ => {
+            let pairs = rows.chunks_exact_mut(row_size).zip(values.chunks_exact(size));
+            pairs.for_each(|(row, value)| row[offset..offset + size].copy_from_slice(value));
+        }
     }
 }
 
@@ -93,9 +110,8 @@ struct EnvState {
     /// The steps of the open episode, or 0 if there is none.
     timestep: u64,
     unknown_start: bool,
-    /// The last episode ended with a flag, on `last_obs`.
+    /// The last step ended its episode with a flag.
     just_ended: bool,
-    last_obs: Vec<Vec<u8>>,
     next_tag: Option<Tag>,
     /// The last call that named this env.
     call: u64,
@@ -105,6 +121,7 @@ pub struct Intake<S> {
     pub sink: S,
     layout: Arc<Layout>,
     envs: Vec<EnvState>,
+    continuity: Continuity,
     calls: u64,
     /// An episode's first row, then a chunk of the rows that steps end in.
     rows: Vec<u8>,
@@ -112,8 +129,9 @@ pub struct Intake<S> {
 
 impl<S: Sink> Intake<S> {
     pub fn new(sink: S, layout: Arc<Layout>, envs: usize) -> Self {
-        let state = || EnvState { last_obs: vec![Vec::new(); layout.obs_fields], ..EnvState::default() };
-        Intake { sink, envs: std::iter::repeat_with(state).take(envs).collect(), layout, calls: 0, rows: Vec::new() }
+        let continuity = Continuity::new(&layout, envs);
+        let envs = std::iter::repeat_with(EnvState::default).take(envs).collect();
+        Intake { sink, envs, continuity, layout, calls: 0, rows: Vec::new() }
     }
 
     /// Stores one step for each of `envs`.
@@ -121,7 +139,8 @@ impl<S: Sink> Intake<S> {
     /// Returns whether one of them looks like the step that next-step autoreset invents: it starts an episode from
     /// the final observation of the last, with reward 0.
     pub fn add(&mut self, envs: &[usize], steps: Steps) -> Result<bool> {
-        self.admit(envs)?;
+        let run = self.admit(envs)?;
+        self.continuity.across(&self.layout, envs, run, steps);
         self.store_all(steps, |step| (envs[step], Marks::default()), |_| None)
     }
 
@@ -134,6 +153,7 @@ impl<S: Sink> Intake<S> {
         tag: impl Fn(usize) -> Tag,
     ) -> Result<()> {
         self.admit(&[env])?;
+        self.continuity.along(&self.layout, env, steps);
         self.store_all(steps, |step| (env, marks(step)), |step| Some(tag(step))).map(drop)
     }
 
@@ -153,14 +173,18 @@ impl<S: Sink> Intake<S> {
         if std::mem::take(&mut state.timestep) > 0 { self.sink.cut(env) } else { Ok(()) }
     }
 
-    fn admit(&mut self, envs: &[usize]) -> Result<()> {
+    /// Gives the envs as a range, if they are one.
+    #[inline]
+    fn admit(&mut self, envs: &[usize]) -> Result<Option<Range<usize>>> {
+        let run = envs.first().map(|&first| first..first + envs.len());
+        let run = run.filter(|run| run.clone().zip(envs).fold(true, |all, (expected, &env)| all & (expected == env)));
         self.calls += 1;
-        for &env in envs {
+        for &env in if run.is_none() { envs } else { &[] } {
             if std::mem::replace(&mut self.envs[env].call, self.calls) == self.calls {
                 fail!(Invalid, "envs: expected each env once, got {env} twice");
             }
         }
-        self.sink.admit(envs)
+        self.sink.admit(envs).map(|()| run)
     }
 
     #[inline]
@@ -170,7 +194,8 @@ impl<S: Sink> Intake<S> {
         place: impl Fn(usize) -> (usize, Marks),
         tag: impl Fn(usize) -> Option<Tag>,
     ) -> Result<bool> {
-        let Intake { sink, layout, envs, rows, .. } = self;
+        let Intake { sink, layout, envs, continuity, rows, .. } = self;
+        let mut breaks = continuity.breaks();
         let (layout, row_size) = (&**layout, layout.row_size);
         let chunk = if steps.count == 1 { 1 } else { PACKED_BYTES.div_ceil(row_size) };
         let (mut start, mut invented) = (0, false);
@@ -184,8 +209,9 @@ impl<S: Sink> Intake<S> {
             }
             for (step, row) in (start..).zip(packed.chunks_exact_mut(row_size)) {
                 let (env, marks) = place(step);
-                let (state, step) = (&mut envs[env], Step { layout, steps, step, env, marks });
-                let follows = state.last_obs.iter().enumerate().all(|(index, last)| last == step.before(index));
+                let follows = breaks.first() != Some(&step);
+                breaks = &breaks[usize::from(!follows)..];
+                let (state, step) = (&mut envs[env], Step { layout, steps: &steps, step, env, marks });
                 if state.timestep == 0 || marks.first || !follows {
                     invented |= step.begin(sink, state, first, follows, tag(step.step))?;
                 }
@@ -198,9 +224,10 @@ impl<S: Sink> Intake<S> {
 }
 
 /// One of some steps, on its way into an env's episode.
+#[derive(Clone, Copy)]
 struct Step<'a> {
     layout: &'a Layout,
-    steps: Steps<'a>,
+    steps: &'a Steps<'a>,
     step: usize,
     env: usize,
     marks: Marks,
@@ -221,15 +248,16 @@ impl<'a> Step<'a> {
     }
 
     /// Starts an episode with this step's `obs`. Returns whether the step looks invented.
+    #[inline(never)]
     fn begin(
-        &self,
+        self,
         sink: &mut impl Sink,
         state: &mut EnvState,
         row: &mut [u8],
         follows: bool,
         tag: Option<Tag>,
     ) -> Result<bool> {
-        let Step { layout, env, .. } = *self;
+        let Step { layout, env, .. } = self;
         if std::mem::take(&mut state.timestep) > 0 {
             sink.cut(env)?;
         }
@@ -266,10 +294,6 @@ impl<'a> Step<'a> {
             }
         }
         sink.push(*env, row, |index| self.after(index));
-        for (index, last) in state.last_obs.iter_mut().enumerate() {
-            last.clear();
-            last.extend_from_slice(self.after(index));
-        }
         state.just_ended = terminated || truncated;
         if header.ends_episode() {
             state.timestep = 0;

@@ -6,6 +6,7 @@
 #[cfg(not(all(unix, target_endian = "little", target_pointer_width = "64")))]
 compile_error!("rollstore needs a 64-bit little-endian Unix");
 
+mod continuity;
 pub mod dataset;
 pub mod dtype;
 pub mod episode;

@@ -18,6 +18,8 @@ const GATE: std::ops::Range<u64> = super::MAX_LANES as u64..super::MAX_LANES as 
 /// speeds up sampling, while a lane that is hardly used takes hardly any memory.
 const HUGE_PAGE_INTERVAL: usize = 64 << 10;
 
+const UNCLAIMED: &str = "a lane is claimed before it is written";
+
 /// Where the next row of a claimed lane goes.
 #[derive(Clone, Copy)]
 struct Cursor {
@@ -101,7 +103,7 @@ impl Writer {
             self.cursors[lane] = Some(Cursor {
                 position,
                 slot: position % self.ring.lane_capacity(),
-                next_growth: self.growth_after(position),
+                next_growth: growth_after(&self.ring, position),
             });
             // Whatever episode an earlier writer left open is over.
             self.cut(lane)?;
@@ -109,28 +111,41 @@ impl Writer {
         Ok(())
     }
 
-    fn growth_after(&self, position: u64) -> u64 {
-        let next = position + HUGE_PAGE_INTERVAL.div_ceil(self.ring.layout.bytes_per_row()) as u64;
-        let last = self.ring.lane_capacity() - 1;
-        if position < last { next.min(last) } else { u64::MAX }
-    }
-
-    #[cold]
-    fn grow(&self, index: usize) {
-        let Ring { layout, geometry, backing } = &*self.ring;
-        backing.make_huge(geometry.rows + index * layout.row_size);
-        for (start, field) in geometry.planes.iter().zip(layout.planes.iter().map(|&field| &layout.fields[field])) {
-            if !field.variable {
-                (0..field.stride())
-                    .step_by(os::HUGE_PAGE)
-                    .for_each(|offset| backing.make_huge(start + index * field.stride() + offset));
-            }
-        }
-    }
-
     #[inline]
     fn cursor(&self, lane: usize) -> Cursor {
-        self.cursors[lane].expect("a lane is claimed before it is written")
+        self.cursors[lane].expect(UNCLAIMED)
+    }
+}
+
+fn growth_after(ring: &Ring, position: u64) -> u64 {
+    let next = position + HUGE_PAGE_INTERVAL.div_ceil(ring.layout.bytes_per_row()) as u64;
+    let last = ring.lane_capacity() - 1;
+    if position < last { next.min(last) } else { u64::MAX }
+}
+
+#[cold]
+fn grow(Ring { layout, geometry, backing }: &Ring, index: usize) {
+    backing.make_huge(geometry.rows + index * layout.row_size);
+    for (start, field) in geometry.planes.iter().zip(layout.planes.iter().map(|&field| &layout.fields[field])) {
+        if !field.variable {
+            (0..field.stride())
+                .step_by(os::HUGE_PAGE)
+                .for_each(|offset| backing.make_huge(start + index * field.stride() + offset));
+        }
+    }
+}
+
+#[inline(never)]
+fn write_planes<'a>(Ring { layout, geometry, backing }: &Ring, index: usize, value: impl Fn(usize) -> &'a [u8]) {
+    for (&start, &number) in geometry.planes.iter().zip(&layout.planes) {
+        let (field, bytes) = (&layout.fields[number], value(number));
+        let words = backing.words(start + index * field.stride(), field.stride() / 8);
+        if field.variable {
+            words[0].store(bytes.len() as u64, Relaxed);
+            racy::write(&words[1..][..bytes.len().div_ceil(8)], bytes);
+        } else {
+            racy::write(words, bytes);
+        }
     }
 }
 
@@ -161,29 +176,21 @@ impl Sink for Writer {
 
     #[inline(always)]
     fn push<'a>(&mut self, lane: usize, row: &[u8], value: impl Fn(usize) -> &'a [u8]) {
-        let (ring, Cursor { position, slot, mut next_growth }) = (&*self.ring, self.cursor(lane));
-        let (layout, geometry) = (&*ring.layout, &ring.geometry);
-        let index = (lane as u64 * geometry.capacity + slot) as usize;
+        let (ring, cursor) = (&*self.ring, self.cursors[lane].as_mut().expect(UNCLAIMED));
+        let (Cursor { position, slot, .. }, capacity) = (*cursor, ring.geometry.capacity);
+        let index = (lane as u64 * capacity + slot) as usize;
+        let words = ring.backing.words(ring.geometry.rows + index * row.len(), row.len() / 8);
         ring.control(lane).lane.announce(position + 1);
-        let words = ring.backing.words(geometry.rows + index * layout.row_size, layout.row_size / 8);
         racy::write(words, row);
         racy::prefetch_after(words.as_ptr_range().end.cast(), row.len());
-        for (&start, &number) in geometry.planes.iter().zip(&layout.planes) {
-            let (field, bytes) = (&layout.fields[number], value(number));
-            let words = ring.backing.words(start + index * field.stride(), field.stride() / 8);
-            if field.variable {
-                words[0].store(bytes.len() as u64, Relaxed);
-                racy::write(&words[1..][..bytes.len().div_ceil(8)], bytes);
-            } else {
-                racy::write(words, bytes);
-            }
+        if !ring.geometry.planes.is_empty() {
+            write_planes(ring, index, value);
         }
-        if position == next_growth {
-            self.grow(index);
-            next_growth = self.growth_after(position);
+        (cursor.position, cursor.slot) = (position + 1, if slot + 1 == capacity { 0 } else { slot + 1 });
+        if position == cursor.next_growth {
+            grow(ring, index);
+            cursor.next_growth = growth_after(ring, position);
         }
-        let slot = if slot + 1 == geometry.capacity { 0 } else { slot + 1 };
-        self.cursors[lane] = Some(Cursor { position: position + 1, slot, next_growth });
     }
 
     /// An episode's first row is published only here, with its second, so every episode has a step.

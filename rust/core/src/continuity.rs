@@ -1,0 +1,94 @@
+//! Remembers each env's last `next_obs`, to tell whether the next step's `obs` follows on from it.
+
+use std::ops::Range;
+
+use crate::intake::{Column, Steps};
+use crate::layout::{Field, Layout, Place};
+
+/// One field of the observation, for every env.
+enum Last {
+    /// Small values lie back to back, so that consecutive envs are compared and kept all at once.
+    Packed(Vec<u8>),
+    Apart(Vec<Vec<u8>>),
+}
+
+pub struct Continuity {
+    fields: Vec<Last>,
+    breaks: Vec<usize>,
+}
+
+impl Last {
+    fn get(&self, field: &Field, env: usize) -> &[u8] {
+        match self {
+            Last::Packed(all) => &all[env * field.size()..][..field.size()],
+            Last::Apart(each) => &each[env],
+        }
+    }
+
+    fn set(&mut self, field: &Field, env: usize, value: &[u8]) {
+        match self {
+            Last::Packed(all) => all[env * field.size()..][..value.len()].copy_from_slice(value),
+            Last::Apart(each) => value.clone_into(&mut each[env]),
+        }
+    }
+}
+
+impl Continuity {
+    pub fn new(layout: &Layout, envs: usize) -> Continuity {
+        let last = |field: &Field| match field.place {
+            Place::Row { .. } => Last::Packed(vec![0; envs * field.size()]),
+            _ => Last::Apart(vec![Vec::new(); envs]),
+        };
+        Continuity { fields: layout.fields[..layout.obs_fields].iter().map(last).collect(), breaks: Vec::new() }
+    }
+
+    /// Takes one step for each of `envs`. `run` is `envs`, if that is a range.
+    #[inline]
+    pub fn across(&mut self, layout: &Layout, envs: &[usize], run: Option<Range<usize>>, steps: Steps) {
+        self.breaks.clear();
+        for (index, (last, field)) in self.fields.iter_mut().zip(&layout.fields).enumerate() {
+            let (before, after) = (steps.before[index], steps.after[index]);
+            if let (Last::Packed(all), Some(run)) = (&mut *last, &run) {
+                let own = &mut all[run.start * field.size()..run.end * field.size()];
+                if *own != before.data[..own.len()] {
+                    let own = Column { data: own, ends: &[] };
+                    self.breaks.extend((0..envs.len()).filter(|&step| own.get(field, step) != before.get(field, step)));
+                }
+                own.copy_from_slice(&after.data[..own.len()]);
+                continue;
+            }
+            for (step, &env) in envs.iter().enumerate() {
+                self.breaks.extend((last.get(field, env) != before.get(field, step)).then_some(step));
+                last.set(field, env, after.get(field, step));
+            }
+        }
+        self.sort();
+    }
+
+    /// Takes consecutive steps of one env.
+    pub fn along(&mut self, layout: &Layout, env: usize, steps: Steps) {
+        self.breaks.clear();
+        let Some(newest) = steps.count.checked_sub(1) else { return };
+        for (index, (last, field)) in self.fields.iter_mut().zip(&layout.fields).enumerate() {
+            let (before, after) = (steps.before[index], steps.after[index]);
+            let earlier = |step: usize| if step == 0 { last.get(field, env) } else { after.get(field, step - 1) };
+            self.breaks.extend((0..steps.count).filter(|&step| earlier(step) != before.get(field, step)));
+            last.set(field, env, after.get(field, newest));
+        }
+        self.sort();
+    }
+
+    /// The steps of the last call whose `obs` did not follow on, in order.
+    #[inline]
+    pub fn breaks(&self) -> &[usize] {
+        &self.breaks
+    }
+
+    #[inline]
+    fn sort(&mut self) {
+        if self.fields.len() > 1 {
+            self.breaks.sort_unstable();
+            self.breaks.dedup();
+        }
+    }
+}

@@ -294,7 +294,7 @@ def _on_host(values: Any) -> Any:
         return values
     if values.element_size() == 2 and values.is_floating_point():
         values = values.float()  # NumPy has no bfloat16.
-    return values.numpy(force=values.requires_grad or not values.is_cpu)
+    return values.numpy() if values.is_cpu and not values.requires_grad else values.numpy(force=True)
 
 
 _LIVE: weakref.WeakSet[Sampler] = weakref.WeakSet()

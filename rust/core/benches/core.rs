@@ -90,13 +90,13 @@ fn summing(criterion: &mut Criterion) {
     let (mut tree, mut rng) = (Tree::new(ROWS).unwrap(), Xoshiro256PlusPlus::seed_from_u64(0));
     (0..ROWS).for_each(|leaf| tree.set(leaf, rng.random()));
     tree.settle();
-    let mut draws = [(0, 0.0); 256];
+    let (mut points, mut leaves) = ([0.0; 256], Vec::new());
     criterion.bench_function("tree/draw and update 256", |bencher| {
         bencher.iter(|| {
             let total = tree.total();
-            draws.fill_with(|| (0, rng.random::<f64>() * total));
-            tree.find(&mut draws);
-            draws.iter().for_each(|&(leaf, _)| tree.set(leaf, rng.random()));
+            points.fill_with(|| rng.random::<f64>() * total);
+            tree.find(&mut points, &mut leaves);
+            leaves.iter().for_each(|&leaf| tree.set(leaf, rng.random()));
             tree.settle();
         });
     });

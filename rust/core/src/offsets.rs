@@ -1,5 +1,7 @@
 //! Finds which of many consecutive stretches holds a position, in constant time.
 
+use crate::{os, racy};
+
 /// The lengths of some stretches, laid end to end.
 pub struct Offsets {
     /// Where each stretch starts, then the total.
@@ -15,7 +17,7 @@ impl Offsets {
         let (count, total) = (starts.len() - 1, starts[starts.len() - 1]);
         let wanted = (count as u64).max((count as u64 * 4).min(1 << 12)).max(1);
         let shift = (total / wanted).max(1).ilog2();
-        let mut buckets = Vec::with_capacity((total >> shift) as usize + 2);
+        let mut buckets = os::table((total >> shift) as usize + 2);
         for (stretch, &end) in starts[1..].iter().enumerate() {
             buckets.resize(end.div_ceil(1 << shift) as usize, stretch as u32);
         }
@@ -49,6 +51,15 @@ impl Offsets {
             stretch += self.starts[stretch + 1..=last].partition_point(|&start| start <= position);
         }
         (stretch, position - self.starts[stretch])
+    }
+
+    /// As `find` for each position. Each table is read for all of them in turn, so that the cache misses overlap.
+    #[inline]
+    pub fn find_all(&self, positions: &[u64]) -> impl Iterator<Item = (usize, u64)> {
+        let buckets = positions.iter().map(|position| (position >> self.shift) as usize);
+        racy::touch_items(&self.buckets, buckets.clone());
+        racy::touch_items(&self.starts, buckets.map(|bucket| self.buckets[bucket] as usize + 1));
+        positions.iter().map(|&position| self.find(position))
     }
 }
 

@@ -160,9 +160,45 @@ pub unsafe fn touch(address: *const u8) {
     unsafe {
         std::arch::asm!("movzx {:e}, byte ptr [{}]", out(reg) _, in(reg) address, options(nostack, readonly, preserves_flags));
     }
-    // SAFETY: the aligned word round a readable byte is in the same region.
-    #[cfg(not(target_arch = "x86_64"))]
-    std::hint::black_box(unsafe { word(address.map_addr(|address| address & !7)) });
+    // SAFETY: the caller's promise.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("ldrb {:w}, [{}]", out(reg) _, in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+}
+
+/// Touches the bytes at `offsets` after each of `starts`. A few offsets get a loop without an inner one.
+///
+/// # Safety
+/// They are readable.
+#[inline(always)]
+pub unsafe fn touch_all(starts: impl Iterator<Item = *const u8>, offsets: &[usize]) {
+    #[inline(always)]
+    unsafe fn each(starts: impl Iterator<Item = *const u8>, offsets: &[usize]) {
+        // SAFETY: the promise of `touch_all`'s caller.
+        starts.for_each(|start| offsets.iter().for_each(|&offset| unsafe { touch(start.add(offset)) }));
+    }
+    macro_rules! unrolled {
+        ($($count:literal)*) => {$(
+            if let Ok(offsets) = <[usize; $count]>::try_from(offsets) {
+                // SAFETY: the caller's promise.
+                return unsafe { each(starts, &offsets) };
+            }
+        )*};
+    }
+    unrolled!(2 3 4 5 6 7 8);
+    // SAFETY: the caller's promise.
+    unsafe { each(starts, offsets) }
+}
+
+/// Brings some items of a table into the cache, all at once, unless it is small enough to be there.
+#[inline(always)]
+pub fn touch_items<T>(table: &[T], indices: impl Iterator<Item = usize>) {
+    const CACHED_BYTES: usize = 64 << 10;
+    if size_of_val(table) > CACHED_BYTES {
+        // SAFETY: a reference is readable.
+        indices.filter_map(|index| table.get(index)).for_each(|item| unsafe { touch(std::ptr::from_ref(item).cast()) });
+    }
 }
 
 /// Asks, without waiting, for where the next `size` bytes will be written after `end`, which need not be valid.
@@ -171,13 +207,17 @@ pub unsafe fn touch(address: *const u8) {
 /// holds up all that come after it.
 #[inline(always)]
 pub fn prefetch_after(end: *const u8, size: usize) {
-    for line in 1..=size.div_ceil(64).min(4) {
+    let ask = |line: usize| {
         let _address = end.wrapping_add(line * 64);
         // SAFETY: a prefetch never faults and changes nothing.
         #[cfg(target_arch = "x86_64")]
         unsafe {
             std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
         }
+    };
+    (1..3).for_each(ask);
+    if size > 128 {
+        (3..5).for_each(ask);
     }
 }
 

@@ -145,6 +145,11 @@ pub unsafe trait View: Sync {
     /// How many rows may start a step. Each step is among them once.
     fn candidates(&self) -> u64;
     fn candidate(&self, index: u64) -> Spot;
+    /// Adds the candidate of each index.
+    #[inline]
+    fn find_candidates(&self, indices: &[u64], spots: &mut Vec<Spot>) {
+        spots.extend(indices.iter().map(|&index| self.candidate(index)));
+    }
     /// Adds the oldest rows of `count` episodes, each equally likely, if that is quicker than listing them all.
     fn random_beginnings(&self, _rng: &mut Rng, _count: usize, _spots: &mut Vec<Spot>) {}
 
@@ -163,6 +168,8 @@ pub unsafe trait View: Sync {
     fn blob(&self, row: Row, field: &Field) -> Option<(*const u8, usize)>;
     /// Whether all that was read so far from `spot` on was still in place.
     fn intact(&self, spot: Spot) -> bool;
+    /// Whether that holds for every spot.
+    fn all_intact(&self) -> bool;
 
     fn step_id(&self, spot: Spot) -> u64;
     /// The inverse of `step_id`, and an error for an id that no step ever had.
@@ -181,8 +188,9 @@ pub unsafe trait View: Sync {
         found
     }
 
-    /// The first of `count` rows from `spot` on, if the track has them all and they follow each other in memory.
-    fn stretch(&self, spot: Spot, count: u64) -> Option<Row>;
+    /// What gives the first of `count` rows from a spot on, if the track has them all and they follow each other in
+    /// memory. It holds its own copy of what it needs, which a loop can then keep in registers.
+    fn stretches(&self, count: u64) -> impl Fn(Spot) -> Option<Row>;
 
     /// Visits `rows` of a track one by one.
     #[inline]

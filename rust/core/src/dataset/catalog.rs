@@ -6,7 +6,7 @@ use super::segment::Segment;
 use crate::episode::End;
 use crate::error::fail;
 use crate::source::Row;
-use crate::{Error, Result};
+use crate::{Error, Result, os};
 
 /// One episode: all that sampling needs without reading the index again.
 #[derive(Clone, Copy)]
@@ -33,7 +33,6 @@ pub struct Extent {
     pub rows: Row,
 }
 
-#[derive(Default)]
 pub struct Catalog {
     pub entries: Vec<Entry>,
     /// The steps before each episode, then the total.
@@ -44,7 +43,7 @@ pub struct Catalog {
 impl Catalog {
     /// Every row that the result refers to lies within its segment's committed rows.
     pub fn build(snapshot: &Snapshot) -> Result<Catalog> {
-        let mut records = Vec::with_capacity(snapshot.segments.iter().map(|segment| segment.records().len()).sum());
+        let mut records = os::table(snapshot.segments.iter().map(|segment| segment.records().len()).sum());
         for (number, segment) in (0u32..).zip(&snapshot.segments) {
             if !segment.records_are_intact() {
                 snapshot.verify(None, |_| true)?;
@@ -57,9 +56,8 @@ impl Catalog {
         }
         // Each segment is nearly in order already, and this sort merges such runs.
         records.sort_by_key(|&(id, ..)| id);
-        let (mut catalog, mut extents, mut steps) = (Catalog::default(), Vec::new(), 0);
-        catalog.entries.reserve(records.len());
-        catalog.starts.reserve(records.len() + 1);
+        let (entries, starts) = (os::table(records.len()), os::table(records.len() + 1));
+        let (mut catalog, mut extents, mut steps) = (Catalog { entries, starts, extents: Vec::new() }, Vec::new(), 0);
         for episode in records.chunk_by(|a, b| a.0 == b.0) {
             let found = replay(snapshot, episode, &mut extents).map_err(|reason| {
                 Error::Format(format!("{} is damaged: episode {} {reason}", snapshot.folder.display(), episode[0].0))

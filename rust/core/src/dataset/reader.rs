@@ -134,6 +134,13 @@ impl Dataset {
             (rows.start, number) = (end, number + 1);
         }
     }
+
+    #[inline(never)]
+    fn scattered_stretch(&self, extents: &[Extent], rows: Range<u64>) -> Option<Row> {
+        let (mut found, count) = (None, rows.end - rows.start);
+        self.scattered_runs(extents, rows, |row, run| found = (run as u64 == count).then_some(row));
+        found
+    }
 }
 
 // SAFETY: the catalog keeps each episode's rows within the maps that `snapshot` holds, and `blob` checks its bounds.
@@ -152,6 +159,12 @@ unsafe impl View for Dataset {
     fn candidate(&self, index: u64) -> Spot {
         let (track, at) = self.steps.find(index);
         Spot { track, at }
+    }
+
+    #[inline]
+    fn find_candidates(&self, indices: &[u64], spots: &mut Vec<Spot>) {
+        spots.extend(self.steps.find_all(indices).map(|(track, at)| Spot { track, at }));
+        racy::touch_items(&self.entries, spots.iter().map(|spot| spot.track));
     }
 
     #[inline]
@@ -184,13 +197,16 @@ unsafe impl View for Dataset {
     }
 
     #[inline]
-    fn stretch(&self, Spot { track, at }: Spot, count: u64) -> Option<Row> {
-        if at > self.steps.length(track) || count > self.extent(track).end - at {
-            return None;
+    fn stretches(&self, count: u64) -> impl Fn(Spot) -> Option<Row> {
+        let (entries, row_size) = (&self.entries[..], self.layout().row_size);
+        move |Spot { track, at }| {
+            let length = self.steps.length(track);
+            match &entries[track] {
+                _ if at > length || count > length + 1 - at => None,
+                Entry { extents: WHOLE, rows: first, .. } => Some(first.plus(at as usize * row_size)),
+                entry => self.scattered_stretch(&self.extents[entry.extents as usize], at..at + count),
+            }
         }
-        let mut found = None;
-        self.runs(track, at..at + count, |row, run| found = (run as u64 == count).then_some(row));
-        found
     }
 
     fn blob(&self, row: Row, field: &Field) -> Option<(*const u8, usize)> {
@@ -215,6 +231,10 @@ unsafe impl View for Dataset {
 
     #[inline]
     fn intact(&self, _spot: Spot) -> bool {
+        true
+    }
+
+    fn all_intact(&self) -> bool {
         true
     }
 

@@ -71,6 +71,15 @@ pub fn will_need(start: *const u8, size: usize) {
     }
 }
 
+/// An empty vector with room for `count` items. A large one is in huge pages, to be filled and read at random sooner.
+pub fn table<T>(count: usize) -> Vec<T> {
+    let table = Vec::<T>::with_capacity(count);
+    if count * size_of::<T>() >= 2 * HUGE_PAGE {
+        prefer_huge_pages(table.as_ptr().cast(), count * size_of::<T>());
+    }
+    table
+}
+
 /// A hidden file beside `path`, to be renamed to it.
 pub fn draft(path: &Path) -> io::Result<NamedTempFile> {
     tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder_of(path))

@@ -214,6 +214,16 @@ unsafe impl View for RingView<'_> {
         Spot { track, at: self.lanes[track].oldest + (index - self.starts[track]) }
     }
 
+    #[inline]
+    fn find_candidates(&self, indices: &[u64], spots: &mut Vec<Spot>) {
+        match self.lanes[..] {
+            [LaneState { oldest, .. }] => {
+                spots.extend(indices.iter().map(|index| Spot { track: 0, at: oldest + index }))
+            }
+            _ => spots.extend(indices.iter().map(|&index| self.candidate(index))),
+        }
+    }
+
     fn random_beginnings(&self, rng: &mut Rng, count: usize, spots: &mut Vec<Spot>) {
         let mut total = 0;
         let in_lane = |(lane, state): (usize, &LaneState)| {
@@ -279,13 +289,17 @@ unsafe impl View for RingView<'_> {
     }
 
     #[inline]
-    fn stretch(&self, spot: Spot, count: u64) -> Option<Row> {
-        let (lane, capacity) = (&self.lanes[spot.track], self.ring.lane_capacity());
-        if !(lane.oldest..lane.head).contains(&spot.at) || count > lane.head - spot.at {
-            return None;
+    fn stretches(&self, count: u64) -> impl Fn(Spot) -> Option<Row> {
+        let (lanes, capacity) = (&self.lanes[..], self.ring.lane_capacity());
+        let (rows, row_size) = (self.row_in(0), self.ring.layout.row_size);
+        move |Spot { track, at }| {
+            let LaneState { oldest, head, lap, .. } = lanes[track];
+            if !(oldest..head).contains(&at) || count > head - at {
+                return None;
+            }
+            let slot = (at - lap).min((at - lap).wrapping_sub(capacity));
+            (slot + count <= capacity).then(|| rows.plus((track as u64 * capacity + slot) as usize * row_size))
         }
-        let slot = self.slot_in_lane(spot);
-        (count <= capacity - slot).then(|| self.row_in(spot.track as u64 * capacity + slot))
     }
 
     fn blob(&self, row: Row, field: &Field) -> Option<(*const u8, usize)> {
@@ -302,6 +316,10 @@ unsafe impl View for RingView<'_> {
     #[inline]
     fn intact(&self, spot: Spot) -> bool {
         self.ring.control(spot.track).lane.intact_from() <= spot.at
+    }
+
+    fn all_intact(&self) -> bool {
+        self.lanes.iter().enumerate().all(|(track, lane)| self.intact(Spot { track, at: lane.oldest }))
     }
 
     #[inline]

@@ -3,14 +3,13 @@
 use super::batch::{Batch, Width};
 use super::cells::{Cell, Cells};
 use super::column::{Column, Tap, Value};
+use super::fill::{cast_in_pieces, fill};
+use super::interior::{self, Interiors};
 use super::large;
-use crate::dtype::{self, Dtype, Number};
+use crate::dtype::{Dtype, Number};
 use crate::layout::{Field, Layout, Place};
 use crate::source::{Row, Spot, View};
 use crate::{Result, racy};
-
-/// Values that need a cast are gathered in pieces of about this size, which stay in the cache.
-const CAST_BYTES: usize = 16 << 10;
 
 /// The columns of a batch as one source gives them.
 #[derive(Clone)]
@@ -25,8 +24,8 @@ pub struct Plan {
     pub outside: Vec<usize>,
     /// Whether a column is made from [`Cells::pieces`].
     pub needs_pieces: bool,
-    /// The bytes at the start of a window's first row that no column reads.
-    pub lead: usize,
+    /// Whether windows inside an episode need no cells: see [`Interiors`].
+    pub direct: bool,
 }
 
 impl Plan {
@@ -46,16 +45,9 @@ impl Plan {
                 Value::ToGo { .. } | Value::StepId | Value::EpisodeId | Value::Timestep | Value::IsFirst
             )
         };
-        let in_first_row = |column: &Column| match column.value {
-            Value::Field { field, tap: Tap::Before } => match layout.fields[field].place {
-                Place::Row { offset } | Place::Heap { offset, .. } => Some(offset),
-                _ => None,
-            },
-            _ => None,
-        };
-        let lead = columns.iter().filter_map(in_first_row).min().unwrap_or(layout.row_size);
         let (widths, needs_pieces) = (columns.iter().map(width).collect(), columns.iter().any(from_pieces));
-        Ok(Plan { widths, columns, stack, gamma, id_tag, outside, needs_pieces, lead })
+        let direct = columns.iter().all(|column| interior::takes(column, layout, stack));
+        Ok(Plan { widths, columns, stack, gamma, id_tag, outside, needs_pieces, direct })
     }
 
     /// The bytes of one cell in all columns.
@@ -76,31 +68,9 @@ impl Plan {
         batch: &mut Batch,
         scratch: &mut Vec<u8>,
     ) -> Result<()> {
-        let (layout, windows) = (view.layout(), cells.cells.len() / batch.length);
+        let windows = cells.cells.len() / batch.length;
         for (index, column) in self.columns.iter().enumerate() {
-            let (target, dtype) = (batch.vacancy(index, windows), column.dtype);
-            let flag = |holds: bool| Number::Int(holds.into());
-            match column.value {
-                Value::Field { field, tap } => {
-                    let frames = self.frames(column, layout);
-                    copy_and_cast(cells, &layout.fields[field], tap, frames, dtype, target, scratch);
-                }
-                Value::Sum { field } => discounted_sums(cells, &layout.fields[field], self.gamma, dtype, target),
-                Value::ToGo { field } => sums_to_go(view, cells, &layout.fields[field], dtype, target),
-                Value::Discount => discounts(cells, self.gamma, dtype, target),
-                Value::Mask => fill(dtype, target, cells.cells.iter().map(|cell| flag(!cell.is_padding()))),
-                Value::HasNext => fill(dtype, target, cells.cells.iter().map(|cell| flag(cell.next != 0))),
-                Value::Weight => fill(dtype, target, weights.iter().map(|&weight| Number::Float(weight))),
-                Value::StepId => count_up(cells, dtype, target, 1, |spot, _| view.step_id(spot) + self.id_tag),
-                Value::EpisodeId => count_up(cells, dtype, target, 0, |spot, _| view.episode_id(spot)),
-                Value::Timestep => count_up(cells, dtype, target, 1, |spot, origin| spot.at - origin),
-                Value::IsFirst => {
-                    target.fill(0);
-                    for piece in cells.pieces.iter().filter(|piece| piece.at == piece.span.origin) {
-                        dtype.store(flag(true), &mut target[piece.cell * dtype.size()..][..dtype.size()]);
-                    }
-                }
-            }
+            self.gather_column(view, column, cells, weights, batch.vacancy(index, windows), scratch);
         }
         for &field in &self.outside {
             large::gather(view, self, field, cells, batch)?;
@@ -108,21 +78,70 @@ impl Plan {
         batch.windows += windows;
         Ok(())
     }
-}
 
-/// Stores one number in each element. The usual dtypes get loops of their own.
-#[inline(always)]
-fn fill(dtype: Dtype, target: &mut [u8], numbers: impl Iterator<Item = Number>) {
-    macro_rules! each {
-        ($dtype:expr) => {
-            target.chunks_exact_mut($dtype.size()).zip(numbers).for_each(|(slot, number)| $dtype.store(number, slot))
-        };
+    /// Appends `interiors` to `batch`. Those at `places` only stand in for the windows of `edges`, which replace them.
+    pub fn gather_direct(
+        &self,
+        view: &impl View,
+        interiors: &Interiors,
+        (edges, places): (&Cells, &[usize]),
+        weights: &[f64],
+        batch: &mut Batch,
+        [scratch, patches]: &mut [Vec<u8>; 2],
+    ) {
+        for (index, column) in self.columns.iter().enumerate() {
+            let target = batch.vacancy(index, interiors.firsts.len());
+            if column.value == Value::Weight {
+                self.gather_column(view, column, edges, weights, target, scratch);
+                continue;
+            }
+            interiors.gather(view, self, column, target, scratch);
+            if let (size @ 1.., false) = (self.widths[index].bytes * interiors.length, places.is_empty()) {
+                patches.resize(size * places.len(), 0);
+                self.gather_column(view, column, edges, weights, patches, scratch);
+                for (place, patch) in places.iter().zip(patches.chunks_exact(size)) {
+                    target[place * size..][..size].copy_from_slice(patch);
+                }
+            }
+        }
+        batch.windows += interiors.firsts.len();
     }
-    match dtype {
-        Dtype::Float32 => each!(Dtype::Float32),
-        Dtype::Int64 => each!(Dtype::Int64),
-        Dtype::Bool => each!(Dtype::Bool),
-        _ => each!(dtype),
+
+    /// Fills one column, unless its field lives outside the row.
+    fn gather_column(
+        &self,
+        view: &impl View,
+        column: &Column,
+        cells: &Cells,
+        weights: &[f64],
+        target: &mut [u8],
+        scratch: &mut Vec<u8>,
+    ) {
+        let (layout, dtype, flag) = (view.layout(), column.dtype, |holds: bool| Number::Int(holds.into()));
+        match column.value {
+            Value::Field { field, tap } => {
+                let (field, frames) = (&layout.fields[field], self.frames(column, layout));
+                let (Place::Row { offset }, size) = (field.place, field.size()) else { return };
+                let copy =
+                    |some: &[Cell], target: &mut [u8]| copy(&cells.rows, some, offset, size, tap, frames, target);
+                cast_in_pieces(&cells.cells, size * frames as usize, field.dtype, dtype, target, scratch, copy);
+            }
+            Value::Sum { field } => discounted_sums(cells, &layout.fields[field], self.gamma, dtype, target),
+            Value::ToGo { field } => sums_to_go(view, cells, &layout.fields[field], dtype, target),
+            Value::Discount => discounts(cells, self.gamma, dtype, target),
+            Value::Mask => fill(dtype, target, cells.cells.iter().map(|cell| flag(!cell.is_padding()))),
+            Value::HasNext => fill(dtype, target, cells.cells.iter().map(|cell| flag(cell.next != 0))),
+            Value::Weight => fill(dtype, target, weights.iter().map(|&weight| Number::Float(weight))),
+            Value::StepId => count_up(cells, dtype, target, 1, |spot, _| view.step_id(spot) + self.id_tag),
+            Value::EpisodeId => count_up(cells, dtype, target, 0, |spot, _| view.episode_id(spot)),
+            Value::Timestep => count_up(cells, dtype, target, 1, |spot, origin| spot.at - origin),
+            Value::IsFirst => {
+                target.fill(0);
+                for piece in cells.pieces.iter().filter(|piece| piece.at == piece.span.origin) {
+                    dtype.store(flag(true), &mut target[piece.cell * dtype.size()..][..dtype.size()]);
+                }
+            }
+        }
     }
 }
 
@@ -133,30 +152,6 @@ fn count_up(cells: &Cells, dtype: Dtype, target: &mut [u8], rise: u64, first: im
         let first = first(Spot { track: piece.span.track, at: piece.at }, piece.span.origin);
         let numbers = (0..piece.count as u64).map(|step| Number::Int((first + step * rise).into()));
         fill(dtype, &mut target[piece.cell * dtype.size()..], numbers);
-    }
-}
-
-fn copy_and_cast(
-    all: &Cells,
-    field: &Field,
-    tap: Tap,
-    frames: u32,
-    dtype: Dtype,
-    target: &mut [u8],
-    scratch: &mut Vec<u8>,
-) {
-    let (Place::Row { offset }, size @ 1..) = (field.place, field.size()) else { return };
-    if dtype == field.dtype {
-        return copy(&all.rows, &all.cells, offset, size, tap, frames, target);
-    }
-    let cell_size = size * frames as usize;
-    let step = CAST_BYTES.div_ceil(cell_size);
-    scratch.resize(scratch.len().max(step * cell_size), 0);
-    let targets = target.chunks_mut(step * cell_size / field.dtype.size() * dtype.size());
-    for (cells, target) in all.cells.chunks(step).zip(targets) {
-        let stored = &mut scratch[..cells.len() * cell_size];
-        copy(&all.rows, cells, offset, size, tap, frames, stored);
-        dtype::cast(field.dtype, stored, dtype, target);
     }
 }
 

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use rand::RngExt;
 
+use super::powers::raise;
 use super::tree::Tree;
 use super::window::{Shape, WHOLE_EPISODE, Window};
 use crate::Result;
@@ -29,7 +30,8 @@ pub struct Priorities {
     largest: f64,
     /// Empty for a dataset.
     lanes: Vec<Progress>,
-    draws: Vec<(usize, f64)>,
+    points: Vec<f64>,
+    leaves: Vec<usize>,
 }
 
 #[derive(Default)]
@@ -49,7 +51,7 @@ pub fn weigh(priorities: &mut [f64], alpha: f64) -> Result<()> {
         );
     }
     if alpha != 1.0 {
-        priorities.iter_mut().for_each(|priority| *priority = priority.powf(alpha));
+        raise(priorities, alpha);
     }
     if let Some(index) = priorities.iter().position(|&weight| weight > MAX_WEIGHT) {
         fail!(Invalid, "priorities: expected at most {MAX_WEIGHT:e} after raising to alpha, got more at index {index}");
@@ -64,7 +66,7 @@ impl Priorities {
             Source::Ring(ring) => (ring.view().slots(), ring.lanes()),
         };
         let (tree, lanes) = (Tree::new(slots as usize)?, vec![Progress::default(); lanes]);
-        let mut priorities = Priorities { tree, alpha, largest: 1.0, lanes, draws: Vec::new() };
+        let mut priorities = Priorities { tree, alpha, largest: 1.0, lanes, points: Vec::new(), leaves: Vec::new() };
         if let Source::Dataset(dataset) = source {
             dataset.spans(|span| priorities.set_all(&**dataset, span.track, window.starts(&**dataset, &span), 1.0));
             priorities.tree.settle();
@@ -113,11 +115,11 @@ impl Priorities {
     pub fn propose(&mut self, view: &impl View, rng: &mut Rng, count: usize, spots: &mut Vec<Spot>) {
         let (total, end) = (self.tree.total(), spots.len() + count);
         while total > 0.0 && spots.len() < end {
-            self.draws.clear();
-            self.draws.extend((spots.len()..end).map(|_| (0, rng.random::<f64>() * total)));
-            self.tree.find(&mut self.draws);
-            let found = self.draws.iter().filter(|&&(_, weight)| weight > 0.0);
-            spots.extend(found.map(|&(slot, _)| view.spot_in(slot as u64)));
+            self.points.clear();
+            self.points.extend((spots.len()..end).map(|_| rng.random::<f64>() * total));
+            self.tree.find(&mut self.points, &mut self.leaves);
+            self.leaves.retain(|&leaf| self.tree.weight(leaf) > 0.0);
+            spots.extend(self.leaves.iter().map(|&slot| view.spot_in(slot as u64)));
         }
     }
 
@@ -128,10 +130,10 @@ impl Priorities {
     }
 
     /// The importance weight of each spot, divided by the largest that any step has.
-    pub fn importance(&self, view: &impl View, spots: impl Iterator<Item = Spot>, beta: f64, weights: &mut Vec<f64>) {
-        // Two loops, so that the reads of the tree overlap.
-        weights.extend(spots.map(|spot| self.tree.weight(view.slot(spot) as usize)));
-        weights.iter_mut().for_each(|weight| *weight = (self.tree.least() / *weight).powf(beta));
+    pub fn importance(&self, view: &impl View, spots: &[Spot], beta: f64, weights: &mut Vec<f64>) {
+        weights.extend(spots.iter().map(|&spot| self.tree.weight(view.slot(spot) as usize)));
+        weights.iter_mut().for_each(|weight| *weight = self.tree.least() / *weight);
+        raise(weights, beta);
     }
 
     fn is_live(&self, spot: Spot) -> bool {

@@ -7,17 +7,17 @@ use rand::RngExt;
 use super::batch::{Batch, Pool};
 use super::cells::{Cells, Piece};
 use super::gather::Plan;
+use super::interior::Interiors;
 use super::paging::Regions;
 use super::priorities::Priorities;
 use super::starts::Starts;
 use super::tour::Tour;
 use super::window::{Shape, Window};
 use crate::error::fail;
+use crate::layout::Header;
 use crate::source::{Rng, Row, Span, Spot, View};
 use crate::{Result, racy};
 
-/// This much of a window is brought into the cache ahead; the processor's own prefetcher follows on from there.
-const TOUCHED_BYTES: usize = 16 << 10;
 /// The disk is asked for at most this many rows of a window.
 const ADVISED_ROWS: u64 = 1 << 14;
 /// Drawing blindly ends after this many misses for each window; then the steps that qualify are listed.
@@ -51,22 +51,31 @@ pub struct Filling<'a> {
 
 #[derive(Default)]
 pub struct Scratch {
+    /// The numbers of the proposed steps, among all that the draw has.
+    numbers: Vec<u64>,
     spots: Vec<Spot>,
     /// For each spot, the first row of its window if all its rows follow each other in memory.
     stretches: Vec<Option<Row>>,
-    /// The windows that qualify: where each starts, and the oldest row that it reads.
-    kept: Vec<(Spot, u64)>,
+    /// Where each window that qualifies starts.
+    kept: Vec<Spot>,
+    /// The places among those of the windows that meet an edge, and the oldest row that each of them reads.
+    edges: Vec<usize>,
+    oldest: Vec<u64>,
+    /// For a direct plan, the first row of each window that is kept. Only those at an edge then have cells.
+    firsts: Vec<Row>,
     /// Whole episodes wait here until the longest is known.
     episodes: Vec<Span>,
     cells: Cells,
     weights: Vec<f64>,
     regions: Regions,
-    bytes: Vec<u8>,
+    bytes: [Vec<u8>; 2],
 }
 
 pub struct Round<'a> {
     pub window: &'a Window,
     pub plan: &'a Plan,
+    /// See [`super::probes`].
+    pub probes: &'a [usize],
     pub scratch: &'a mut Scratch,
     pub cold: bool,
 }
@@ -100,26 +109,50 @@ impl Round<'_> {
         if self.cold {
             self.request_the_rest(view);
         }
-        let (Scratch { kept, cells, weights, bytes, .. }, first) = (&mut *self.scratch, filling.batch.windows);
+        let first = filling.batch.windows;
+        self.gather(view, draw, &mut filling.batch)?;
+        if !view.all_intact() {
+            self.drop_overwritten(view, first, filling);
+        }
+        Ok(true)
+    }
+
+    fn gather(&mut self, view: &impl View, draw: &Draw, batch: &mut Batch) -> Result<()> {
+        let Scratch { kept, edges, firsts, cells, weights, bytes, .. } = &mut *self.scratch;
         weights.clear();
         if let Draw::Weighted { priorities, beta } = draw {
-            priorities.importance(view, kept.iter().map(|&(spot, _)| spot), *beta, weights);
+            priorities.importance(view, kept, *beta, weights);
         }
-        self.plan.gather(view, cells, weights, &mut filling.batch, bytes)?;
-        for (index, &(spot, oldest)) in kept.iter().enumerate().rev() {
-            if !view.intact(Spot { at: oldest, ..spot }) {
+        let Some(&stand_in) = firsts.iter().find(|first| self.plan.direct && !first.0.is_null()) else {
+            return self.plan.gather(view, cells, weights, batch, &mut bytes[0]);
+        };
+        edges.iter().for_each(|&place| firsts[place] = stand_in);
+        let (row_size, n_step) = (view.layout().row_size, self.window.n_step as usize);
+        let interiors = Interiors { firsts, spots: kept, row_size, length: batch.length, n_step };
+        self.plan.gather_direct(view, &interiors, (cells, edges), weights, batch, bytes);
+        Ok(())
+    }
+
+    /// Takes out of the batch each of this round's windows that a writer has reached. They start at `first` in it.
+    fn drop_overwritten(&self, view: &impl View, first: usize, filling: &mut Filling) {
+        let Scratch { kept, edges, oldest, .. } = &*self.scratch;
+        for (index, &spot) in kept.iter().enumerate().rev() {
+            let at = edges.binary_search(&index).map_or_else(|_| spot.at - self.window.history, |edge| oldest[edge]);
+            if !view.intact(Spot { at, ..spot }) {
                 filling.batch.swap_remove(first + index);
                 if self.window.shape == Shape::Episode {
                     filling.lengths.swap_remove(first + index);
                 }
             }
         }
-        Ok(true)
     }
 
     /// Finds `count` windows that qualify, or as many as the draw has.
     fn pick(&mut self, view: &impl View, draw: &mut Draw, rng: &mut Rng, count: usize) {
         self.scratch.kept.clear();
+        self.scratch.edges.clear();
+        self.scratch.oldest.clear();
+        self.scratch.firsts.clear();
         self.scratch.episodes.clear();
         self.scratch.cells.clear();
         let mut misses = 0;
@@ -127,12 +160,7 @@ impl Round<'_> {
             let wanted = count - self.scratch.kept.len();
             self.propose(view, draw, rng, wanted);
             self.request(view);
-            // The commonest windows get loops of their own.
-            match (self.window.interior_rows(), self.window.shape.length().unwrap_or(0) as usize) {
-                (2, 1) => self.judge(view, draw, 2, 1),
-                (4, 1) => self.judge(view, draw, 4, 1),
-                (rows, length) => self.judge(view, draw, rows, length),
-            }
+            self.judge(view, draw);
             if !matches!(draw, Draw::Pass { .. } | Draw::Weighted { .. }) {
                 misses += count - self.scratch.kept.len();
             }
@@ -144,38 +172,43 @@ impl Round<'_> {
     }
 
     fn propose(&mut self, view: &impl View, draw: &mut Draw, rng: &mut Rng, count: usize) {
-        let spots = &mut self.scratch.spots;
+        let Scratch { numbers, spots, .. } = &mut *self.scratch;
+        let mut random = |total: u64| {
+            // A copy stays in registers.
+            let mut own = rng.clone();
+            numbers.extend((0..if total > 0 { count } else { 0 }).map(|_| own.random_range(0..total)));
+            *rng = own;
+        };
         spots.clear();
         match draw {
             Draw::Blind if self.window.shape == Shape::Episode => view.random_beginnings(rng, count, spots),
             Draw::Blind => {
-                if let total @ 1.. = view.candidates() {
-                    spots.extend((0..count).map(|_| view.candidate(rng.random_range(0..total))));
-                }
+                random(view.candidates());
+                view.find_candidates(numbers, spots);
             }
             Draw::Among(starts) => {
-                if let total @ 1.. = starts.count() {
-                    spots.extend((0..count).map(|_| starts.get(view, rng.random_range(0..total))));
-                }
+                random(starts.count());
+                starts.get_all(view, numbers, spots);
             }
             Draw::Pass { starts, tour, next, end } => {
                 let positions = **next..(**next + count as u64).min(*end).max(**next);
                 **next = positions.end;
-                spots.extend(positions.map(|position| starts.get(view, tour.get(position))));
+                numbers.extend(positions.map(|position| tour.get(position)));
+                starts.get_all(view, numbers, spots);
             }
             Draw::Weighted { priorities, .. } => priorities.propose(view, rng, count, spots),
         }
+        numbers.clear();
     }
 
     /// Asks for the rows of all proposed windows before any is used: from the disk, or from memory.
     fn request(&mut self, view: &impl View) {
         let (Scratch { spots, stretches, regions, .. }, window) = (&mut *self.scratch, self.window);
         let rows = window.interior_rows();
-        let stretch =
-            |spot: &Spot| view.stretch(Spot { at: spot.at.checked_sub(window.history)?, ..*spot }, rows as u64);
         stretches.clear();
         if rows > 0 {
-            stretches.extend(spots.iter().map(stretch))
+            let (stretch, history) = (view.stretches(rows as u64), window.history);
+            stretches.extend(spots.iter().map(move |&spot| stretch(Spot { at: spot.at.wrapping_sub(history), ..spot })))
         } else {
             stretches.resize(spots.len(), None)
         }
@@ -188,50 +221,54 @@ impl Round<'_> {
             }
             return regions.request(false);
         }
-        let (lead, end) = (self.plan.lead, (rows * view.layout().row_size).min(self.plan.lead + TOUCHED_BYTES));
-        let lines = end.saturating_sub(lead).div_ceil(64);
-        for first in stretches.iter().flatten() {
-            // SAFETY: the stretch has `rows` rows, which is at least 2, and `lead` is at most one.
-            unsafe {
-                (0..lines).for_each(|line| racy::touch(first.0.add(lead + line * 64)));
-                racy::touch(first.0.add(end - 1));
-            }
-        }
+        // SAFETY: a stretch has all the rows that the probes lie in.
+        unsafe { racy::touch_all(stretches.iter().flatten().map(|first| first.0), self.probes) };
     }
 
-    /// Keeps the proposed windows that qualify, and lays their cells. `rows` and `length` are the window's.
-    #[inline(always)]
-    fn judge(&mut self, view: &impl View, draw: &mut Draw, rows: usize, length: usize) {
+    /// Keeps the proposed windows that qualify, and lays the cells of those that need any.
+    fn judge(&mut self, view: &impl View, draw: &mut Draw) {
         let (window, row_size) = (*self.window, view.layout().row_size);
-        let with_pieces = self.plan.needs_pieces || self.cold;
-        for index in 0..self.scratch.spots.len() {
-            let Scratch { spots, stretches, kept, cells, .. } = &mut *self.scratch;
-            // Most windows lie well inside an episode, which the timestep in their last row shows.
-            let inside = stretches[index].and_then(|first| {
-                // SAFETY: the stretch has `rows` rows of this view.
-                let last = unsafe { first.plus((rows - 1) * row_size).header() };
-                (last.timestep() >= rows as u64 - 1 && !last.no_obs()).then_some((first, last))
-            });
-            let (spot, Some((first, last))) = (spots[index], inside) else {
-                self.judge_at_an_edge(view, draw, index, length);
-                continue;
-            };
-            if with_pieces {
-                let span = window.interior_span(spot, last);
-                cells.pieces.push(Piece { span, at: spot.at, cell: cells.cells.len(), count: length });
+        let (rows, length) = (window.interior_rows(), window.shape.length().unwrap_or(0) as usize);
+        // SAFETY: a stretch has `rows` rows of this view.
+        let last = |first: Row| unsafe { first.plus((rows - 1) * row_size).header() };
+        // Most windows lie well inside an episode, which the timestep in their last row shows.
+        let is_inside = |last: Header| last.timestep() >= rows as u64 - 1 && !last.no_obs();
+        let mut start = 0;
+        while start < self.scratch.spots.len() {
+            let Scratch { spots, stretches, kept, firsts, cells, .. } = &mut *self.scratch;
+            let count = stretches[start..].iter().take_while(|first| first.map(last).is_some_and(is_inside)).count();
+            let inside = &spots[start..][..count];
+            let own = stretches[start..][..count].iter().map(|first| first.unwrap_or(Row(std::ptr::null())));
+            kept.extend_from_slice(inside);
+            if self.plan.direct {
+                firsts.extend(own);
+            } else {
+                for (&spot, first) in inside.iter().zip(own) {
+                    if self.plan.needs_pieces || self.cold {
+                        let span = window.interior_span(spot, last(first));
+                        cells.pieces.push(Piece { span, at: spot.at, cell: cells.cells.len(), count: length });
+                    }
+                    cells.lay_interior(&window, first, row_size, rows, length);
+                }
             }
-            cells.lay_interior(&window, first, row_size, rows, length);
-            kept.push((spot, spot.at - window.history));
+            start += count;
+            if start < spots.len() {
+                self.judge_at_an_edge(view, draw, start, length);
+                start += 1;
+            }
         }
     }
 
-    #[inline(never)]
     fn judge_at_an_edge(&mut self, view: &impl View, draw: &mut Draw, index: usize, length: usize) {
-        let (Scratch { spots, kept, episodes, cells, .. }, window) = (&mut *self.scratch, self.window);
+        let (Scratch { spots, kept, edges, oldest, firsts, episodes, cells, .. }, window) =
+            (&mut *self.scratch, self.window);
         let spot = spots[index];
         match (window.admit(view, spot), draw) {
             (Some(span), _) => {
-                kept.push((spot, window.oldest(&span, spot.at).at));
+                edges.push(kept.len());
+                kept.push(spot);
+                oldest.push(window.oldest(&span, spot.at).at);
+                firsts.push(Row(std::ptr::null()));
                 if window.shape == Shape::Episode {
                     episodes.push(span)
                 } else {

@@ -53,6 +53,14 @@ impl Starts {
         }
     }
 
+    /// Adds the start of each index.
+    #[inline]
+    pub fn get_all(&self, view: &impl View, indices: &[u64], spots: &mut Vec<Spot>) {
+        let Starts::Listed { firsts, offsets } = self else { return view.find_candidates(indices, spots) };
+        let spot = |(stretch, within): (usize, u64)| Spot { at: firsts[stretch].at + within, ..firsts[stretch] };
+        spots.extend(offsets.find_all(indices).map(spot));
+    }
+
     /// How many starts from `index` on are consecutive steps of one episode.
     pub fn run(&self, view: &impl View, index: u64) -> u64 {
         match self {

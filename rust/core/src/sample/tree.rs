@@ -2,17 +2,12 @@
 
 use memmap2::MmapMut;
 
+use super::descent::{ARITY, Node, descend};
 use crate::error::fail;
 use crate::{Result, os, racy};
 
-const ARITY: usize = 8;
 /// The smallest weight is tracked for blocks of this many leaves.
 const BLOCK: usize = 512;
-
-/// A level with no more nodes than this is taken to be in the cache.
-const CACHED_NODES: usize = 512;
-
-type Node = [f64; ARITY];
 
 /// The smallest positive weight among some, and how many have it.
 #[derive(Clone, Copy, Default)]
@@ -80,7 +75,7 @@ impl Tree {
 
     #[inline]
     pub fn weight(&self, leaf: usize) -> f64 {
-        bytemuck::cast_slice(&self.memory)[leaf]
+        bytemuck::cast_slice(&self.memory)[..self.levels[1] * ARITY].get(leaf).copied().unwrap_or(0.0)
     }
 
     /// The smallest positive weight, or 0.
@@ -126,35 +121,18 @@ impl Tree {
         sum(&bytemuck::cast_slice(&self.memory)[self.levels[self.levels.len() - 2]])
     }
 
-    /// Turns each pair of 0 and a point below the total into the leaf that the point falls on, and its weight.
+    /// Finds the leaf that each point below the total falls on. The points are used up.
     ///
-    /// Very rarely, rounding carries a point past the last weight of a node. The weight found is then 0.
-    pub fn find(&self, draws: &mut [(usize, f64)]) {
+    /// Very rarely, rounding carries a point past the last weight of a node. The leaf found then has no weight.
+    pub fn find(&self, points: &mut [f64], leaves: &mut Vec<usize>) {
         let nodes: &[Node] = bytemuck::cast_slice(&self.memory);
+        leaves.clear();
+        leaves.resize(points.len(), 0);
         for level in self.levels.windows(2).rev() {
             let nodes = &nodes[level[0]..level[1]];
-            let node = |index: usize| &nodes[index.min(nodes.len() - 1)];
-            if nodes.len() > CACHED_NODES {
-                // SAFETY: each is a node of the tree.
-                draws.iter().for_each(|&(index, _)| unsafe { racy::touch(node(index).as_ptr().cast()) });
-            }
-            for (index, point) in draws.iter_mut() {
-                let node = node(*index);
-                // Three halvings, each without a branch, as no predictor could guess them.
-                let mut pass = |left: f64| {
-                    let rest = (*point - left).to_bits();
-                    let beyond = rest >> 63 == 0;
-                    *point = f64::from_bits(std::hint::select_unpredictable(beyond, rest, point.to_bits()));
-                    usize::from(beyond)
-                };
-                let mut child = 4 * pass((node[0] + node[1]) + (node[2] + node[3]));
-                child += 2 * pass(node[child] + node[child + 1]);
-                child += pass(node[child]);
-                *index = *index * ARITY + child;
-            }
+            racy::touch_items(nodes, leaves.iter().copied());
+            descend(nodes, leaves, points);
         }
-        let leaves: &[f64] = bytemuck::cast_slice(&nodes[..self.levels[1]]);
-        draws.iter_mut().for_each(|(leaf, weight)| *weight = leaves.get(*leaf).copied().unwrap_or(0.0));
     }
 }
 
@@ -183,11 +161,11 @@ mod tests {
                 );
                 if tree.total() > 0.0 {
                     let point = rng.random_range(0.0..tree.total());
-                    let mut draws = [(0, point), (0, tree.total() * 1.001)];
-                    tree.find(&mut draws);
-                    let ([(leaf, weight), beyond], before): (_, f64) = (draws, list[..draws[0].0].iter().sum());
-                    assert!(weight == list[leaf] && (before..before + weight).contains(&point));
-                    assert_eq!(beyond.1, list.get(beyond.0).copied().unwrap_or(0.0));
+                    let mut found = Vec::new();
+                    tree.find(&mut [point, tree.total() * 1.001], &mut found);
+                    let (weight, before): (_, f64) = (tree.weight(found[0]), list[..found[0]].iter().sum());
+                    assert!(weight == list[found[0]] && (before..before + weight).contains(&point));
+                    assert_eq!(tree.weight(found[1]), list.get(found[1]).copied().unwrap_or(0.0));
                 }
             }
         }

@@ -1,0 +1,45 @@
+//! Which bytes of a window to touch, so that just the cache lines that it needs come in.
+
+use std::ops::Range;
+
+use super::column::{Column, Tap, Value};
+use super::window::Window;
+use crate::layout::{HEADER_BYTES, HEAP_REF_BYTES, Layout, Place};
+
+const LINE: usize = 64;
+/// No more than this many for a window. The processor's own prefetcher follows on from there.
+const MOST: usize = 256;
+
+/// Offsets from the first row of a window inside an episode: one in each line that is read, wherever lines begin.
+pub fn probes(layout: &Layout, window: &Window, columns: &[Column]) -> Vec<usize> {
+    let (rows @ 1.., length) = (window.interior_rows(), window.shape.length().unwrap_or(0) as usize) else {
+        return Vec::new();
+    };
+    let (history, n_step) = (window.history as usize, window.n_step as usize);
+    let mut read = vec![(rows - 1) * layout.row_size..(rows - 1) * layout.row_size + HEADER_BYTES];
+    for column in columns {
+        let bytes = match column.field().map(|field| &layout.fields[field]).map(|field| (field.place, field.size())) {
+            Some((Place::Row { offset }, size @ 1..)) => offset..offset + size,
+            Some((Place::Heap { offset, .. }, _)) => offset..offset + HEAP_REF_BYTES,
+            _ => continue,
+        };
+        let ahead = match column.value {
+            Value::Field { tap: Tap::Before, .. } => 0..1,
+            Value::Field { tap: Tap::After, .. } => 1..2,
+            Value::Field { tap: Tap::Last, .. } => n_step..n_step + 1,
+            Value::Field { tap: Tap::Next, .. } => n_step + 1..n_step + 2,
+            _ => 1..n_step + 1,
+        };
+        let first = ahead.start + if column.is_stacked(layout) { 0 } else { history };
+        let own = (first..rows.min(history + ahead.end + length - 1)).take(MOST * LINE / HEADER_BYTES);
+        read.extend(own.map(|row| row * layout.row_size + bytes.start..row * layout.row_size + bytes.end));
+    }
+    read.sort_unstable_by_key(|bytes| bytes.start);
+    read.dedup_by(|next, merged| {
+        let near = next.start < merged.end + LINE;
+        merged.end = if near { merged.end.max(next.end) } else { merged.end };
+        near
+    });
+    let cover = |bytes: Range<usize>| (bytes.start..bytes.end - 1).step_by(LINE).chain([bytes.end - 1]);
+    read.into_iter().flat_map(cover).take(MOST).collect()
+}

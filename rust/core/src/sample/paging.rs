@@ -6,8 +6,10 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use super::threads;
 use crate::layout::Place;
 use crate::os::{self, DiskReads};
+use crate::racy;
 use crate::source::{Row, View};
 
 /// A gather that took less than this waited for no disk.
@@ -79,6 +81,29 @@ impl Regions {
 
     /// Starts reading them all, and with `wait` also maps them. Then forgets them.
     pub fn request(&mut self, wait: bool) {
+        self.merge();
+        self.advise();
+        if wait {
+            self.0.iter().for_each(|&(start, size)| os::populate(start.0, size));
+        }
+        self.0.clear();
+    }
+
+    /// For many small regions, where mapping a page takes the kernel as long as asking the disk for it. Other threads
+    /// map the first page of each while this one asks, so that its count of disk reads stays whole.
+    pub fn request_scattered(&mut self) {
+        self.merge();
+        // SAFETY: each region has a readable byte.
+        let map = |index: usize| unsafe { racy::touch(self.0[index].0.0) };
+        threads::run_beside(|| self.advise(), self.0.len(), &map);
+        self.0.clear();
+    }
+
+    fn advise(&self) {
+        self.0.iter().for_each(|&(start, size)| os::will_need(start.0, size));
+    }
+
+    fn merge(&mut self) {
         self.0.retain(|&(_, size)| size > 0);
         self.0.sort_unstable();
         self.0.dedup_by(|(start, size), (before, merged)| {
@@ -89,10 +114,5 @@ impl Regions {
             }
             near
         });
-        self.0.iter().for_each(|&(start, size)| os::will_need(start.0, size));
-        if wait {
-            self.0.iter().for_each(|&(start, size)| os::populate(start.0, size));
-        }
-        self.0.clear();
     }
 }

@@ -219,7 +219,7 @@ impl Round<'_> {
                 regions.add_rows(view, spot.track, window.nearby(view, spot, gathered), &self.plan.outside);
                 regions.add_rows(view, spot.track, window.nearby(view, spot, ADVISED_ROWS), &[]);
             }
-            return regions.request(false);
+            return regions.request_scattered();
         }
         // SAFETY: a stretch has all the rows that the probes lie in.
         unsafe { racy::touch_all(stretches.iter().flatten().map(|first| first.0), self.probes) };
@@ -306,6 +306,6 @@ impl Round<'_> {
             regions.request(false);
         }
         cells.rows[Cells::PADDING..].iter().for_each(|&row| regions.add_values(view, row, outside));
-        regions.request(false);
+        regions.request_scattered();
     }
 }

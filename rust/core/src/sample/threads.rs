@@ -1,4 +1,4 @@
-//! Shares one large copy among the cores, without ever waiting for a core that is busy elsewhere.
+//! Shares one large job among the cores, without ever waiting for a core that is busy elsewhere.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -73,7 +73,15 @@ impl Drop for Join<'_> {
 
 /// Calls `task` with each number below `count`. This thread takes whatever the helpers have not got to.
 pub fn run(count: usize, task: &(dyn Fn(usize) + Sync)) {
-    let Some(pool) = (count >= FEWEST_TASKS).then(helpers).flatten() else { return (0..count).for_each(task) };
+    run_beside(|| {}, count, task);
+}
+
+/// As `run`, but this thread does `own` first, while the helpers start on the tasks.
+pub fn run_beside(own: impl FnOnce(), count: usize, task: &(dyn Fn(usize) + Sync)) {
+    let Some(pool) = (count >= FEWEST_TASKS).then(helpers).flatten() else {
+        own();
+        return (0..count).for_each(task);
+    };
     // SAFETY: only the lifetime changes. A helper that comes late finds nothing to claim, and never calls the task.
     let task = unsafe { std::mem::transmute::<&(dyn Fn(usize) + Sync), *const (dyn Fn(usize) + Sync)>(task) };
     let job = Arc::new(Job { task, count, claimed: AtomicUsize::new(0), finished: AtomicUsize::new(0) });
@@ -82,5 +90,6 @@ pub fn run(count: usize, task: &(dyn Fn(usize) + Sync)) {
         let job = job.clone();
         pool.spawn(move || job.work());
     }
+    own();
     job.work();
 }

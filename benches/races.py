@@ -97,7 +97,7 @@ class Race:
         timing: Timing = drawing,
         ours: Callable[[], Store] | None = None,
         beside: Callable[[], list[Contender]] | None = None,
-        rounds: int = 9,
+        rounds: int = 21,
     ) -> None:
         """Measure and report one row. `ours` and `beside` replace our store and the limit."""
         bench = self.bench

@@ -59,16 +59,23 @@ class Row:
     def more_is_better(self) -> bool:
         return self.unit.endswith("/s")
 
-    def lead(self, other: float) -> float:
-        """How many times as good as `other` we are."""
-        ours = self.ours.median
+    def lead(self, other: Figure) -> float:
+        """How many times as good as `other` we are.
+
+        The machine's speed drifts, so figures from the same rounds are compared round by round.
+        """
+        if len(other.values) != len(self.ours.values):
+            return self._ratio(self.ours.median, other.median)
+        return statistics.median(map(self._ratio, self.ours.values, other.values))
+
+    def _ratio(self, ours: float, other: float) -> float:
         better, worse = (ours, other) if self.more_is_better else (other, ours)
         return better / worse if worse else float("inf")
 
     def ranked(self, *among: str) -> list[Figure]:
         """The best configuration of each contender with one of these names or roles, best first."""
         best: dict[str, Figure] = {}
-        for figure in sorted(self.others, key=lambda figure: self.lead(figure.median)):
+        for figure in sorted(self.others, key=self.lead):
             if figure.name in among or figure.role in among:
                 best.setdefault(figure.name, figure)
         return list(best.values())
@@ -76,12 +83,12 @@ class Row:
     def lead_over(self, *among: str) -> float | None:
         """Our lead over the best of these, or None if none of them ran."""
         ranked = self.ranked(*among)
-        return self.lead(ranked[0].median) if ranked else None
+        return self.lead(ranked[0]) if ranked else None
 
     def meets(self, target: Target) -> bool | None:
         """Whether the target is met, or None if what it compares with did not run."""
         if target.bound is not None:
-            return self.lead(target.bound) >= 1
+            return self._ratio(self.ours.median, target.bound) >= 1
         lead = self.lead_over(*target.against)
         return None if lead is None else lead >= target.times
 

@@ -69,7 +69,7 @@ def _cells(row: Row) -> list[list[str]]:
         [_measured(row.ours, row.unit)],
         [f"{label(figure)} {_measured(figure)}" for figure in beside],
         [] if lead is None else [f"{number(lead)}×" + (" **lost**" if lead < 1 else "")],
-        [f"{row.lead(limit.median):.0%} of {label(limit)} {_measured(limit)}" for limit in row.ranked("limit")[:1]],
+        [f"{row.lead(limit):.0%} of {label(limit)} {_measured(limit)}" for limit in row.ranked("limit")[:1]],
         [_verdict(row, target) for target in row.targets],
     ]
 

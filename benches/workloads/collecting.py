@@ -73,7 +73,7 @@ def _steady(bench: Bench, job: Job, peers_job: str, *targets: Target) -> None:
             length = 0.3 + workers / 4 if job.policy else 0.4
             contenders.append(enter(OURS, ours[workers], "ours", _CORES[workers], length))
 
-        figures = bench.alternate(contenders, rounds=5)
+        figures = bench.alternate(contenders, rounds=11)
         loops.close()
         for workers, name in names.items():
             data = rs.Dataset(paths[workers])
@@ -92,11 +92,11 @@ def _between_gradient_steps(bench: Bench, job: Job) -> None:
         with rs.Collector(job.env_id, job.policy, buffer, num_envs=job.num_envs, seed=0) as collector:
 
             def enter(name: str, loop: Loop, role: Role) -> Contender:
-                return Contender(name, bench.timed(lambda: loop.collect(job.num_envs), length=0.1), role, loop.config)
+                return Contender(name, bench.timed(lambda: loop.collect(job.num_envs), length=0.03), role, loop.config)
 
             contenders = [enter(OURS, Collected(collector), "ours")]
             contenders += [enter(*peer, "peer") for peer in peers.build(bench, "collect one step", lambda: job)]
-            figures = bench.alternate(contenders, rounds=7)
+            figures = bench.alternate(contenders, rounds=41)
         check_replay(job, buffer)
         bench.report(name, "µs", figures, Target(1))
 

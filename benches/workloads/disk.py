@@ -47,7 +47,7 @@ def run(bench: Bench) -> None:
                 contenders.append(Contender(_MAPPED, functools.partial(mapped, mmap.MADV_NORMAL)))
                 contenders.append(Contender("np.memmap with MADV_RANDOM", functools.partial(mapped, mmap.MADV_RANDOM)))
                 targets = [Target(1 / 1.5, ("limit",)), Target(50, (_MAPPED,))]
-            bench.report(name, "ms", bench.alternate(contenders, rounds=5), *targets)
+            bench.report(name, "ms", bench.alternate(contenders, rounds=9), *targets)
 
     if bench.wants(name := f'cold, a pass with order="blocks" {of}'):
         _blocks(bench, name, steps, data, raw)

@@ -49,7 +49,7 @@ class _Recipe:
 
 _RECIPES = (
     _Recipe("dqn", "DQN", num_envs=8, n_step=3, steps=256, updates=128, total=20_480),
-    _Recipe("actor_learner", "SAC", num_envs=1, n_step=1, steps=1, updates=1, total=3000),
+    _Recipe("actor_learner", "SAC", num_envs=1, n_step=1, steps=1, updates=1, total=3200),
 )
 
 _Feed = tuple[Callable[[int], object], Callable[[], Batch]]
@@ -65,8 +65,8 @@ def run(bench: Bench) -> None:
                 _compare(bench, title, recipe)
 
 
-def _compare(bench: Bench, title: str, recipe: _Recipe, rounds: int = 10) -> None:
-    """The two runs learn side by side, taking turns for a tenth of their steps at a time."""
+def _compare(bench: Bench, title: str, recipe: _Recipe, rounds: int = 80) -> None:
+    """The two runs learn side by side, taking turns for a fraction of a second at a time."""
     cycles = bench.size(recipe.total // rounds // recipe.steps, quick=1)
     steps = cycles * recipe.steps
     on_data: dict[str, list[float]] = {}

@@ -39,18 +39,23 @@ def run(bench: Bench) -> None:
     job = Job("HalfCheetah-v5", bench.size(64, quick=4), bench.scratch)
     names = {how: f"{job.env_id}, {job.num_envs} envs, 2 workers, {text}" for how, text in _ROWS.items()}
     steady = _Steady(job)
-    rounds = bench.size(2, quick=1) * bench.wants(*names.values())
-
-    # An idle cluster would slow the local engine, which therefore runs before the cluster and after it.
-    local = [steady.rate(engine="local") for _ in range(rounds)]
-    with _cluster():
-        contenders = [Contender(OURS, functools.partial(steady.through_ray, how), "ours", how) for how in _ROWS]
-        figures = bench.alternate(contenders, rounds=rounds) if rounds else []
-        costs = _driver_costs(bench) if bench.wants("driver's CPU time", "driver's wall time") else []
-    if rounds:
-        figures.append(Figure(_LOCAL, [*local, steady.rate(engine="local")], "reference"))
-        for how, name in names.items():
-            bench.report(name, "steps/s", figures, Target(0.9, (_LOCAL,)), config=how)
+    rounds = bench.size(5, quick=1) * bench.wants(*names.values())
+    local: list[float] = []
+    figures = [Figure(OURS, [], "ours", how) for how in _ROWS]
+    for _ in range(rounds):
+        # An idle cluster would slow the local engine, so each round starts one of its own.
+        local.append(steady.rate(engine="local"))
+        with _cluster():
+            for figure in figures:
+                figure.values.append(steady.through_ray(figure.config))
+        figures.reverse()
+    for how, name in names.items() if rounds else ():
+        beside = [*figures, Figure(_LOCAL, local, "reference")]
+        bench.report(name, "steps/s", beside, Target(0.9, (_LOCAL,)), config=how)
+    costs = []
+    if bench.wants("driver's CPU time", "driver's wall time"):
+        with _cluster():
+            costs = _driver_costs(bench)
     if costs and rounds:
         report, piece, megabyte = (cost / 1e3 for cost in costs)
         written = float(np.median(local)) / 2 * steady.step_bytes / MB

@@ -36,24 +36,27 @@ def _compare(bench: Bench, name: str, make: Callable[[], Any], *, random: bool) 
         envs = make()
         spaces = envs.single_observation_space, envs.single_action_space
         policy = None if random else mlp(*spaces)
-        buffer = rs.ReplayBuffer(10**4 if random else 10**6, *spaces, num_envs=envs.num_envs)
+        capacity = 10**4 if random else 10**5
+        buffer = rs.ReplayBuffer(capacity, *spaces, num_envs=envs.num_envs)
         path = bench.scratch / name
 
         def enter(name: str, loop: Loop, role: Role, config: str = "") -> Contender:
             loops.enter_context(closing(loop))
-            return Contender(name, rate(bench, loop, envs.num_envs, length=0.3), role, config)
+            # Each call of a collector ends with a sync, which shorter rounds would count again and again.
+            return Contender(name, rate(bench, loop, envs.num_envs, length=1.0), role, config)
 
         def collected(into: Any) -> Collected:
             return Collected(rs.Collector(make(), policy, into, seed=0))
 
-        written = collected(path)
+        written, buffered = collected(path), collected(buffer)
+        buffered.collect(bench.size(capacity, quick=envs.num_envs))  # its first lap pays for the memory
         contenders = [
             enter("a plain loop", Stepped(envs, policy), "limit"),
             enter(_UNSTORED, collected(None), "reference"),
-            enter(OURS, collected(buffer), "ours", "buffer"),
+            enter(OURS, buffered, "ours", "buffer"),
             enter(OURS, written, "ours", "dataset"),
         ]
-        figures = bench.alternate(contenders, rounds=7)
+        figures = bench.alternate(contenders, rounds=9)
         loops.close()
         data = rs.Dataset(path)
         expect(len(data) == written.taken, "every step to be stored")

@@ -112,7 +112,7 @@ def test_a_dataset_is_read_while_it_is_written(tmp_path):
 
 def append_after(barrier, path, run):
     barrier.wait(60)
-    with open_writer(path, append=True, metadata={"note": "shared"}) as writer:
+    with open_writer(path, append=True, metadata={"note": "shared", f"run {run}": run}) as writer:
         list(itertools.islice(rounds(writer, run), 40))
 
 
@@ -130,6 +130,7 @@ def test_writers_that_start_at_once_share_one_new_dataset(tmp_path, kind):
                 getattr(child, action)()
         assert [child.exitcode for child in children] == [0] * 6
     assert check(rs.Dataset(path)) == {(run, env): 40 for run in range(6) for env in range(ENVS)}
+    assert rs.Dataset(path).metadata.items() >= {f"run {run}": run for run in range(6)}.items()
 
 
 def test_threads_share_one_writer(tmp_path):

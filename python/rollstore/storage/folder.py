@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
 import platform
@@ -108,10 +109,16 @@ def interpret(path: Path, about: str, fields: str, cost_given: bool = True) -> t
 
 
 def update_metadata(path: PathLike, changes: Mapping[str, Any]) -> None:
-    """Replace some top-level entries of the metadata, all at once."""
+    """Replace some top-level entries of the metadata, all at once. Updates by several writers take turns."""
     folder = locate(path)
-    schema, metadata = interpret(folder, *_core.describe(folder))
-    _core.set_about(folder, _about(schema.about, {**metadata, **changes}))
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        schema, metadata = interpret(folder, *_core.describe(folder))
+        _core.set_about(folder, _about(schema.about, {**metadata, **changes}))
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child that was forked meanwhile has the descriptor too.
+        os.close(descriptor)
 
 
 @contextmanager

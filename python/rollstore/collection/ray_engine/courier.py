@@ -87,7 +87,8 @@ class Courier:
         try:
             while not self._closing.wait(max(0.0, self._next_report - time.monotonic())):
                 self._report()
-                if self.replica and (time.monotonic() >= next_send or self.replica.backlog() >= pace.piece_bytes):
+                due = time.monotonic() + pace.report_seconds / 2 >= next_send  # Pieces go with the nearest report.
+                if self.replica and (due or self.replica.backlog() >= pace.piece_bytes):
                     next_send = time.monotonic() + pace.send_seconds
                     self._send(self.replica)
             if self.replica:

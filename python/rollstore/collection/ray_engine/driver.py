@@ -31,7 +31,7 @@ from rollstore.collection.ray_engine.mailbox import Answers, Dismissed, Letter, 
 from rollstore.collection.share import Job, Progress, Result, Share
 from rollstore.storage.replica import Receiver
 
-REPORT_SECONDS = 0.5
+REPORT_SECONDS = 1.0  # Each report takes some milliseconds of Ray's own, on cores that could be stepping.
 SEND_SECONDS = 2.0  # Each piece costs the driver a few syncs, however small it is.
 PIECE_BYTES = 16 << 20
 BACKLOG_BYTES = 1 << 30

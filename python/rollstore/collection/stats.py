@@ -149,7 +149,7 @@ class Stats:
         return summarize_values(values if policy is None else values[self.episodes["policy"] == policy])
 
     def __str__(self) -> str:
-        head = f"{self.steps:,} steps, {len(self.episodes['id']):,} episodes"
+        head = f"{_counted(self.steps, 'step')}, {_counted(len(self.episodes['id']), 'episode')}"
         if (total := self._tally.total) > 0:
             head += f" in {total:.2f} s ({self.steps / total:,.0f} steps/s)"
             if self._tally.env > 0:
@@ -159,12 +159,16 @@ class Stats:
         for number, name in enumerate(self._labels.policies):
             episodes = self.summary("length", policy=number).count
             rates = "".join(f", {rate:,.0f} steps/s" for rate in self._labels.rates[number : number + 1] if rate)
-            lines.append(f"policy {number} ({name}): {episodes:,} episodes ended{rates}")
+            lines.append(f"policy {number} ({name}): {_counted(episodes, 'episode')} ended{rates}")
             keys: tuple[Literal["return", "cost", "length"], ...] = ("return", "cost", "length")
             lines += [f"  {k:<6}  {self.summary(k, policy=number)}" for k in keys if episodes and k in self.episodes]
         return "\n".join(lines)
 
     __repr__ = __str__
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _per_episode(sums: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -1,4 +1,4 @@
-"""Two small datasets with every feature of the format between them, and the values that they must read as.
+"""Three small datasets with every feature of the format between them, and the values that they must read as.
 
 `python tests/storage/format_sample.py FOLDER` writes them. Those in tests/data/rollstore were written as version 1
 and stay as they are: every later version must read them.
@@ -122,6 +122,23 @@ def write(path, kind):
         later.add_episode(fragment())
 
 
+def scenes(count, seed=0):
+    """Frames of a game: a patterned background that changes every 150 frames, and a sprite that moves over it."""
+    at = np.arange(32 * 40)
+    frames = np.array([(at // 3 * (at % 7 + 1) + seed + number // 150 * at) % 251 for number in range(count)], np.uint8)
+    frames[np.arange(count), np.arange(count) * 37 % len(at)] = 255
+    return frames.reshape(count, 32, 40)
+
+
+def write_scenes(path, count=12):
+    """One episode, most of whose frames are stored as differences from a base."""
+    frames = scenes(count + 1)
+    with rs.DatasetWriter(path, spaces.Box(0, 255, (32, 40), np.uint8), spaces.Discrete(2), compress=True) as writer:
+        for at in range(count):
+            writer.add(frames[at], at % 2, 1.0, frames[at + 1], at == count - 1, False)
+
+
 if __name__ == "__main__":
+    write_scenes(Path(sys.argv[1]) / "differences")
     for kind in KINDS:
         write(Path(sys.argv[1]) / kind, kind)

@@ -135,11 +135,13 @@ class Segment:
         elif place["in"] == "plane":
             data = self.slot(f"plane{place['plane']}", position)[:size]
         else:
-            start, length = struct.unpack_from("<QQ", row, place["offset"])
+            start, length, back = struct.unpack_from("<QII", row, place["offset"])
             data = self.files["heap"][start : start + length]
             if place["codec"] == "raw":
                 return data.decode()
             data = bytes(size) if length == 0 else data if length == size else lz4_block(data)
+            if back:
+                data = bytes(a ^ b for a, b in zip(data, self.files["heap"][start - back :], strict=False))
         return np.frombuffer(data, field["dtype"]).reshape(field["shape"])
 
 

@@ -71,6 +71,19 @@ def test_the_sample_has_every_feature(sample):
     assert places == {"row", "raw", "plane" if sample.name == "planes" else "lz4"}
 
 
+@pytest.mark.parametrize("age", ["kept", "new"])
+def test_frames_that_are_stored_as_differences(tmp_path, age):
+    path, frames = (tmp_path if age == "new" else VERSION_1) / "differences", format_sample.scenes(13)
+    if age == "new":
+        format_sample.write_scenes(path)
+    for (episode,) in second_reader.read(path)[1], episodes_of(rs.Dataset(path)):
+        assert np.array_equal(episode["obs"], frames[:-1]) and np.array_equal(episode["next_obs"], frames[1:])
+    body = second_reader.description(path)
+    rows = np.fromfile(path / "0000-0000-00.rows", "<u4").reshape(13, -1)
+    bases = rows[:, body["fields"][0]["place"]["offset"] // 4 + 3]
+    assert bases[0] == 0 and bases[4:].all()
+
+
 @pytest.mark.parametrize("seed", range(25))
 def test_the_second_reader_reads_random_datasets(tmp_path, seed):
     run = Run(seed)

@@ -16,7 +16,7 @@ pub const MAX_ROW_BYTES: usize = 1 << 21;
 /// Fields of this size and above are kept out of the row, so that reading rewards reads no pixels.
 const LARGE: usize = 1024;
 pub const HEADER_BYTES: usize = 8;
-/// A row refers to a heap value by its offset and its length, each a `u64`.
+/// A row refers to a heap value by its offset, its length, and the distance back to any base.
 pub const HEAP_REF_BYTES: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -130,6 +130,14 @@ impl Row {
     }
 }
 
+/// A value as it is stored outside its row.
+pub struct Blob<'a> {
+    pub start: *const u8,
+    pub size: usize,
+    /// If it is stored as a difference, the bytes to combine it with by exclusive or.
+    pub base: &'a [u8],
+}
+
 /// A source at one moment.
 ///
 /// # Safety
@@ -164,8 +172,8 @@ pub unsafe trait View: Sync {
 
     /// Visits `rows` of a track, which lie in its extent, as runs: a row, and how many follow on from it in memory.
     fn runs(&self, track: usize, rows: Range<u64>, visit: impl FnMut(Row, usize));
-    /// The address and stored length of a field that does not live in the row. `None` if the reference is damaged.
-    fn blob(&self, row: Row, field: &Field) -> Option<(*const u8, usize)>;
+    /// A row's value of a field that does not live in the row. `None` if the reference is damaged.
+    fn blob(&self, row: Row, field: &Field) -> Option<Blob<'_>>;
     /// Whether all that was read so far from `spot` on was still in place.
     fn intact(&self, spot: Spot) -> bool;
     /// Whether that holds for every spot.

@@ -5,6 +5,7 @@ pub mod committer;
 pub mod description;
 pub mod index;
 pub mod name;
+mod packing;
 mod reader;
 mod roster;
 mod segment;

@@ -7,12 +7,13 @@ use std::sync::{Arc, OnceLock};
 use super::Snapshot;
 use super::catalog::{Catalog, Entry, Extent, WHOLE};
 use super::index::Record;
+use super::packing::Reference;
 use super::segment::Segment;
 use crate::episode::{End, Episode};
 use crate::error::fail;
-use crate::layout::{Field, Layout, Place};
+use crate::layout::{Field, HEAP_REF_BYTES, Layout, Place};
 use crate::offsets::Offsets;
-use crate::source::{Row, Span, Spot, View};
+use crate::source::{Blob, Row, Span, Spot, View};
 use crate::{Result, os, racy};
 
 /// A track is an episode's position, and a step's id is its position among all steps.
@@ -93,7 +94,7 @@ impl Dataset {
         let first = self.entries.get(track).filter(|entry| entry.extents == WHOLE)?.rows;
         let (start, stride) = match field.place {
             Place::Row { offset } => (first.plus(offset).0, self.layout().row_size),
-            Place::Plane { .. } => (self.blob(first, field)?.0, field.stride()),
+            Place::Plane { .. } => (self.blob(first, field)?.start, field.stride()),
             _ => return None,
         };
         // Whoever asks is about to read it, and a fault would fetch one page at a time.
@@ -209,24 +210,28 @@ unsafe impl View for Dataset {
         }
     }
 
-    fn blob(&self, row: Row, field: &Field) -> Option<(*const u8, usize)> {
+    fn blob(&self, row: Row, field: &Field) -> Option<Blob<'_>> {
         let (first, number) =
             self.segments[self.segments.partition_point(|&(first, _)| first <= row).checked_sub(1)?];
         let parts = &self.snapshot.segments[number].parts;
         let (distance, row_size) = (row.0.addr() - first.0.addr(), self.layout().row_size);
-        let bytes = match field.place {
+        let (bytes, base) = match field.place {
             Place::Plane { plane } => {
-                parts[1 + plane].get(distance / row_size * field.stride()..)?.get(..field.size())?
+                (parts[1 + plane].get(distance / row_size * field.stride()..)?.get(..field.size())?, &[][..])
             }
             Place::Heap { offset, .. } => {
-                let reference = parts[0].get(distance + offset..)?.get(..16)?.as_ptr();
-                // SAFETY: the layout aligns the two words, and they were just found to be in the map.
-                let (start, size) = unsafe { (racy::word(reference), racy::word(reference.add(8))) };
-                parts.last()?.get(start as usize..)?.get(..size as usize).filter(|bytes| bytes.len() <= field.size())?
+                let Reference { start, length, base } =
+                    bytemuck::pod_read_unaligned(parts[0].get(distance + offset..)?.get(..HEAP_REF_BYTES)?);
+                let (before, after) = parts.last()?.split_at_checked(start as usize)?;
+                let base = match base as usize {
+                    0 => &[],
+                    back => before.get(before.len().checked_sub(back)?..)?.get(..field.size())?,
+                };
+                (after.get(..length as usize).filter(|bytes| bytes.len() <= field.size())?, base)
             }
             _ => return None,
         };
-        Some((bytes.as_ptr(), bytes.len()))
+        Some(Blob { start: bytes.as_ptr(), size: bytes.len(), base })
     }
 
     #[inline]

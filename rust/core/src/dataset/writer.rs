@@ -8,11 +8,12 @@ use std::sync::Arc;
 use super::committer::{Committer, Disk, Files};
 use super::index::{self, Commit, IndexHeader, MAX_ID, Record};
 use super::name::Name;
+use super::packing::{self, Packer, Room};
 use super::{Dataset, Description, Snapshot, roster, snapshot};
 use crate::episode::{End, Tag};
 use crate::error::{At, fail};
 use crate::intake::Sink;
-use crate::layout::{Codec, Header, Layout, Place};
+use crate::layout::{Codec, HEAP_REF_BYTES, Header, Layout, Place};
 use crate::{Result, os, racy};
 
 /// Open episodes go out as extents that continue once they take this much together, or `EXTENT` alone.
@@ -33,6 +34,8 @@ pub enum Seat {
 struct Stage {
     /// Bytes for each data file. Heap references count from the start of the staged heap.
     parts: Vec<Vec<u8>>,
+    /// One for each field, if any is compressed.
+    packers: Vec<Packer>,
     size: usize,
     record: Record,
 }
@@ -50,7 +53,7 @@ pub struct Writer {
     first_env: u32,
     stages: Vec<Stage>,
     staged: usize,
-    packed: Vec<u8>,
+    room: Room,
 }
 
 /// Takes a name by making its index appear, with the header whole.
@@ -92,7 +95,10 @@ impl Writer {
         let description = Description::read(folder)?;
         let (name, inherited) = claim(folder, description.uid, seat)?;
         let mut paths = name.parts(folder, &description.layout);
-        let stage = |parts| Stage { parts: vec![Vec::new(); parts], ..Stage::default() };
+        let fields = &description.layout.fields;
+        let compressed = fields.iter().any(|field| matches!(field.place, Place::Heap { codec: Codec::Lz4, .. }));
+        let packers = vec![Packer::default(); if compressed { fields.len() } else { 0 }];
+        let stage = |parts| Stage { parts: vec![Vec::new(); parts], packers: packers.clone(), ..Stage::default() };
         let stages = (0..envs).map(|_| stage(paths.len())).collect();
         paths.push(name.index(folder));
         let files = Files::open(&paths)?;
@@ -111,7 +117,7 @@ impl Writer {
             first_env,
             stages,
             staged: 0,
-            packed: Vec::new(),
+            room: Room::default(),
         })
     }
 
@@ -185,6 +191,7 @@ impl Writer {
         self.commit.steps += rows as i64 - i64::from(stage.record.timestep == 0);
         let appended = append(&self.committer, &mut self.commit, stage.record, &stage.parts);
         stage.record.timestep += rows;
+        stage.packers.iter_mut().for_each(Packer::restart);
         self.staged -= std::mem::take(&mut stage.size);
         for part in &mut stage.parts {
             part.clear();
@@ -245,11 +252,14 @@ impl Sink for Writer {
                     size += field.stride();
                 }
                 Place::Heap { offset, codec } => {
-                    let (heap, bytes) =
-                        (&mut outside[layout.planes.len()], encode(codec, value(index), &mut self.packed));
-                    row[offset..offset + 16].copy_from_slice(bytemuck::bytes_of(&[heap.len(), bytes.len()]));
-                    heap.extend_from_slice(bytes);
-                    size += bytes.len();
+                    let heap = &mut outside[layout.planes.len()];
+                    let before = heap.len();
+                    let reference = match codec {
+                        Codec::Raw => packing::append(heap, value(index)),
+                        Codec::Lz4 => stage.packers[index].append(heap, value(index), &mut self.room),
+                    };
+                    row[offset..offset + HEAP_REF_BYTES].copy_from_slice(bytemuck::bytes_of(&reference));
+                    size += heap.len() - before;
                 }
                 _ => {}
             }
@@ -279,19 +289,6 @@ impl Sink for Writer {
     fn cut(&mut self, env: usize) -> Result<()> {
         self.admit(&[])?;
         self.emit(env)
-    }
-}
-
-/// A value as the heap holds it. One that LZ4 does not shorten is kept as it is, which its length shows.
-fn encode<'a>(codec: Codec, value: &'a [u8], packed: &'a mut Vec<u8>) -> &'a [u8] {
-    if codec == Codec::Raw || value.is_empty() {
-        return value;
-    }
-    // With no more room than the value takes, compression gives up where it would not pay.
-    packed.resize(packed.len().max(value.len()), 0);
-    match lz4::block::compress_to_buffer(value, None, false, &mut packed[..value.len()]) {
-        Ok(size) if size < value.len() => &packed[..size],
-        _ => value,
     }
 }
 

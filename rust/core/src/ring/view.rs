@@ -12,7 +12,7 @@ use super::Ring;
 use crate::episode::{End, Episode};
 use crate::error::fail;
 use crate::layout::{Field, Header, Layout, Place};
-use crate::source::{Rng, Row, STEP_ID_BITS, Span, Spot, View};
+use crate::source::{Blob, Rng, Row, STEP_ID_BITS, Span, Spot, View};
 use crate::{Result, racy};
 
 /// A step's id is its lane above this many bits of its position.
@@ -302,7 +302,7 @@ unsafe impl View for RingView<'_> {
         }
     }
 
-    fn blob(&self, row: Row, field: &Field) -> Option<(*const u8, usize)> {
+    fn blob(&self, row: Row, field: &Field) -> Option<Blob<'_>> {
         let Place::Plane { plane } = field.place else { return None };
         let slot = row.0.addr().checked_sub(self.row_in(0).0.addr())? / self.ring.layout.row_size;
         let start =
@@ -310,7 +310,8 @@ unsafe impl View for RingView<'_> {
         let start = start.as_ptr().cast::<u8>();
         // SAFETY: a variable value's slot starts with a word for its length, and has room for the longest after it.
         let variable = || unsafe { (start.add(8), (racy::word(start) as usize).min(field.size())) };
-        Some(if field.variable { variable() } else { (start, field.size()) })
+        let (start, size) = if field.variable { variable() } else { (start, field.size()) };
+        Some(Blob { start, size, base: &[] })
     }
 
     #[inline]

@@ -11,7 +11,7 @@ use super::threads;
 use crate::dtype::{self, Dtype};
 use crate::error::fail;
 use crate::layout::Field;
-use crate::source::View;
+use crate::source::{Blob, View};
 use crate::{Result, racy};
 
 /// Threads share the cells in tasks of about this many bytes.
@@ -104,7 +104,7 @@ fn copy_frames(view: &impl View, field: &Field, cells: &Cells, range: Range<usiz
 }
 
 /// A blob is zeros if it is empty, the value itself if it has the value's size, and else an LZ4 block.
-fn decode((start, size): (*const u8, usize), value: &mut [u8]) -> Option<()> {
+fn decode(Blob { start, size, base }: Blob, value: &mut [u8]) -> Option<()> {
     if size == 0 {
         value.fill(0);
     } else if size == value.len() {
@@ -117,13 +117,14 @@ fn decode((start, size): (*const u8, usize), value: &mut [u8]) -> Option<()> {
             .ok()
             .filter(|&size| size == value.len())?;
     }
+    value.iter_mut().zip(base).for_each(|(byte, base)| *byte ^= base);
     Some(())
 }
 
 fn copy_variable(view: &impl View, field: &Field, cells: &Cells, targets: &[Target], heap: &mut Vec<u8>) -> Option<()> {
     frames(cells, 0..cells.cells.len(), targets, |row, _, slot| {
-        let (start, size) =
-            if row < Cells::PADDING { (std::ptr::null(), 0) } else { view.blob(cells.rows[row], field)? };
+        let empty = Blob { start: std::ptr::null(), size: 0, base: &[] };
+        let Blob { start, size, .. } = if row < Cells::PADDING { empty } else { view.blob(cells.rows[row], field)? };
         let offset = heap.len();
         heap.resize(offset + size, 0);
         // SAFETY: a view's blob is readable for its length.

@@ -10,7 +10,7 @@ use super::threads;
 use crate::layout::Place;
 use crate::os::{self, DiskReads};
 use crate::racy;
-use crate::source::{Row, View};
+use crate::source::{Blob, Row, View};
 
 /// A gather that took less than this waited for no disk.
 const QUICK: Duration = Duration::from_micros(60);
@@ -64,7 +64,7 @@ impl Regions {
             for field in fields.iter().map(|&field| &layout.fields[field]).filter(|field| !field.variable && count > 0)
             {
                 if let Place::Plane { .. } = field.place {
-                    self.0.extend(view.blob(first, field).map(|(start, _)| (Row(start), count * field.stride())));
+                    self.0.extend(view.blob(first, field).map(|blob| (Row(blob.start), count * field.stride())));
                 }
             }
         });
@@ -73,8 +73,8 @@ impl Regions {
     /// Adds a row's values for those of `fields` that cannot be found without reading the row.
     pub fn add_values(&mut self, view: &impl View, row: Row, fields: &[usize]) {
         for field in fields.iter().map(|&field| &view.layout().fields[field]) {
-            if let Place::Heap { .. } = field.place {
-                self.0.extend(view.blob(row, field).map(|(start, size)| (Row(start), size)));
+            if let (Place::Heap { .. }, Some(Blob { start, size, base })) = (field.place, view.blob(row, field)) {
+                self.0.extend([(Row(start), size), (Row(base.as_ptr()), base.len())]);
             }
         }
     }

@@ -17,7 +17,9 @@ __all__ = [
     "__version__",
     "create_dataset",
     "describe",
+    "dismiss_helpers",
     "exchange",
+    "plain_columns",
     "set_about",
 ]
 
@@ -26,7 +28,9 @@ __version__: str
 def create_dataset(path: Path, uid: int, fields: str, compress: bool, about: str) -> None: ...
 def describe(path: Path) -> tuple[str, str]: ...
 def set_about(path: Path, about: str) -> None: ...
+def dismiss_helpers() -> None: ...
 def exchange(first: Path, second: Path) -> None: ...
+def plain_columns(results: list[Any], like: NDArray[Any]) -> tuple[list[Any], tuple[dict[str, Any], ...]] | None: ...
 
 @final
 class Snapshot:

@@ -205,6 +205,25 @@ print(train())
 """
 
 
+AFTER_SAMPLING = """
+import os, rollstore as rs, toy_envs
+from rollstore.collection.processes import launch
+
+env = toy_envs.Count(50)
+buffer = rs.ReplayBuffer(100, env.observation_space, env.action_space)
+rs.Collector(env, None, buffer).collect(steps=80)
+sampler = rs.Sampler(buffer, 4096, device=None)
+for _ in range(2):
+    sampler.sample()
+    print(len(os.listdir("/proc/self/task")) > 1 or len(os.sched_getaffinity(0)) == 1, launch.can_fork())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_the_threads_that_share_large_batches_do_not_keep_a_parent_from_forking(tmp_path):
+    assert script(tmp_path, AFTER_SAMPLING) == "True True\nTrue True\n"
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
 def test_a_parent_that_has_used_its_thread_pools_forks_safely(tmp_path):
     lines = script(tmp_path, AFTER_TRAINING).splitlines()

@@ -86,6 +86,34 @@ impl<'py> Array<'py> {
     }
 }
 
+/// A new array that owns its memory, and is filled from the start on.
+pub struct Blank<'py> {
+    array: Array<'py>,
+    filled: usize,
+    size: usize,
+}
+
+impl<'py> Blank<'py> {
+    pub fn new(py: Python<'py>, dtype: Dtype, shape: &[usize]) -> PyResult<Blank<'py>> {
+        // SAFETY: without an address, NumPy allocates.
+        let array = Array(unsafe { make(py, null_mut(), dtype, shape, None, 0)? });
+        Ok(Blank { array, filled: 0, size: shape.iter().product::<usize>() * dtype.size() })
+    }
+
+    #[inline]
+    pub fn push(&mut self, bytes: &[u8]) {
+        assert!(bytes.len() <= self.size - self.filled);
+        // SAFETY: there is room, and nobody else has the array yet.
+        unsafe { self.array.fields().data.cast::<u8>().add(self.filled).copy_from(bytes.as_ptr(), bytes.len()) };
+        self.filled += bytes.len();
+    }
+
+    pub fn finish(self) -> Bound<'py, PyAny> {
+        assert_eq!(self.filled, self.size);
+        self.array.0
+    }
+}
+
 /// An array over memory that `owner` keeps alive. With `strides` it is a read-only view, and without, contiguous.
 ///
 /// # Safety
@@ -98,10 +126,30 @@ pub unsafe fn over<'py>(
     shape: &[usize],
     strides: Option<&[usize]>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let py = owner.py();
+    let (py, flags) = (owner.py(), if strides.is_some() { 0 } else { npyffi::NPY_ARRAY_WRITEABLE });
+    // SAFETY: the caller's promise. NumPy takes over the reference to the owner.
+    unsafe {
+        let array = make(py, start, dtype, shape, strides, flags)?;
+        if PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_ptr().cast(), owner.clone().into_ptr()) < 0 {
+            return Err(PyErr::fetch(py));
+        }
+        Ok(array)
+    }
+}
+
+/// # Safety
+/// `start` is null, or every element lies in memory that outlives the array.
+#[inline]
+unsafe fn make<'py>(
+    py: Python<'py>,
+    start: *const u8,
+    dtype: Dtype,
+    shape: &[usize],
+    strides: Option<&[usize]>,
+    flags: c_int,
+) -> PyResult<Bound<'py, PyAny>> {
     let (number, _) = TYPES.into_iter().find(|&(_, known)| known == dtype).expect("every dtype is listed");
-    let flags = if strides.is_some() { 0 } else { npyffi::NPY_ARRAY_WRITEABLE };
-    // SAFETY: NumPy only reads the shape and strides, and takes over the references to the descriptor and the owner.
+    // SAFETY: NumPy only reads the shape and strides, and takes over the reference to the descriptor.
     unsafe {
         let array = PY_ARRAY_API.PyArray_NewFromDescr(
             py,
@@ -114,10 +162,6 @@ pub unsafe fn over<'py>(
             flags,
             null_mut(),
         );
-        let array = Bound::from_owned_ptr_or_err(py, array)?;
-        if PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_ptr().cast(), owner.clone().into_ptr()) < 0 {
-            return Err(PyErr::fetch(py));
-        }
-        Ok(array)
+        Bound::from_owned_ptr_or_err(py, array)
     }
 }

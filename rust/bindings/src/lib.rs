@@ -5,6 +5,8 @@ mod envs;
 mod errors;
 mod files;
 mod input;
+mod lock;
+mod outcomes;
 mod output;
 mod sampler;
 mod source;
@@ -19,7 +21,9 @@ mod _core {
     #[pymodule_export]
     use super::files::{Snapshot, create_dataset, describe, exchange, set_about};
     #[pymodule_export]
-    use super::sampler::Sampler;
+    use super::outcomes::plain_columns;
+    #[pymodule_export]
+    use super::sampler::{Sampler, dismiss_helpers};
     #[pymodule_export]
     use super::source::{Reader, Source};
     #[pymodule_export]

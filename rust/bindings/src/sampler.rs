@@ -1,22 +1,20 @@
 //! The sampler: one call for a batch.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use numpy::{PyArray1, PyArrayMethods, PyReadonlyArray1, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::sync::MutexExt;
 use rollstore_core::dtype::{self, Dtype, Loss};
 use rollstore_core::sample::{self, Batch, Block, SavedPriorities, Shape, Share, Spec, Stream};
 
 use crate::array::Array;
 use crate::errors::{OrRaise, parse};
+use crate::lock::Lock;
 use crate::output::Form;
 use crate::source::Source;
 
 #[pyclass(frozen, module = "rollstore._core")]
 pub struct Sampler {
-    inner: Mutex<sample::Sampler>,
+    inner: Lock<sample::Sampler>,
     form: Form,
     wrap: Option<Py<PyAny>>,
     sequences: bool,
@@ -25,13 +23,9 @@ pub struct Sampler {
 type Saved = (Py<PyArray1<u64>>, Py<PyArray1<f64>>, f64);
 
 impl Sampler {
-    fn lock(&self, py: Python<'_>) -> MutexGuard<'_, sample::Sampler> {
-        self.inner.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// `None` if a pass ended without another window.
     fn draw(&self, py: Python<'_>, lent: Option<Block>) -> PyResult<Option<Batch>> {
-        let sampler = &mut *self.lock(py);
+        let sampler = &mut *self.inner.take(py)?;
         let batch = if sampler.is_brief() { sampler.sample(lent) } else { py.detach(|| sampler.sample(lent)) };
         Ok(Some(batch.or_raise()?).filter(|batch| batch.windows > 0))
     }
@@ -56,6 +50,12 @@ fn numbers<T: bytemuck::Pod>(name: &str, value: &Bound<'_, PyAny>, dtype: Dtype)
         return Err(refuse());
     }
     Ok((numbers, array.shape().into()))
+}
+
+/// Lets the idle threads that share large batches end, so that the process can fork.
+#[pyfunction]
+pub fn dismiss_helpers() {
+    sample::dismiss_helpers();
 }
 
 #[pymethods]
@@ -83,7 +83,7 @@ impl Sampler {
         let (stack, sequences) = (spec.frame_stack as usize, spec.shape != Shape::Step);
         let inner = py.detach(|| sample::Sampler::new(spec, shares.clone(), Stream::new(seed))).or_raise()?;
         let form = Form::new(shares[0].source.layout(), &shares[0].columns, stack, sequences, template)?;
-        Ok(Sampler { inner: Mutex::new(inner), form, wrap, sequences })
+        Ok(Sampler { inner: Lock::new("sampler", inner), form, wrap, sequences })
     }
 
     /// The next batch, or `None` if a pass ended without one.
@@ -136,36 +136,37 @@ impl Sampler {
                 format!("priorities: expected one for each {each}, shape [{}], got shape {shape:?}", ids.len());
             return Err(PyValueError::new_err(message));
         }
-        self.lock(py).update_priorities(&ids, &mut priorities).or_raise()
+        self.inner.take(py)?.update_priorities(&ids, &mut priorities).or_raise()
     }
 
-    fn set_beta(&self, py: Python<'_>, beta: f64) {
-        self.lock(py).beta = beta;
+    fn set_beta(&self, py: Python<'_>, beta: f64) -> PyResult<()> {
+        self.inner.take(py)?.beta = beta;
+        Ok(())
     }
 
-    fn passes(&self, py: Python<'_>) -> u64 {
-        self.lock(py).state().1.passes
+    fn passes(&self, py: Python<'_>) -> PyResult<u64> {
+        Ok(self.inner.take(py)?.state().1.passes)
     }
 
-    fn left_out(&self, py: Python<'_>) -> (u64, u64) {
-        self.lock(py).left_out()
+    fn left_out(&self, py: Python<'_>) -> PyResult<(u64, u64)> {
+        Ok(self.inner.take(py)?.left_out())
     }
 
     /// The stream and the position, as a JSON list.
-    fn tell(&self, py: Python<'_>) -> String {
-        serde_json::json!(self.lock(py).state()).to_string()
+    fn tell(&self, py: Python<'_>) -> PyResult<String> {
+        Ok(serde_json::json!(self.inner.take(py)?.state()).to_string())
     }
 
     fn seek(&self, py: Python<'_>, state: &str) -> PyResult<()> {
         let (stream, position) = parse("state", state)?;
-        self.lock(py).seek(stream, position).or_raise()
+        self.inner.take(py)?.seek(stream, position).or_raise()
     }
 
     fn save_priorities(&self, py: Python<'_>) -> PyResult<Vec<Saved>> {
         let export = |SavedPriorities { step_ids, weights, largest }| {
             (PyArray1::from_vec(py, step_ids).unbind(), PyArray1::from_vec(py, weights).unbind(), largest)
         };
-        Ok(self.lock(py).save_priorities().or_raise()?.into_iter().map(export).collect())
+        Ok(self.inner.take(py)?.save_priorities().or_raise()?.into_iter().map(export).collect())
     }
 
     fn load_priorities(
@@ -177,6 +178,6 @@ impl Sampler {
             Ok(SavedPriorities { step_ids: ids.to_vec()?, weights: weights.to_vec()?, largest })
         };
         let saved = saved.into_iter().map(import).collect::<PyResult<Vec<_>>>()?;
-        self.lock(py).load_priorities(&saved).or_raise()
+        self.inner.take(py)?.load_priorities(&saved).or_raise()
     }
 }

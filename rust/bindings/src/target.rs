@@ -2,11 +2,10 @@
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 
 use pyo3::exceptions::{PyUserWarning, PyValueError};
 use pyo3::prelude::*;
-use pyo3::sync::MutexExt;
 use pyo3::types::{PyDict, PyTuple};
 use rollstore_core::dataset::{self, Seat};
 use rollstore_core::episode::Tag;
@@ -17,6 +16,7 @@ use crate::array::Array;
 use crate::envs::Envs;
 use crate::errors::OrRaise;
 use crate::input::{Arguments, Given, Template};
+use crate::lock::Lock;
 use crate::source::Source;
 use crate::tags::Tags;
 
@@ -58,7 +58,7 @@ struct Setup {
 #[pyclass(frozen, subclass, module = "rollstore._core")]
 pub struct Target {
     setup: OnceLock<Setup>,
-    store: Mutex<Store>,
+    store: Lock<Store>,
     warned: AtomicBool,
 }
 
@@ -68,17 +68,12 @@ impl Target {
         self.setup.get().ok_or_else(|| PyValueError::new_err("the writer is closed"))
     }
 
-    #[inline]
-    fn lock(&self, py: Python<'_>) -> MutexGuard<'_, Store> {
-        self.store.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn open(&self, py: Python<'_>, store: Store, arguments: Arguments, envs: Envs) -> PyResult<()> {
         let row_bytes = arguments.layout.fields.iter().filter(|field| !field.variable).map(|field| field.size()).sum();
         self.setup
             .set(Setup { arguments, envs, row_bytes })
             .map_err(|_| PyValueError::new_err("it is open already"))?;
-        *self.lock(py) = store;
+        *self.store.take(py)? = store;
         Ok(())
     }
 
@@ -88,7 +83,7 @@ impl Target {
         py: Python<'_>,
         job: impl FnOnce(&mut dataset::Writer) -> rollstore_core::Result<T> + Send,
     ) -> PyResult<T> {
-        let Store::Files(intake) = &mut *self.lock(py) else {
+        let Store::Files(intake) = &mut *self.store.take(py)? else {
             return Err(PyValueError::new_err("the writer is closed"));
         };
         py.detach(|| job(&mut intake.sink)).or_raise()
@@ -109,7 +104,11 @@ impl Target {
     #[new]
     #[pyo3(signature = (*_args, **_kwargs))]
     fn new(_args: &Bound<'_, PyTuple>, _kwargs: Option<&Bound<'_, PyDict>>) -> Target {
-        Target { setup: OnceLock::new(), store: Mutex::new(Store::Closed), warned: AtomicBool::new(false) }
+        Target {
+            setup: OnceLock::new(),
+            store: Lock::new("buffer or writer", Store::Closed),
+            warned: AtomicBool::new(false),
+        }
     }
 
     /// Store one step, or with `num_envs` one for each env, along a leading axis. Nothing is stored if it raises.
@@ -141,7 +140,7 @@ impl Target {
         let info = info.map(|info| this.call_method1("_encode_info", (info, count))).transpose()?;
         let given = Given { obs, action, reward, next_obs, terminated, truncated, extras, info };
         let invented = setup.arguments.with_steps(given, count, |steps, cost_given| {
-            let (store, envs) = (&mut *target.lock(py), &*envs);
+            let (store, envs) = (&mut *target.store.take(py)?, &*envs);
             store.note_cost(cost_given);
             let mut add = || with_intake!(&mut *store, |intake| intake.add(envs, steps));
             if steps.count * setup.row_bytes < BRIEF_BYTES { add() } else { py.detach(add) }.or_raise()
@@ -158,7 +157,7 @@ impl Target {
     /// End the open episodes of `envs`, or of all, as cut. The next step of each starts a new episode.
     #[pyo3(signature = (envs=None))]
     fn cut(&self, py: Python<'_>, envs: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
-        let (envs, store) = (self.setup()?.envs.choose(envs)?, &mut *self.lock(py));
+        let (envs, store) = (self.setup()?.envs.choose(envs)?, &mut *self.store.take(py)?);
         with_intake!(store, |intake| envs.iter().try_for_each(|&env| intake.cut(env))).or_raise()
     }
 
@@ -199,7 +198,8 @@ impl Target {
     fn _tag(&self, py: Python<'_>, envs: &Bound<'_, PyAny>, tags: Tags) -> PyResult<()> {
         let envs = self.setup()?.envs.choose(Some(envs))?;
         let tags = tags.checked(envs.len())?;
-        with_intake!(&mut *self.lock(py), |intake| intake.begin(&envs, |index| tags.get(index, index))).or_raise()
+        with_intake!(&mut *self.store.take(py)?, |intake| intake.begin(&envs, |index| tags.get(index, index)))
+            .or_raise()
     }
 
     /// Stores consecutive steps in one lane. Each byte of `marks` has `FIRST` = 1 and `NO_NEXT_OBS` = 2.
@@ -215,7 +215,7 @@ impl Target {
         let (marks, [obs, action, reward, next_obs, terminated, truncated, extras]) = (marks.bytes(), &fields);
         let lane = match lane {
             Some(lane) => setup.envs.choose(Some(lane))?.first().copied(),
-            None => matches!(*self.lock(py), Store::Files(_) | Store::Closed).then_some(setup.envs.count),
+            None => matches!(*self.store.take(py)?, Store::Files(_) | Store::Closed).then_some(setup.envs.count),
         };
         let (lane, tags) =
             (lane.ok_or_else(|| PyValueError::new_err("envs: expected one"))?, tags.checked(marks.len())?);
@@ -224,7 +224,7 @@ impl Target {
         let tag = |step: usize| -> Tag { tags.get(step, firsts.binary_search(&step).unwrap_or(usize::MAX)) };
         let given = Given { obs, action, reward, next_obs, terminated, truncated, extras: Some(extras), info };
         setup.arguments.with_steps(given, Some(marks.len()), |steps, cost_given| {
-            let store = &mut *self.lock(py);
+            let store = &mut *self.store.take(py)?;
             store.note_cost(cost_given);
             py.detach(|| with_intake!(store, |intake| intake.extend(lane, steps, mark, tag))).or_raise()
         })
@@ -233,7 +233,7 @@ impl Target {
     /// Cuts the open episode in the lane that `_extend` uses for `None`.
     fn _cut_extended(&self, py: Python<'_>) -> PyResult<()> {
         let lane = self.setup()?.envs.count;
-        let Store::Files(intake) = &mut *self.lock(py) else { return Ok(()) };
+        let Store::Files(intake) = &mut *self.store.take(py)? else { return Ok(()) };
         py.detach(|| intake.cut(lane)).or_raise()
     }
 
@@ -252,7 +252,7 @@ impl Target {
 
     /// Ends a dataset's segment for good, or gives up a ring's lanes until the next step.
     fn _close(&self, py: Python<'_>) -> PyResult<()> {
-        let store = &mut *self.lock(py);
+        let store = &mut *self.store.take(py)?;
         let close = || match std::mem::replace(store, Store::Closed) {
             Store::Files(mut intake) if !intake.sink.is_forked() => intake.sink.flush(),
             Store::Ring(mut intake) => {

@@ -4,6 +4,8 @@ use bytemuck::{Pod, bytes_of, pod_read_unaligned as read};
 use half::f16;
 use serde::{Deserialize, Serialize};
 
+use crate::wide::widest;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Dtype {
@@ -148,9 +150,14 @@ fn elements<T: Pod>(bytes: &[u8]) -> impl Iterator<Item = T> {
 
 #[inline(always)]
 fn map<A: Pod, B: Pod>(source: &[u8], target: &mut [u8], convert: impl Fn(A) -> B) {
-    for (value, slot) in elements(source).zip(target.chunks_exact_mut(size_of::<B>())) {
-        slot.copy_from_slice(bytes_of(&convert(value)));
-    }
+    widest(
+        #[inline(always)]
+        || {
+            for (value, slot) in elements(source).zip(target.chunks_exact_mut(size_of::<B>())) {
+                slot.copy_from_slice(bytes_of(&convert(value)));
+            }
+        },
+    );
 }
 
 /// Casts every element, whatever is lost.

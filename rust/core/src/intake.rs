@@ -211,11 +211,12 @@ impl<S: Sink> Intake<S> {
                 let (env, marks) = place(step);
                 let follows = breaks.first() != Some(&step);
                 breaks = &breaks[usize::from(!follows)..];
-                let (state, step) = (&mut envs[env], Step { layout, steps: &steps, step, env, marks });
+                // Made anew for each use, it stays in registers on the usual way.
+                let (state, this) = (&mut envs[env], || Step { layout, steps: &steps, step, env, marks });
                 if state.timestep == 0 || marks.first || !follows {
-                    invented |= step.begin(sink, state, first, follows, tag(step.step))?;
+                    invented |= this().begin(sink, state, first, follows, tag(step))?;
                 }
-                step.finish(sink, state, row)?;
+                this().finish(sink, state, row)?;
             }
             start += count;
         }
@@ -282,7 +283,7 @@ impl<'a> Step<'a> {
 
     /// Completes the row that was packed for this step, and stores it.
     #[inline(always)]
-    fn finish(&self, sink: &mut impl Sink, state: &mut EnvState, row: &mut [u8]) -> Result<()> {
+    fn finish(self, sink: &mut impl Sink, state: &mut EnvState, row: &mut [u8]) -> Result<()> {
         let (Step { layout, env, marks, .. }, terminated, truncated) = (self, row[0] != 0, row[1] != 0);
         state.timestep += 1;
         let header =
@@ -293,11 +294,11 @@ impl<'a> Step<'a> {
                 row[offset..offset + field.size()].fill(0);
             }
         }
-        sink.push(*env, row, |index| self.after(index));
+        sink.push(env, row, move |index| self.after(index));
         state.just_ended = terminated || truncated;
         if header.ends_episode() {
             state.timestep = 0;
         }
-        sink.stepped(*env, header.ends_episode().then(|| End::from_flags(terminated, truncated)))
+        sink.stepped(env, header.ends_episode().then(|| End::from_flags(terminated, truncated)))
     }
 }

@@ -19,5 +19,6 @@ pub mod racy;
 pub mod ring;
 pub mod sample;
 pub mod source;
+mod wide;
 
 pub use error::{Error, Result};

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box
 
+from rollstore import _core
 from rollstore.collection.batching import flags, reals
 from rollstore.collection.envs.agents import Agents, is_parallel
 from rollstore.collection.envs.base import Envs, Infos, Outcome
@@ -34,6 +36,8 @@ class PlainEnvs(Envs):
         self._resets = [resetter(env) for env in envs]
         self._steps = [env.step for env in envs]
         self._self_resetting = any(wrapped_autoreset(env) == "SameStep" for env in envs)
+        space = self.observation_space
+        self._like = np.empty(space.shape, space.dtype) if isinstance(space, Box) and not self._agents else None
 
     @property
     def limit(self) -> int | None:
@@ -58,6 +62,11 @@ class PlainEnvs(Envs):
         marks[WHERE] = STORING
         if self._self_resetting:
             results = [before_autoreset(result) for result in results]
+        if self._like is not None:
+            if plain := _core.plain_columns(results, self._like):
+                (obs, reward, terminated, truncated), infos = plain
+                return obs, reward, terminated, truncated, {}, infos
+            self._like = None  # An env that is unusual once mostly stays so.
         obs, reward, terminated, truncated, extras, infos = unpack(results)
         if self._agents:
             extras = Agents.extras([self._agents[env] for env in envs])

@@ -20,6 +20,7 @@ import time
 import traceback
 from pathlib import Path
 
+from rollstore import _core
 from rollstore.collection.processes import worker
 
 _BOOT = (
@@ -76,7 +77,7 @@ class Child:
 
 
 def can_fork() -> bool:
-    """Whether this process has one thread, once the idle pools of OpenMP and OpenBLAS have been let go."""
+    """Whether this process has one thread, once our idle pool and those of OpenMP and OpenBLAS have been let go."""
     if sys.platform != "linux" or threading.active_count() > 1:
         return False
     files = _mapped_files()
@@ -91,6 +92,7 @@ def can_fork() -> bool:
                 ctypes.CDLL(file).omp_pause_resource_all(1)
             elif name.startswith(_OPENBLAS):
                 ctypes.CDLL(file).blas_thread_shutdown_()
+    _core.dismiss_helpers()
     for _ in range(10):
         if len(os.listdir("/proc/self/task")) == 1:
             return True

@@ -109,13 +109,16 @@ impl Batch {
 
     /// Every column, at its offset.
     pub fn all(&self) -> &[u8] {
-        // SAFETY: as in `bytes`.
+        // SAFETY: the block has at least `size` initialised bytes.
         unsafe { std::slice::from_raw_parts(self.block.start, self.size) }
     }
 
-    fn bytes(&mut self) -> &mut [u8] {
-        // SAFETY: the block has at least `size` initialised bytes, which are this batch's alone.
-        unsafe { std::slice::from_raw_parts_mut(self.block.start, self.size) }
+    /// A column's room for all its windows.
+    #[inline]
+    fn room(&mut self, column: usize) -> &mut [u8] {
+        let (start, window) = self.columns[column];
+        // SAFETY: the block has these bytes, initialised, and they are this batch's alone.
+        unsafe { std::slice::from_raw_parts_mut(self.block.start.add(start), window * self.room) }
     }
 
     /// A column's values for the windows that are in the batch.
@@ -128,16 +131,28 @@ impl Batch {
     #[inline]
     pub(super) fn vacancy(&mut self, column: usize, count: usize) -> &mut [u8] {
         assert!(self.windows + count <= self.room);
-        let ((start, window), filled) = (self.columns[column], self.windows);
-        &mut self.bytes()[start + filled * window..][..count * window]
+        let ((_, window), filled) = (self.columns[column], self.windows);
+        &mut self.room(column)[filled * window..][..count * window]
+    }
+
+    /// An empty batch whose room is the `count` windows of this one from `first` on.
+    ///
+    /// # Safety
+    /// This batch outlives it, and nothing else uses those windows meanwhile.
+    pub(super) unsafe fn part(&self, first: usize, count: usize) -> Batch {
+        assert!(first + count <= self.room);
+        // SAFETY: the caller's promise, and a batch reaches its bytes only within its room.
+        let block = unsafe { Block::lent(self.block.start, self.size) };
+        let columns = self.columns.iter().map(|&(start, window)| (start + first * window, window)).collect();
+        Batch { block, size: self.size, columns, windows: 0, room: count, length: self.length, heap: Vec::new() }
     }
 
     /// Removes a window by moving the last into its place.
     pub(super) fn swap_remove(&mut self, index: usize) {
         self.windows -= 1;
         for column in 0..self.columns.len() {
-            let ((start, window), last) = (self.columns[column], self.windows);
-            self.bytes().copy_within(start + last * window..start + (last + 1) * window, start + index * window);
+            let ((_, window), last) = (self.columns[column], self.windows);
+            self.room(column).copy_within(last * window..(last + 1) * window, index * window);
         }
     }
 

@@ -32,4 +32,5 @@ pub use priorities::SavedPriorities;
 pub use read::read;
 pub use sampler::Sampler;
 pub use statistics::{Moments, statistics};
+pub use threads::dismiss_helpers;
 pub use window::Shape;

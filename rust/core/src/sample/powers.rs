@@ -4,6 +4,8 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 
+use crate::wide::widest;
+
 const FRACTION_BITS: u32 = 52;
 const BIAS: u64 = 1023;
 /// Adding this to a small number rounds it to an integer, which is then the low bits of the sum.
@@ -11,16 +13,10 @@ const ROUNDER: f64 = (3u64 << (FRACTION_BITS - 1)) as f64;
 
 /// Raises each value to an exponent that is not negative, with a relative error below 1e-12. A 1 stays exactly 1.
 pub fn raise(values: &mut [f64], exponent: f64) {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
-        #[target_feature(enable = "avx2")]
-        fn wider(values: &mut [f64], exponent: f64) {
-            raise_all(values, exponent);
-        }
-        // SAFETY: the processor has AVX2.
-        return unsafe { wider(values, exponent) };
-    }
-    raise_all(values, exponent);
+    widest(
+        #[inline(always)]
+        || raise_all(values, exponent),
+    );
 }
 
 #[inline(always)]

@@ -41,9 +41,15 @@ pub struct SavedPriorities {
     pub largest: f64,
 }
 
+fn first_outside(values: &[f64], most: f64) -> Option<usize> {
+    let is_outside = |value: &f64| !((0.0 <= *value) & (*value <= most));
+    // A loop that cannot end early is vectorized.
+    values.iter().fold(false, |any, value| any | is_outside(value)).then(|| values.iter().position(is_outside))?
+}
+
 /// Turns raw priorities into weights, or says which is not allowed.
 pub fn weigh(priorities: &mut [f64], alpha: f64) -> Result<()> {
-    if let Some(index) = priorities.iter().position(|priority| !(0.0..f64::INFINITY).contains(priority)) {
+    if let Some(index) = first_outside(priorities, f64::MAX) {
         fail!(
             Invalid,
             "priorities: expected finite numbers that are not negative, got {} at index {index}",
@@ -53,7 +59,7 @@ pub fn weigh(priorities: &mut [f64], alpha: f64) -> Result<()> {
     if alpha != 1.0 {
         raise(priorities, alpha);
     }
-    if let Some(index) = priorities.iter().position(|&weight| weight > MAX_WEIGHT) {
+    if let Some(index) = first_outside(priorities, MAX_WEIGHT) {
         fail!(Invalid, "priorities: expected at most {MAX_WEIGHT:e} after raising to alpha, got more at index {index}");
     }
     Ok(())

@@ -1,28 +1,40 @@
 //! Shares one large job among the cores, without ever waiting for a core that is busy elsewhere.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
 use crate::os;
 
 /// Memory bandwidth is spent before more threads than this would help.
-const MOST_THREADS: usize = 4;
+pub const MOST_THREADS: usize = 4;
 /// Waking a thread costs as much as a few tasks.
-const FEWEST_TASKS: usize = 8;
+pub const FEWEST_TASKS: usize = 8;
 
-/// The helpers of this process. A forked child makes its own, and leaves the parent's untouched.
-fn helpers() -> Option<&'static ThreadPool> {
-    static POOL: Mutex<Option<(u64, Option<&'static ThreadPool>)>> = Mutex::new(None);
-    let mut pool = POOL.try_lock().ok()?;
-    if pool.is_none_or(|(generation, _)| generation != os::generation()) {
+/// The helpers, or none on a single core, with the fork generation that they are of.
+type Helpers = (u64, Option<Arc<ThreadPool>>);
+
+/// The helpers of this process, unless another thread is looking. A forked child leaves its parent's untouched.
+fn slot() -> Option<MutexGuard<'static, Option<Helpers>>> {
+    static HELPERS: Mutex<Option<Helpers>> = Mutex::new(None);
+    let mut slot = HELPERS.try_lock().ok()?;
+    std::mem::forget(slot.take_if(|(generation, _)| *generation != os::generation()));
+    Some(slot)
+}
+
+fn helpers() -> Option<Arc<ThreadPool>> {
+    let start = || {
         let count = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS) - 1;
-        let build =
-            || ThreadPoolBuilder::new().num_threads(count).thread_name(|_| "rollstore-copy".into()).build().ok();
-        *pool = Some((os::generation(), (count > 0).then(build).flatten().map(|pool| &*Box::leak(Box::new(pool)))));
-    }
-    pool.and_then(|(_, pool)| pool)
+        let builder = ThreadPoolBuilder::new().num_threads(count).thread_name(|_| "rollstore-copy".into());
+        (os::generation(), (count > 0).then(|| builder.build().ok()).flatten().map(Arc::new))
+    };
+    slot()?.get_or_insert_with(start).1.clone()
+}
+
+/// Lets the helpers end, as a process does that wants to fork. The next large job starts new ones.
+pub fn dismiss_helpers() {
+    slot().map(|mut slot| slot.take());
 }
 
 struct Job {

@@ -1,6 +1,7 @@
 //! One shuffled pass over some numbers, in constant memory.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 /// Scrambles two numbers into one: SplitMix64's output function on a Weyl sequence.
 #[inline]
@@ -56,6 +57,7 @@ pub fn part(total: u64, index: u64, parts: u64) -> Range<u64> {
 
 /// The numbers are cut into blocks, and the blocks shuffled by `key`. A rank takes one stretch of that sequence,
 /// and goes through it a group at a time, shuffling each by `salt`. So ranks that share only the key never overlap.
+#[derive(Clone)]
 pub struct Tour {
     block_bits: u32,
     blocks: Permutation,
@@ -66,18 +68,19 @@ pub struct Tour {
     current: Group,
 }
 
+#[derive(Clone)]
 struct Group {
     positions: Range<u64>,
     shuffle: Permutation,
     /// The first number of each block that it touches.
-    firsts: Vec<u64>,
+    firsts: Arc<[u64]>,
 }
 
 impl Tour {
     /// `block` is a power of two.
     pub fn new(total: u64, block: u64, group: u64, key: u64, salt: u64, stretch: Range<u64>) -> Tour {
         let blocks = Permutation::new(total / block, key);
-        let current = Group { positions: 0..0, shuffle: blocks, firsts: Vec::new() };
+        let current = Group { positions: 0..0, shuffle: blocks, firsts: Arc::default() };
         Tour { block_bits: block.ilog2(), blocks, stretch, group, key, salt, current }
     }
 

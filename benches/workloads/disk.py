@@ -134,7 +134,7 @@ def _blocks(bench: Bench, name: str, steps: Steps, data: Path, raw: Path) -> Non
         machine.evict(raw)
         return limits.read_through(raw, size // 4, direct=direct)
 
-    figures = bench.alternate([Contender(OURS, one_pass, "ours"), *_disk(read)], rounds=2)
+    figures = bench.alternate([Contender(OURS, one_pass, "ours"), *_disk(read)], rounds=5)
     bench.report(name, "MB/s", figures, Target(0.7, ("limit",)))
 
     def episodes(order: Any) -> str:

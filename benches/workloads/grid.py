@@ -24,7 +24,7 @@ WRITER_RATE = 5000
 def run(bench: Bench) -> None:
     def sweep(race: Race, name: str, timing: Timing = drawing) -> None:
         for size in bench.size(BATCHES, quick=BATCHES[:1]):
-            race.row(name.format(count(size)), size, Target(1), timing=timing, rounds=5)
+            race.row(name.format(count(size)), size, Target(1), timing=timing, rounds=7)
 
     def made(rows: int, kind: Kind) -> Callable[[], Steps]:
         return functools.cache(lambda: Steps.make(rows, kind))
@@ -37,7 +37,7 @@ def run(bench: Bench) -> None:
         # No peer: this row shows whether a write makes the next slices dearer as the buffer grows.
         slices = functools.partial(ours.Sampled, sequence_length=checks.SLICE)
         name = f"slices after each add, 16 × 64 of {count(rows)}"
-        Race(bench, "alone", steps, slices, checks.slices).row(name, 16, timing=adding_then_drawing, rounds=5)
+        Race(bench, "alone", steps, slices, checks.slices).row(name, 16, timing=adding_then_drawing, rounds=7)
     for rows in sizes:
         steps, of = made(rows, "dicts"), f"{{}} of {count(rows)}"
         sweep(Race(bench, "uniform, any space", steps, ours.Sampled), f"dicts, {of}")

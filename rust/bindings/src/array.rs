@@ -1,6 +1,6 @@
 //! NumPy arrays through the C API. rust-numpy's own borrows take a process-wide lock, and accept Fortran order.
 
-use std::ffi::c_int;
+use std::ffi::{c_char, c_int};
 use std::ptr::null_mut;
 
 use numpy::npyffi::{self, NPY_TYPES, NpyTypes, PY_ARRAY_API, PyArrayObject, npy_intp};
@@ -37,7 +37,8 @@ impl<'py> Array<'py> {
         unsafe {
             if npyffi::PyArray_CheckExact(py, value.as_ptr()) != 0 {
                 let fields = &(*value.as_ptr().cast::<PyArrayObject>()).fields;
-                if fields.flags & npyffi::NPY_ARRAY_C_CONTIGUOUS != 0 && (*fields.descr).fields.byteorder as u8 != b'>'
+                if fields.flags & npyffi::NPY_ARRAY_C_CONTIGUOUS != 0
+                    && (*fields.descr).fields.byteorder != b'>' as c_char
                 {
                     return Ok(Array(value.clone()));
                 }

@@ -75,12 +75,15 @@ fn gathering(criterion: &mut Criterion) {
 
 /// The processor's own loads against relaxed atomic words, which every other processor uses.
 fn copying(criterion: &mut Criterion) {
-    let source = vec![0u64; 1024];
+    // Zen's `rep movsb` crawls in the rare case of a target up to 31 bytes past its source's place in a page, which is
+    // just where an allocator may put it.
+    let mut memory = vec![0u64; 3000];
+    let (source, rest) = memory.split_at_mut(1200);
     for size in [68, 7056] {
-        let mut target = vec![0; size];
+        let target = &mut bytemuck::cast_slice_mut(rest)[..size];
         for (name, copy) in [("native", racy::read as unsafe fn(_, &mut _)), ("words", racy::read_words)] {
             // SAFETY: the source has more than `size` bytes after its first four.
-            let mut run = || unsafe { copy(black_box(source.as_ptr().cast::<u8>().add(4)), black_box(&mut target)) };
+            let mut run = || unsafe { copy(black_box(source.as_ptr().cast::<u8>().add(4)), black_box(&mut *target)) };
             criterion.bench_function(&format!("copy/{size} bytes, {name}"), |bencher| bencher.iter(&mut run));
         }
     }

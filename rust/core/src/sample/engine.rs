@@ -7,11 +7,12 @@ use serde::{Deserialize, Serialize};
 
 use super::batch::{Batch, Block, Pool};
 use super::column::Column;
+use super::draw::Draw;
 use super::feed::Feed;
 use super::gather::Plan;
 use super::pass::Pass;
 use super::priorities::Priorities;
-use super::round::{Draw, Filling};
+use super::round::Filling;
 use super::starts::Starts;
 use super::tour::mix;
 use super::window::{Shape, Window};

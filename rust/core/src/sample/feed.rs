@@ -4,10 +4,11 @@ use std::sync::{Mutex, PoisonError};
 
 use rand::{Rng as _, SeedableRng};
 
+use super::draw::Draw;
 use super::gather::Plan;
 use super::paging::Warmth;
 use super::probes::probes;
-use super::round::{Draw, Filling, Round, Scratch};
+use super::round::{Filling, Round, Scratch};
 use super::threads;
 use super::tour::{mix, part};
 use super::window::{Shape, Window};

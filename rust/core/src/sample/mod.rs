@@ -4,6 +4,7 @@ mod batch;
 mod cells;
 mod column;
 mod descent;
+mod draw;
 mod engine;
 mod feed;
 mod fill;

@@ -16,7 +16,9 @@ pub fn probes(layout: &Layout, window: &Window, columns: &[Column]) -> Vec<usize
         return Vec::new();
     };
     let (history, n_step) = (window.history as usize, window.n_step as usize);
-    let mut read = vec![(rows - 1) * layout.row_size..(rows - 1) * layout.row_size + HEADER_BYTES];
+    let in_row =
+        |row: usize, bytes: &Range<usize>| row * layout.row_size + bytes.start..row * layout.row_size + bytes.end;
+    let mut read = vec![in_row(rows - 1, &(0..HEADER_BYTES))];
     for column in columns {
         let bytes = match column.field().map(|field| &layout.fields[field]).map(|field| (field.place, field.size())) {
             Some((Place::Row { offset }, size @ 1..)) => offset..offset + size,
@@ -32,7 +34,7 @@ pub fn probes(layout: &Layout, window: &Window, columns: &[Column]) -> Vec<usize
         };
         let first = ahead.start + if column.is_stacked(layout) { 0 } else { history };
         let own = (first..rows.min(history + ahead.end + length - 1)).take(MOST * LINE / HEADER_BYTES);
-        read.extend(own.map(|row| row * layout.row_size + bytes.start..row * layout.row_size + bytes.end));
+        read.extend(own.map(|row| in_row(row, &bytes)));
     }
     read.sort_unstable_by_key(|bytes| bytes.start);
     read.dedup_by(|next, merged| {

@@ -2,16 +2,13 @@
 
 use std::sync::Arc;
 
-use rand::RngExt;
-
 use super::batch::{Batch, Pool};
 use super::cells::{Cells, Piece};
+use super::draw::Draw;
 use super::gather::Plan;
 use super::interior::Interiors;
 use super::paging::Regions;
-use super::priorities::Priorities;
 use super::starts::Starts;
-use super::tour::Tour;
 use super::window::{Shape, Window};
 use crate::error::fail;
 use crate::layout::Header;
@@ -23,24 +20,6 @@ const ADVISED_ROWS: u64 = 1 << 14;
 /// Drawing blindly ends after this many misses for each window; then the steps that qualify are listed.
 const MISSES: usize = 16;
 
-/// How the next steps are chosen.
-pub enum Draw<'a> {
-    /// Uniformly among all rows, of which some will not qualify.
-    Blind,
-    Among(Arc<Starts>),
-    /// The next of a pass, whose positions `next..end` are left.
-    Pass {
-        starts: &'a Starts,
-        tour: &'a mut Tour,
-        next: &'a mut u64,
-        end: u64,
-    },
-    Weighted {
-        priorities: &'a mut Priorities,
-        beta: f64,
-    },
-}
-
 /// A batch that is being filled.
 pub struct Filling<'a> {
     pub batch: Batch,
@@ -51,7 +30,6 @@ pub struct Filling<'a> {
 
 #[derive(Default)]
 pub struct Scratch {
-    /// The numbers of the proposed steps, among all that the draw has.
     numbers: Vec<u64>,
     spots: Vec<Spot>,
     /// For each spot, the first row of its window if all its rows follow each other in memory.
@@ -61,7 +39,7 @@ pub struct Scratch {
     /// The places among those of the windows that meet an edge, and the oldest row that each of them reads.
     edges: Vec<usize>,
     oldest: Vec<u64>,
-    /// For a direct plan, the first row of each window that is kept. Only those at an edge then have cells.
+    /// For a direct plan, the first row of each window that is kept, or null for one at an edge: only those have cells.
     firsts: Vec<Row>,
     /// Whole episodes wait here until the longest is known.
     episodes: Vec<Span>,
@@ -158,7 +136,8 @@ impl Round<'_> {
         let mut misses = 0;
         while self.scratch.kept.len() < count {
             let wanted = count - self.scratch.kept.len();
-            self.propose(view, draw, rng, wanted);
+            let Scratch { numbers, spots, .. } = &mut *self.scratch;
+            draw.propose(view, self.window.shape, rng, wanted, numbers, spots);
             self.request(view);
             self.judge(view, draw);
             if !matches!(draw, Draw::Pass { .. } | Draw::Weighted { .. }) {
@@ -169,36 +148,6 @@ impl Round<'_> {
                 (*draw, misses) = (Draw::Among(Arc::new(Starts::list(view, self.window))), 0);
             }
         }
-    }
-
-    fn propose(&mut self, view: &impl View, draw: &mut Draw, rng: &mut Rng, count: usize) {
-        let Scratch { numbers, spots, .. } = &mut *self.scratch;
-        let mut random = |total: u64| {
-            // A copy stays in registers.
-            let mut own = rng.clone();
-            numbers.extend((0..if total > 0 { count } else { 0 }).map(|_| own.random_range(0..total)));
-            *rng = own;
-        };
-        spots.clear();
-        match draw {
-            Draw::Blind if self.window.shape == Shape::Episode => view.random_beginnings(rng, count, spots),
-            Draw::Blind => {
-                random(view.candidates());
-                view.find_candidates(numbers, spots);
-            }
-            Draw::Among(starts) => {
-                random(starts.count());
-                starts.get_all(view, numbers, spots);
-            }
-            Draw::Pass { starts, tour, next, end } => {
-                let positions = **next..(**next + count as u64).min(*end).max(**next);
-                **next = positions.end;
-                numbers.extend(positions.map(|position| tour.get(position)));
-                starts.get_all(view, numbers, spots);
-            }
-            Draw::Weighted { priorities, .. } => priorities.propose(view, rng, count, spots),
-        }
-        numbers.clear();
     }
 
     /// Asks for the rows of all proposed windows before any is used: from the disk, or from memory.

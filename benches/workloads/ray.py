@@ -35,6 +35,7 @@ _ROWS = {"shared": "a shared filesystem", "streamed": "streamed to the driver"}
 def run(bench: Bench) -> None:
     if [name for name, link in psutil.net_if_stats().items() if link.isup] != ["lo"]:
         raise RuntimeError("Ray is run only in a network namespace with nothing but loopback")
+    os.environ["HOME"] = str(bench.scratch)  # Ray keeps a token there, which every cluster of this process needs
     torch.set_num_threads(1)
     job = Job("HalfCheetah-v5", bench.size(64, quick=4), bench.scratch)
     names = {how: f"{job.env_id}, {job.num_envs} envs, 2 workers, {text}" for how, text in _ROWS.items()}
@@ -73,7 +74,6 @@ def run(bench: Bench) -> None:
 @contextmanager
 def _cluster() -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="ray") as folder:  # the paths of its sockets must be short
-        os.environ["HOME"] = folder  # it keeps files of its own there
         ray.init(
             address="local",
             num_cpus=2,

@@ -154,10 +154,7 @@ pub unsafe trait View: Sync {
     fn candidates(&self) -> u64;
     fn candidate(&self, index: u64) -> Spot;
     /// Adds the candidate of each index.
-    #[inline]
-    fn find_candidates(&self, indices: &[u64], spots: &mut Vec<Spot>) {
-        spots.extend(indices.iter().map(|&index| self.candidate(index)));
-    }
+    fn find_candidates(&self, indices: &[u64], spots: &mut Vec<Spot>);
     /// Adds the oldest rows of `count` episodes, each equally likely, if that is quicker than listing them all.
     fn random_beginnings(&self, _rng: &mut Rng, _count: usize, _spots: &mut Vec<Spot>) {}
 

@@ -75,9 +75,9 @@ impl Feed {
             // Or else every part would have to enter the group for itself.
             tour.get(**next);
         }
+        let windows_of = |number: usize| part(count as u64, number as u64, parts);
         let fill = |number: usize, warmth: &mut Warmth, scratch: &mut Scratch, filling: &mut Filling| {
-            let (own, rng) =
-                (part(count as u64, number as u64, parts), &mut Rng::seed_from_u64(mix(key, number as u64)));
+            let (own, rng) = (windows_of(number), &mut Rng::seed_from_u64(mix(key, number as u64)));
             let draw = match &draw {
                 Draw::Pass { starts, tour, next, end } => {
                     Draw::Pass { starts, tour: &mut (*tour).clone(), next: &mut (**next + own.start), end: *end }
@@ -95,7 +95,7 @@ impl Feed {
             let (whole, pool) = (&filling.batch, filling.pool);
             let task = |number: usize| {
                 let (scratch, outcome) = &mut *slots[number].lock().unwrap_or_else(PoisonError::into_inner);
-                let own = part(count as u64, number as u64, parts);
+                let own = windows_of(number);
                 // SAFETY: the parts do not overlap, and each is dropped before `run` returns.
                 let batch = unsafe { whole.part(whole.windows + own.start as usize, (own.end - own.start) as usize) };
                 let mut filling = Filling { batch, pool, lengths: Vec::new() };

@@ -101,7 +101,7 @@ impl Round<'_> {
         if let Draw::Weighted { priorities, beta } = draw {
             priorities.importance(view, kept, *beta, weights);
         }
-        let Some(&stand_in) = firsts.iter().find(|first| self.plan.direct && !first.0.is_null()) else {
+        let Some(&stand_in) = firsts.iter().find(|first| !first.0.is_null()) else {
             return self.plan.gather(view, cells, weights, batch, &mut bytes[0]);
         };
         edges.iter().for_each(|&place| firsts[place] = stand_in);

@@ -16,7 +16,7 @@ from gymnasium import spaces
 from stamped import STAMPS, add, make, running, write
 
 import rollstore as rs
-from optional import need
+from optional import need, unavailable
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*use of fork"),
@@ -115,7 +115,7 @@ def test_a_small_filesystem_gives_no_bus_error(tmp_path):
     mount = 'mount -t tmpfs -o size=1m tmpfs "$0" && mount -t tmpfs -o size=1m tmpfs /dev/shm && exec "$@"'
     private = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path]
     if not shutil.which("unshare") or subprocess.run([*private, "true"], capture_output=True).returncode:
-        pytest.skip("a private tmpfs cannot be mounted here")
+        unavailable("a private tmpfs cannot be mounted here")
     subprocess.run([*private, sys.executable, "-c", SMALL_FILESYSTEMS, tmp_path], cwd=Path(__file__).parent, check=True)
 
 

@@ -18,6 +18,8 @@ import isolation
 import psutil
 import pytest
 
+from optional import unavailable
+
 CPUS = 2
 # At Ray's usual niceness of 15, workers starve beside other tests.
 SETTINGS = {"OMP_NUM_THREADS": "1", "RAY_worker_niceness": "0"}
@@ -96,7 +98,7 @@ def far_node(hidden):
     from cluster_envs import wait_until
 
     if subprocess.run(["unshare", "-m", "mount", "-t", "tmpfs", "none", hidden], capture_output=True).returncode:
-        pytest.skip("no mount namespace can be made")
+        unavailable("no mount namespace can be made")
     start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats", "--num-cpus=1"]
     start += [f"--address={ray.get_runtime_context().gcs_address}", f"--object-store-memory={100 << 20}"]
     hide = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', hidden]

@@ -18,7 +18,7 @@ from cluster_envs import Walk, assert_same, committed, gate, held, still, wait_u
 from ray_host import Host, far_node, on_cluster
 
 import rollstore as rs
-from optional import need
+from optional import need, unavailable
 
 either_way = pytest.mark.parametrize("stream", ["0", "1"], ids=["shared", "streamed"])
 collect = partial(rs.collect, seed=3, progress=False)
@@ -28,7 +28,7 @@ collect = partial(rs.collect, seed=3, progress=False)
 def host():
     need("ray")
     if reason := isolation.obstacle():
-        pytest.skip(f"Ray is tested only in a network namespace, and {reason}")
+        unavailable(f"Ray is tested only in a network namespace, and {reason}")
     host = Host()
     yield host
     host.close()

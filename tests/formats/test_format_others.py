@@ -2,17 +2,15 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 from foreign import DATA, assert_same, convert, counting, flat, notes, outline, write_hdf5
 
 import rollstore as rs
-from optional import need
+from optional import need, shared_fixture
 from rollstore.formats import columns
 
-PUBLIC = Path(__file__).parents[3] / "shared" / "fixtures" / "public"
 ENDS = {"both": "terminated", "unfinished": "cut"}
 
 
@@ -137,7 +135,6 @@ def test_stable_baselines_flags_starts(tmp_path, done):
     assert (data.episodes["return"].tolist(), data["next_obs"][:, 0].tolist()) == ([3, 3, 9], [11, 0, 0, 31, 0])
 
 
-@pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public files are not part of the repository")
 @pytest.mark.filterwarnings("ignore:.*taken as terminated")
 @pytest.mark.parametrize(
     ("name", "format", "episodes", "steps", "total"),
@@ -152,6 +149,6 @@ def test_stable_baselines_flags_starts(tmp_path, done):
 )
 def test_public_files(tmp_path, name, format, episodes, steps, total):
     need("h5py")
-    data = convert(PUBLIC / name, tmp_path / "data")
+    data = convert(shared_fixture(f"public/{name}"), tmp_path / "data")
     assert (data.metadata["source"]["format"], len(data.episodes["id"]), len(data)) == (format, episodes, steps)
     assert data.episodes["return"].sum() == pytest.approx(total, abs=1e-3)

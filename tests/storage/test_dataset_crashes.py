@@ -19,6 +19,7 @@ from dataset_model import CHOICE, NUMBER, add_counting, checksums, counting_data
 from steady_writer import ENVS, check, open_writer, rounds, write_for_ever
 
 import rollstore as rs
+from optional import unavailable
 from rollstore.storage.folder import is_dataset
 
 KILLS = int(os.environ.get("ROLLSTORE_KILLS", "24"))
@@ -214,7 +215,7 @@ def in_own_mounts(folder, mount, *command):
     """Runs a command after `mount`, which is on "$0", the folder, and which nobody else sees."""
     shell = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
     if not shutil.which("unshare") or subprocess.run([*shell, mount, folder], capture_output=True).returncode:
-        pytest.skip("a file system cannot be mounted here")
+        unavailable("a file system cannot be mounted here")
     subprocess.run([*shell, f'{mount} && exec "$@"', folder, *command], check=True)
 
 

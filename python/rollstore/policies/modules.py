@@ -12,7 +12,6 @@ from gymnasium import Space
 from torch import distributions
 
 from rollstore.policies.base import Context, Policy
-from rollstore.policies.perceptron import Perceptron
 
 
 class ModulePolicy(Policy):
@@ -28,23 +27,11 @@ class ModulePolicy(Policy):
         return ModulePolicy, (self.module,)
 
     def bind(self, observation_space: Space[Any], action_space: Space[Any]) -> None:
-        self._inspect()
-
-    def _inspect(self) -> None:
         # Moving a module changes its parameters in place, so this one keeps telling the device.
         self._weight = next(itertools.chain(self.module.parameters(), self.module.buffers()), None)
         self._forward = without_gradients(in_eval_mode(self.module, self.module))
-        plain = type(self.module) in (torch.nn.Sequential, torch.nn.Linear)
-        self._perceptron = perceptron if plain and (perceptron := Perceptron(self.module)).max_rows else None
-
-    def _may_draw_from_torch(self) -> bool:
-        return self._perceptron is None
 
     def act(self, obs: Any, state: Any, context: Context) -> tuple[Any, None, None]:
-        if self._perceptron is not None and not self._perceptron.is_current():
-            self._inspect()
-        if self._perceptron is not None and self._perceptron.takes(obs):
-            return self._perceptron(obs), None, None
         device = None if self._weight is None or self._weight.is_cpu else self._weight.device
         return _actions(self._forward(_tensors(obs, device)), context.deterministic), None, None
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rollstore.collection import engines, quotas
-from rollstore.collection.envs.source import known_id
+from rollstore.collection.envs.make import known_id
 from rollstore.collection.layout import Blueprint, check_free
 from rollstore.collection.options import Options, RolloutOptions, check_quota, count, episode_quota, parse
 from rollstore.collection.progress import ProgressBar

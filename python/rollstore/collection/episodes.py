@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstore.collection.envs.batch import Rows
 from rollstore.collection.options import InfoKeys
-from rollstore.collection.rows import Rows
 from rollstore.collection.stats import ENV, ID, POLICY, SEED, TAGS, TASK, Ended
 from rollstore.collection.step import Step
 

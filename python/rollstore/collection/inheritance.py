@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollstore.collection.rows import Rows
+from rollstore.collection.envs.batch import Rows
 from rollstore.collection.sinks import Sink
 
 

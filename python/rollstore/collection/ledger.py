@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rollstore.collection.envs.batch import Rows
 from rollstore.collection.plans import Ids, Plan, Task
-from rollstore.collection.rows import Rows
 
 if TYPE_CHECKING:
     from rollstore.collection.rollout import Rollout

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstore.collection.rows import Rows
+from rollstore.collection.envs.batch import Rows
 
 if TYPE_CHECKING:
     from rollstore.collection.rollout import Rollout

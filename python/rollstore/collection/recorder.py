@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 import gymnasium.vector
 
-from rollstore.collection.envs.agents import is_parallel
 from rollstore.collection.envs.autoreset import is_vector
+from rollstore.collection.envs.multi_agent import is_parallel
 from rollstore.collection.options import count, info_keys
 from rollstore.collection.taps import AgentsTap, SingleTap, Tap, VectorTap
 

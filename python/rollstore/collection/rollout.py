@@ -10,13 +10,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from rollstore.collection import marks
-from rollstore.collection.actor import Actor
 from rollstore.collection.envs.base import Envs
+from rollstore.collection.envs.batch import Rows, check_rows, copy, put, take, to_numpy, widen
 from rollstore.collection.episodes import OpenEpisodes
+from rollstore.collection.loop.actor import Actor
 from rollstore.collection.marks import HOOK, IDLE, POLICY, STEPS, STORING, WHERE
 from rollstore.collection.options import Fields, Options
 from rollstore.collection.plans import Plan, Starts
-from rollstore.collection.rows import Rows, check_rows, copy, put, take, to_numpy, widen
 from rollstore.collection.seeds import Seeds
 from rollstore.collection.sinks import Sink
 from rollstore.collection.stats import TASK, Tally

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollstore.collection.envs.base import Envs
-from rollstore.collection.envs.source import EnvSource, describe, divide
+from rollstore.collection.envs.make import EnvSource, describe, divide
 from rollstore.collection.layout import Layout
 from rollstore.collection.marks import FIRST_ENV, NUM_ENVS, Marks
 from rollstore.collection.options import Options

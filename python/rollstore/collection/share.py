@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollstore.collection import marks as marking
-from rollstore.collection.actor import Actor
 from rollstore.collection.envs.base import Envs
 from rollstore.collection.inheritance import Inheritance
 from rollstore.collection.layout import Layout
 from rollstore.collection.ledger import Ledger
+from rollstore.collection.loop.actor import Actor
 from rollstore.collection.options import Options
 from rollstore.collection.plans import Ids, PerEnvPlan, Plan, Task, check_counts
 from rollstore.collection.rollout import Rollout

@@ -12,8 +12,8 @@ from gymnasium import Space, spaces
 
 from rollstore.collection.envs.autoreset import VectorInfos
 from rollstore.collection.envs.base import Infos
+from rollstore.collection.envs.batch import Rows, first
 from rollstore.collection.options import InfoKeys
-from rollstore.collection.rows import Rows, first
 from rollstore.collection.step import Step
 from rollstore.storage.writer import DatasetWriter
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rollstore.collection.actor import Actor
 from rollstore.collection.layout import Layout
+from rollstore.collection.loop.actor import Actor
 from rollstore.collection.marks import ALLOWANCE, ASKED, IDLE, POLICY_VERSION, STEPS, STOP, WHERE, Marks
 from rollstore.collection.options import Options
 from rollstore.collection.plans import Ids, PerEnvPlan, Plan, Task

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstore.collection.batching import flags, reals
 from rollstore.collection.envs.autoreset import VectorInfos
 from rollstore.collection.envs.base import Infos
+from rollstore.collection.envs.batch import Rows, check_rows, copy, flags, reals, take, to_numpy
 from rollstore.collection.options import Fields
-from rollstore.collection.rows import Rows, check_rows, copy, take, to_numpy
 
 _KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 _READ_ONLY = ("obs", "env", "episode_id", "task", "info")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.collection.rows import take
+from rollstore.collection.envs.batch import take
 from rollstore.collection.stats import Labels, Stats, Tally
 
 

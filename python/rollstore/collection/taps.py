@@ -13,8 +13,6 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from rollstore.collection.batching import batcher
-from rollstore.collection.envs.agents import Agents
 from rollstore.collection.envs.autoreset import (
     VectorInfos,
     VectorStep,
@@ -24,12 +22,13 @@ from rollstore.collection.envs.autoreset import (
     takes_seed_lists,
 )
 from rollstore.collection.envs.base import Infos, Outcome
-from rollstore.collection.envs.old_gym import before_autoreset, current_space, split_reset, wrapped_autoreset
-from rollstore.collection.envs.plain import unpack
-from rollstore.collection.envs.source import describe
+from rollstore.collection.envs.batch import Rows, batcher, put, take, widen
+from rollstore.collection.envs.legacy_gym import before_autoreset, current_space, split_reset, wrapped_autoreset
+from rollstore.collection.envs.make import describe
+from rollstore.collection.envs.multi_agent import Agents
+from rollstore.collection.envs.single import unpack
 from rollstore.collection.layout import Blueprint, Layout, check_free
 from rollstore.collection.options import InfoKeys
-from rollstore.collection.rows import Rows, put, take, widen
 from rollstore.collection.sinks import LateSink, Sink, TargetSink, check_info, check_target
 from rollstore.collection.step import Step
 from rollstore.storage.folder import locate

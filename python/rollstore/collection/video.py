@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rollstore.collection.envs.base import Envs
-from rollstore.collection.rows import Rows
+from rollstore.collection.envs.batch import Rows
 from rollstore.extras import require
 
 

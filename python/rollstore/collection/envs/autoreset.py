@@ -9,10 +9,9 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstore.collection.batching import Batcher, flags, reals
 from rollstore.collection.envs.base import Infos, Outcome
-from rollstore.collection.envs.plain import costs_in
-from rollstore.collection.rows import Rows, put, take
+from rollstore.collection.envs.batch import Batcher, Rows, flags, put, reals, take
+from rollstore.collection.envs.single import costs_in
 
 Mode = Literal["NextStep", "SameStep", "Disabled"]
 _FINAL_OBS = ("final_obs", "final_observation")

@@ -12,8 +12,7 @@ from gymnasium import Space
 from numpy.typing import NDArray
 
 from rollstore.collection import marks
-from rollstore.collection.batching import batcher
-from rollstore.collection.rows import Rows
+from rollstore.collection.envs.batch import Rows, batcher
 from rollstore.storage.spaces import check_space
 
 Infos = Sequence[dict[str, Any]]

@@ -16,8 +16,8 @@ from rollstore.collection.envs.autoreset import (
     takes_seed_lists,
 )
 from rollstore.collection.envs.base import Envs, Infos, Outcome
+from rollstore.collection.envs.batch import Rows, copy, put, take
 from rollstore.collection.marks import STORING, VECTOR_ENV, WHERE
-from rollstore.collection.rows import Rows, copy, put, take
 from rollstore.policies.uniform import uniform
 
 

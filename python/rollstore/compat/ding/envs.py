@@ -13,7 +13,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from rollstore.collection.envs.old_gym import current_space
+from rollstore.collection.envs.legacy_gym import current_space
 from rollstore.policies.checkpoints.actions import check_bounded, scale
 from rollstore.policies.checkpoints.ding_config import Config
 

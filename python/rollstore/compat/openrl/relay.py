@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from rollstore.collection.envs.batch import to_numpy
 from rollstore.collection.layout import space_of
-from rollstore.collection.rows import to_numpy
 from rollstore.storage.nested import map_leaves
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from rollstore.collection import Recorder
-from rollstore.collection.rows import copy, to_numpy
+from rollstore.collection.envs.batch import copy, to_numpy
 from rollstore.compat.arguments import whole
 from rollstore.compat.openrl.relay import Relay
 from rollstore.formats import export

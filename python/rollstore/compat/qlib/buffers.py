@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.collection.rows import to_numpy
+from rollstore.collection.envs.batch import to_numpy
 from rollstore.compat.qlib.batch import as_batch
 from rollstore.storage.nested import map_leaves
 

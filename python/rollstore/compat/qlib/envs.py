@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from rollstore.collection.batching import Batcher
 from rollstore.collection.envs.base import Envs, Infos, Outcome
-from rollstore.collection.envs.old_gym import current_space, split_reset
-from rollstore.collection.envs.plain import unpack
-from rollstore.collection.rows import Rows, check_rows, copy, to_numpy
+from rollstore.collection.envs.batch import Batcher, Rows, check_rows, copy, to_numpy
+from rollstore.collection.envs.legacy_gym import current_space, split_reset
+from rollstore.collection.envs.single import unpack
 from rollstore.compat.qlib.batch import as_tree, row_of
 
 UNKNOWN_SPACE = spaces.Box(-np.inf, np.inf, ())

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from gymnasium import Space
 
-from rollstore.collection.rows import Rows, copy, put, take, widen
+from rollstore.collection.envs.batch import Rows, copy, put, take, widen
 from rollstore.compat.qlib.batch import as_batch, as_tree
 from rollstore.policies import Context, Policy
 from rollstore.policies.noise import Noise

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from rollstore.collection.envs.base import Envs
+from rollstore.collection.envs.batch import Rows, check_rows, copy, put, take, to_numpy
 from rollstore.collection.options import Options
-from rollstore.collection.rows import Rows, check_rows, copy, put, take, to_numpy
 from rollstore.policies.adapters import is_module
 from rollstore.policies.base import Context, Policy
 from rollstore.policies.noise import Noise

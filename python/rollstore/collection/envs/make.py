@@ -15,7 +15,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from rollstore.collection.envs.autoreset import is_vector
 from rollstore.collection.envs.base import Envs
-from rollstore.collection.envs.plain import PlainEnvs
+from rollstore.collection.envs.single import SingleEnvs
 from rollstore.collection.envs.vector import VectorEnvs
 
 
@@ -58,7 +58,7 @@ class EnvSource:
             if self.count not in (None, first.num_envs):
                 raise ValueError(f"num_envs: expected {self.count} envs here, but the vector env has {first.num_envs}")
             if type(first) is gymnasium.vector.SyncVectorEnv:
-                return PlainEnvs(first.envs, owned)
+                return SingleEnvs(first.envs, owned)
             return VectorEnvs(first, owned=bool(owned))
         else:
             envs = [first, *(make(self.recipe, again=True) for _ in range((self.count or 1) - 1))]
@@ -66,7 +66,7 @@ class EnvSource:
             raise ValueError("env: expected a separate env for each of num_envs, got the same object more than once")
         if any(is_vector(env) for env in envs):
             raise ValueError("env: expected single envs in a list, got a vector env")
-        return PlainEnvs(envs, owned)
+        return SingleEnvs(envs, owned)
 
 
 def divide(

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_space
 
-from rollstore.collection.batching import batcher, reals
+from rollstore.collection.envs.batch import batcher, reals
 
 
 def is_parallel(env: Any) -> bool:

@@ -9,15 +9,14 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from rollstore import _core
-from rollstore.collection.batching import flags, reals
-from rollstore.collection.envs.agents import Agents, is_parallel
 from rollstore.collection.envs.base import Envs, Infos, Outcome
-from rollstore.collection.envs.old_gym import before_autoreset, current_space, resetter, wrapped_autoreset
+from rollstore.collection.envs.batch import Rows, flags, reals
+from rollstore.collection.envs.legacy_gym import before_autoreset, current_space, resetter, wrapped_autoreset
+from rollstore.collection.envs.multi_agent import Agents, is_parallel
 from rollstore.collection.marks import STORING, WHERE
-from rollstore.collection.rows import Rows
 
 
-class PlainEnvs(Envs):
+class SingleEnvs(Envs):
     """Gymnasium, Safety-Gymnasium, old Gym or PettingZoo parallel envs. `owned` are those to close."""
 
     def __init__(self, envs: Sequence[Any], owned: Sequence[Any]) -> None:

@@ -1,0 +1,1 @@
+"""The stepping loop, which runs one actor on one group of envs."""

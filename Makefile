@@ -35,7 +35,7 @@ $(UV):
 
 # An editable install, with the native module built for release.
 build: $(UV)
-	$(INSTALL) $(MAIN) -r pyproject.toml --extra all --group test --group lint maturin
+	$(INSTALL) $(MAIN) -r pyproject.toml --extra all --group test --group lint --overrides .ci/overrides.txt maturin
 	VIRTUAL_ENV=$(MAIN) PATH=$(MAIN)/bin:$$PATH maturin develop --release --uv
 
 # Zig links against glibc 2.17, so the wheel runs on any Linux that torch runs on.

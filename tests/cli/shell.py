@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 import rollstore as rs
 from rollstore.cli import main
+from rollstore.storage.bulk import begin_episodes
 
 OMNISAFE = Path(__file__).parents[1] / "data" / "omnisafe"
 
@@ -46,7 +47,7 @@ def write(path, episodes, *, space=None, metadata=None, **options):
     extras = {"cost": ((), np.float64)} if has_cost else None
     with rs.DatasetWriter(path, space, spaces.Discrete(2), extras=extras, metadata=metadata, **options) as writer:
         for total, length, policy, end, *cost in episodes:
-            writer._begin(np.array([0]), policy=policy)
+            begin_episodes(writer, np.array([0]), policy=policy)
             obs = space.sample()
             for step in range(length):
                 last, next_obs = step == length - 1, space.sample()

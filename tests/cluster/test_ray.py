@@ -19,6 +19,7 @@ from ray_host import Host, far_node, on_cluster
 
 import rollstore as rs
 from optional import need, unavailable
+from rollstore.storage.shares import ShareWriter
 
 either_way = pytest.mark.parametrize("stream", ["0", "1"], ids=["shared", "streamed"])
 collect = partial(rs.collect, seed=3, progress=False)
@@ -171,7 +172,7 @@ def test_two_live_attempts_at_a_share_store_each_episode_once(tmp_path, monkeypa
 def test_a_share_that_a_stale_attempt_fences_off_is_run_again(tmp_path, monkeypatch, stream):
     def join_late():
         all_held(tmp_path, 1)
-        rs.DatasetWriter._join(tmp_path / "out/data", share=0, num_envs=1).close()
+        ShareWriter(tmp_path / "out/data", share=0, num_envs=1).close()
         (tmp_path / "go").touch()
 
     hurry(monkeypatch, stream)

@@ -8,8 +8,10 @@ import rollstore as rs
 from optional import need
 from rollstore.errors import FormatError
 from rollstore.storage import replica
+from rollstore.storage.bulk import begin_episodes
 from rollstore.storage.folder import create_dataset
 from rollstore.storage.replica import Receiver, Replica, committed_steps, fence, is_fenced
+from rollstore.storage.shares import ShareWriter
 
 
 def make(path, compress=False):
@@ -18,14 +20,14 @@ def make(path, compress=False):
 
 
 def join(path):
-    return rs.DatasetWriter._join(path, share=0, num_envs=None)
+    return ShareWriter(path, share=0, num_envs=None)
 
 
 def play(writer, *ids):
     for episode in ids:
         env = Walk()
         obs, done = env.reset(seed=episode)[0], False
-        writer._begin([0], ids=np.array([episode]))
+        begin_episodes(writer, [0], ids=np.array([episode]))
         while not done:
             next_obs, reward, done, *_ = env.step(None)
             writer.add(obs, [0.0], reward, next_obs, done, False)
@@ -61,7 +63,7 @@ def test_any_history_of_attempts_reads_like_one_writer(tmp_path, monkeypatch, se
         for attempt in range(4):
             remote = Remote(path, tmp_path / f"scratch{attempt}") if rng.random() < 0.75 else None
             writer = remote.writer if remote else join(path)
-            inherited = writer._inherited()
+            inherited = writer.inherited()
             assert dict(zip(inherited["id"].tolist(), inherited["length"].tolist(), strict=True)) == model
             for old in stale:
                 play(old.writer, next_id)
@@ -74,7 +76,7 @@ def test_any_history_of_attempts_reads_like_one_writer(tmp_path, monkeypatch, se
                 model |= {episode: min(keep, length)} if keep else {}
                 for each in (writer, plain):
                     play(each, *new)
-                    each._trim(episode, length, min(keep, length))
+                    each.trim(episode, length, min(keep, length))
                     each.flush()
                 if remote:
                     remote.send(int(rng.choice([1, 20_000, 1 << 20])))
@@ -197,6 +199,6 @@ def test_the_driver_checks_at_the_end_that_the_dataset_holds_the_results(tmp_pat
     desk.finish(slot, "result", 7)
     assert desk.results() == ["result"]
     with join(path) as writer:
-        writer._trim(1, 4, 0)
+        writer.trim(1, 4, 0)
     with pytest.raises(rs.WorkerError, match=r"finished with 7 steps, but the dataset holds 3.*resume=True"):
         desk.results()

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 import rollstore as rs
-from rollstore.storage.nested import leaves
+from rollstore.nested import leaves
 
 DATA = Path(__file__).parents[1] / "data"
 STEP_KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")

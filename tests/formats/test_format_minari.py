@@ -12,7 +12,7 @@ from gymnasium import spaces
 import rollstore as rs
 from optional import need
 from rollstore.formats import columns
-from rollstore.storage.nested import leaves
+from rollstore.nested import leaves
 
 h5py, minari = need("h5py"), need("minari")
 need("pyarrow")

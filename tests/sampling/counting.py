@@ -4,7 +4,7 @@ import numpy as np
 from gymnasium import spaces
 
 import rollstore as rs
-from rollstore.storage.nested import leaves
+from rollstore.nested import leaves
 
 NUMBERS = spaces.Discrete(1 << 40)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from gymnasium import spaces
 
-from rollstore.storage.nested import leaves
+from rollstore.nested import leaves
 
 ACTIONS = spaces.Discrete(1 << 20)
 STORED = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "cost", "hidden")

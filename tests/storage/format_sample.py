@@ -12,7 +12,9 @@ from dataset_model import STEP_KEYS, stack
 from gymnasium import spaces
 
 import rollstore as rs
+from rollstore.storage.bulk import begin_episodes
 from rollstore.storage.folder import create_dataset
+from rollstore.storage.shares import ShareWriter
 
 OBSERVATIONS = spaces.Dict(
     {
@@ -83,7 +85,9 @@ def write(path, kind):
 
     def begin(writer, env, episode, number):
         seeds = np.array([2**64 - 1 - episode], np.uint64)
-        writer._begin([env], ids=[number], seeds=seeds, tasks=[episode], policy=episode % 2, infos=[info(episode, 0)])
+        begin_episodes(
+            writer, [env], ids=[number], seeds=seeds, tasks=[episode], policy=episode % 2, infos=[info(episode, 0)]
+        )
 
     def add(writer, env, episode, timestep, end=None):
         given = stack([step(episode, timestep, end)])
@@ -91,7 +95,7 @@ def write(path, kind):
         writer.add(*(given[key] for key in STEP_KEYS), extras={"cost": given["cost"]}, envs=[env], info=infos)
 
     # Two episodes in interleaved extents, and a third that is dropped below.
-    first = rs.DatasetWriter._join(path, share=0, num_envs=2)
+    first = ShareWriter(path, share=0, num_envs=2)
     for env in range(2):
         begin(first, env, env, env)
     for timestep in range(3):
@@ -102,9 +106,9 @@ def write(path, kind):
     add(first, 0, 2, 0, "terminated")
     first.flush()
     # The next attempt trims what it inherits, and uses an id again. What the first writes from now on is fenced off.
-    with rs.DatasetWriter._join(path, share=0, num_envs=2) as second:
-        second._trim(1, 3, 2)
-        second._trim(2, 1, 0)
+    with ShareWriter(path, share=0, num_envs=2) as second:
+        second.trim(1, 3, 2)
+        second.trim(2, 1, 0)
         begin(second, 0, 7, 2)
         add(second, 0, 7, 0, "truncated")
     begin(first, 0, 8, 40)
@@ -114,7 +118,7 @@ def write(path, kind):
     except RuntimeError as error:
         assert "taken over" in str(error)
     # Another share, after a gap in the ids, and another series.
-    with rs.DatasetWriter._join(path, share=1, num_envs=1, first_env=2) as other:
+    with ShareWriter(path, share=1, num_envs=1, first_env=2) as other:
         begin(other, 0, 5, 5)
         add(other, 0, 5, 0, "terminated")
     options = {"reward_shape": (2,), "extras": {"cost": ((2,), float)}, "info": KINDS[kind]["info"]}

@@ -11,6 +11,7 @@ from dataset_model import CHOICE, NUMBER, Run, add_counting, assert_same, box, e
 
 import rollstore as rs
 from rollstore.storage.folder import create_dataset
+from rollstore.storage.shares import ShareWriter
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "rollstore" / "version-1"
 
@@ -105,7 +106,7 @@ def test_long_episodes_go_out_in_extents_unasked(tmp_path):
 
 def test_a_reserved_cost_shows_once_it_is_given(tmp_path):
     create_dataset(tmp_path, NUMBER, CHOICE, optional_cost=True)
-    with rs.DatasetWriter._join(tmp_path, share=0, num_envs=None) as writer:
+    with ShareWriter(tmp_path, share=0, num_envs=None) as writer:
         add_counting(writer, 1, 2)
         writer.flush()
         assert "cost" not in {*rs.Dataset(tmp_path).episode(0), *second_reader.read(tmp_path)[1][0]}

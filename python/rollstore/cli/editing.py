@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 import rollstore as rs
 from rollstore.cli import episodes, options, report
+from rollstore.storage.access import schema_of
 
 _saving = options.together(
     click.option("--extras", multiple=True, metavar="NAME", help="Keep only this extra, such as cost. Repeatable."),
@@ -122,7 +123,7 @@ def merge(sources: Sequence[Path], path: Path, **saving: Any) -> None:
     rollstore merge data/expert data/random data/mixed --extras cost
     """
     datasets = [rs.Dataset(source) for source in sources]
-    names = [set(data._schema.extras) for data in datasets]
+    names = [set(schema_of(data).extras) for data in datasets]
     common, every = set.intersection(*names), set.union(*names)
     if common != every and not (saving["extras"] or saving["no_extras"]):
         cure = " ".join(f"--extras {name}" for name in sorted(common)) or "--no-extras"

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstore.nested import leaves
 from rollstore.storage.dataset import Dataset
-from rollstore.storage.nested import leaves
 
 _SMALLEST_SIDE = 8
 

@@ -11,6 +11,7 @@ import click
 import rollstore as rs
 from rollstore.cli import options, report
 from rollstore.extras import require
+from rollstore.storage.access import stored_bytes
 
 
 @click.command(short_help="Show a dataset's spaces, size, provenance and returns.")
@@ -71,7 +72,7 @@ def _verify(path: Path, progress: bool) -> dict[str, Any]:
 
     try:
         data = rs.Dataset(path)
-        with progress_bar("verify", data._snapshot.size(), progress, unit="B") as bar:
+        with progress_bar("verify", stored_bytes(data), progress, unit="B") as bar:
             data.verify(progress=lambda checked, total: bar.update(checked - bar.n))
     except (rs.FormatError, OSError) as error:
         text = " ".join(str(error).split())

@@ -11,6 +11,7 @@ import click
 import numpy as np
 
 from rollstore.cli import episodes
+from rollstore.storage.access import schema_of, stored_bytes
 from rollstore.storage.dataset import Dataset
 from rollstore.storage.spaces import Json, leaf_layout
 
@@ -20,18 +21,18 @@ _USUAL = (("clip_actions", True), ("shares", 1))
 
 def describe(data: Dataset) -> dict[str, Any]:
     """What `info --json` prints. The spaces stay in their stored form: making them would import Gymnasium."""
-    table, about = data.episodes, data._schema.about
+    table, about = data.episodes, schema_of(data).about
     whole = episodes.whole(table)
     return {
         "path": str(data.path),
         "env": episodes.env_name(data),
         **_figures(table, np.ones_like(whole), whole),
         "ends": {end: int((table["end"] == end).sum()) for end in ("terminated", "truncated", "cut")},
-        "bytes": data._snapshot.size(),
+        "bytes": stored_bytes(data),
         "observation_space": about["observation_space"],
         "action_space": about["action_space"],
         "reward_shape": about["reward_shape"],
-        "extras": {name: space for name, space in about["extras"] if name in data._schema.extras},
+        "extras": {name: space for name, space in about["extras"] if name in schema_of(data).extras},
         "dtypes": about["dtypes"],
         "info": about["info"],
         "policies": [

@@ -12,6 +12,7 @@ from rollstore.collection.marks import ALLOWANCE, ASKED, NUM_ENVS, POLICY_VERSIO
 from rollstore.collection.station import PAUSE_SECONDS
 from rollstore.collection.stats import Tally
 from rollstore.policies.base import Policy
+from rollstore.storage.access import draw_hooks
 
 _POLL_SECONDS = 0.02
 _ANSWER_SECONDS = 0.25  # How long `tally` waits for an actor that is in the middle of a step.
@@ -41,7 +42,7 @@ class Background:
             marks[ALLOWANCE] = -1 if samples_per_insert is None or warmup is None else self._steps_before + warmup
         crew.start()
         if buffer is not None:
-            buffer._watchers.append(self._before_sampling)
+            draw_hooks(buffer).append(self._before_sampling)
 
     def publish(self, policy: Policy) -> None:
         """Hand the actors a copy of `policy`."""
@@ -66,7 +67,7 @@ class Background:
         with self._lock:
             self._stopped = True
             if self._buffer is not None:
-                self._buffer._watchers.remove(self._before_sampling)
+                draw_hooks(self._buffer).remove(self._before_sampling)
             for marks in self._marks:
                 marks[STOP] = 1
             error = None

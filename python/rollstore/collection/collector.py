@@ -26,7 +26,8 @@ from rollstore.collection.worker_crew import WorkerCrew
 from rollstore.policies.adapters import as_policy
 from rollstore.storage.buffer import ReplayBuffer
 from rollstore.storage.folder import locate
-from rollstore.storage.writer import DatasetWriter, reserve_series
+from rollstore.storage.shares import reserve_series
+from rollstore.storage.writer import DatasetWriter
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -70,7 +71,7 @@ class Collector:
             check_target(into)
             check_info(into, options.info)
             if options.workers and isinstance(into, DatasetWriter):
-                into = Folder(into._folder, reserve_series(into._folder))
+                into = Folder(*reserve_series(into))
             else:
                 check_room(into, options.num_envs or options.workers)
             if options.workers and self._buffer is not None:

@@ -12,7 +12,7 @@ from gymnasium import Space, spaces
 
 from rollstore.collection.options import InfoKeys
 from rollstore.collection.step import Step
-from rollstore.storage.folder import _refuse_if_taken, create_dataset, is_dataset
+from rollstore.storage.folder import check_vacant, create_dataset, is_dataset
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def check_free(path: Path, advice: str) -> None:
     """Raise if something is at `path`, before any time is spent on envs."""
     if is_dataset(path):
         raise FileExistsError(f"{path} already holds a dataset: {advice}")
-    _refuse_if_taken(path)
+    check_vacant(path)
 
 
 def space_of(name: str, batch: Any) -> Space[Any]:

@@ -33,7 +33,7 @@ from rollstore.collection.step import Step
 from rollstore.collection.video import Camera
 from rollstore.policies.base import Policy
 from rollstore.storage.folder import is_dataset
-from rollstore.storage.writer import DatasetWriter
+from rollstore.storage.shares import ShareWriter
 
 REPORT_SECONDS = 0.2
 
@@ -147,7 +147,7 @@ class _Attempt:
         if not is_dataset(path):
             return LateSink(lambda step: self._open_late(path, step), infos=self._job.options.info is True)
         sink = self._join(path)
-        self._past = Inheritance(sink.target._inherited())
+        self._past = Inheritance(sink.target.inherited())
         spaces = sink.target.observation_space, sink.target.action_space
         ours = self._envs.observation_space, self._envs.action_space
         if self._job.options.preprocess is None and spaces != ours:
@@ -157,7 +157,7 @@ class _Attempt:
 
     def _join(self, path: Path) -> TargetSink:
         mine = env_range(self._envs)
-        writer = DatasetWriter._join(path, share=self._share.seat.number, num_envs=len(mine), first_env=mine.start)
+        writer = ShareWriter(path, share=self._share.seat.number, num_envs=len(mine), first_env=mine.start)
         return TargetSink(writer, len(mine), owned=True, numbered=True, inferred=True)
 
     def _open_late(self, path: Path, step: Step | None) -> TargetSink:
@@ -170,7 +170,7 @@ class _Attempt:
             layout = layout.fitted(step, others)
         self._create(layout)
         sink = self._join(path)
-        if len(sink.target._inherited()["id"]):
+        if len(sink.target.inherited()["id"]):
             sink.close()
             raise _Overtaken
         return sink

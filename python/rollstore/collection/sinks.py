@@ -15,6 +15,8 @@ from rollstore.collection.envs.base import Infos
 from rollstore.collection.envs.batch import Rows, first
 from rollstore.collection.options import InfoKeys
 from rollstore.collection.step import Step
+from rollstore.storage.access import schema_of
+from rollstore.storage.bulk import begin_episodes, is_target
 from rollstore.storage.writer import DatasetWriter
 
 
@@ -71,7 +73,7 @@ class TargetSink(Sink):
         self._info = getattr(target, "info", ())
         self._dropped: set[str] = set()
         # A cost that is never given stays hidden in a dataset that was created for the run.
-        optional = ["cost"] if target._schema.about["optional_cost"] else []
+        optional = ["cost"] if schema_of(target).about["optional_cost"] else []
         self._lacking = [name for name in self._extras if name not in optional]
 
     def begin(
@@ -80,7 +82,8 @@ class TargetSink(Sink):
         if self.fragments and ids is not None:
             for episode in self.fragments.keys() & ids.tolist():
                 self.trim(episode, self.fragments.pop(episode), 0)
-        self.target._begin(
+        begin_episodes(
+            self.target,
             self._in_target(envs),
             ids=ids if self._numbered else None,
             seeds=None if seeds is None else np.array(seeds, np.uint64),
@@ -130,7 +133,7 @@ class TargetSink(Sink):
             self.target.cut(None if self._single else self._in_target(envs))
 
     def trim(self, episode: int, length: int, keep: int) -> None:
-        self.target._trim(episode, length, keep)
+        self.target.trim(episode, length, keep)
 
     def flush(self) -> None:
         if isinstance(self.target, DatasetWriter):
@@ -189,7 +192,7 @@ class LateSink(Sink):
 
 def check_target(into: Any) -> None:
     """Raise unless steps can be added to `into`."""
-    if not hasattr(into, "_begin"):
+    if not is_target(into):
         raise TypeError(f"into: expected a ReplayBuffer, a DatasetWriter or a path, got {type(into).__name__}")
 
 

@@ -22,6 +22,7 @@ from rollstore.collection.stats import Tally
 from rollstore.collection.step import Step
 from rollstore.policies.base import Policy
 from rollstore.policies.uniform import RandomPolicy
+from rollstore.storage.shares import ShareWriter
 from rollstore.storage.writer import DatasetWriter
 
 PAUSE_SECONDS = 0.0005  # Between looks at the marks, for a side that the rate limit holds back.
@@ -94,9 +95,7 @@ class Station:
 
     def _join(self, path: Path, series: int) -> DatasetWriter:
         mine = env_range(self.envs)
-        return DatasetWriter._join(
-            path, share=self._seat.number, num_envs=len(mine), first_env=mine.start, series=series
-        )
+        return ShareWriter(path, share=self._seat.number, num_envs=len(mine), first_env=mine.start, series=series)
 
     def _open_late(self, path: Path, step: Step | None) -> TargetSink:
         layout, actor = self.layout, self.actor

@@ -31,10 +31,10 @@ from rollstore.collection.layout import Blueprint, Layout, check_free
 from rollstore.collection.options import InfoKeys
 from rollstore.collection.sinks import LateSink, Sink, TargetSink, check_info, check_target
 from rollstore.collection.step import Step
+from rollstore.nested import leaves
 from rollstore.storage.folder import locate
-from rollstore.storage.nested import leaves
+from rollstore.storage.shares import ShareWriter
 from rollstore.storage.spaces import check_space
-from rollstore.storage.writer import DatasetWriter
 
 
 class Tap(ABC):
@@ -59,9 +59,7 @@ class Tap(ABC):
 
             def open_sink(step: Step | None) -> TargetSink:
                 blueprint.create(layout if step is None else layout.fitted(step, {}))
-                return TargetSink(
-                    DatasetWriter._join(blueprint.path, share=0, num_envs=n), n, owned=True, inferred=True
-                )
+                return TargetSink(ShareWriter(blueprint.path, share=0, num_envs=n), n, owned=True, inferred=True)
 
             self._sink = LateSink(open_sink, infos=info is True)
         else:

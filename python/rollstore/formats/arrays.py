@@ -9,7 +9,7 @@ from rollstore.formats.columns import Array, Column, Lazy, differs
 from rollstore.formats.fields import Fields
 from rollstore.formats.flat import Rows, record
 from rollstore.formats.recording import Reading, Recording
-from rollstore.storage.nested import leaves
+from rollstore.nested import leaves
 
 _OBS = ("obs", "observations", "observation", "states", "state")
 _NEXT_OBS = ("next_obs", "next_observations", "next_observation", "obs_next", "next_states", "next_state")

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from rollstore.storage.nested import leaves, map_leaves
+from rollstore.nested import leaves, map_leaves
 
 Array = NDArray[Any]
 Tree = Any  # a column or an array, or dicts and tuples of them

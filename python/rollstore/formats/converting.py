@@ -16,6 +16,7 @@ from rollstore.formats import hosted, table
 from rollstore.formats.containers import blaming, opened
 from rollstore.formats.recording import Ending, Piece, Reading, Recording
 from rollstore.progress import progress_bar
+from rollstore.storage.bulk import add_steps
 from rollstore.storage.dataset import Dataset
 from rollstore.storage.folder import staged, update_metadata
 from rollstore.storage.writer import DatasetWriter
@@ -113,7 +114,7 @@ def _store(recording: Recording, label: object, path: Path, progress: bool, **op
         while (piece := ahead.result()) is not None:
             ahead = reader.submit(_next, recording.pieces, label)
             steps, marks = piece
-            writer._add_steps(steps, **marks)
+            add_steps(writer, steps, **marks)
             bar.update(len(steps["reward"]))
 
 

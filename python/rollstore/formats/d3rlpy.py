@@ -9,7 +9,7 @@ from rollstore.formats.columns import Column, Lazy, joined, marks, squeezed
 from rollstore.formats.fields import Fields
 from rollstore.formats.flat import Rows, record
 from rollstore.formats.recording import Reading, Recording
-from rollstore.storage.nested import map_leaves
+from rollstore.nested import map_leaves
 
 
 def recognise(reading: Reading) -> bool:

@@ -12,7 +12,8 @@ from rollstore.formats.fields import Fields
 from rollstore.formats.flat import Rows, record
 from rollstore.formats.outgoing import Outgoing
 from rollstore.formats.recording import Reading, Recording
-from rollstore.storage.nested import leaves
+from rollstore.nested import leaves
+from rollstore.storage.access import chunks
 
 _FIELDS = {
     "observations": "obs",
@@ -117,7 +118,7 @@ def _info_models(outgoing: Outgoing) -> dict[str, Array]:
     if isinstance(keys, bool) or not keys:
         return {}
     found: dict[str, set[tuple[np.dtype[Any], tuple[int, ...]]]] = {key: set() for key in keys}
-    for steps, _ in outgoing.data._chunks():
+    for steps, _ in chunks(outgoing.data):
         for key in keys:
             if steps["info"][f"_{key}"].any():
                 found[key].add((steps["info"][key].dtype, steps["info"][key].shape[1:]))

@@ -16,7 +16,7 @@ from rollstore.formats.fields import Fields, transposed
 from rollstore.formats.flat import Rows, record
 from rollstore.formats.outgoing import Outgoing, items, select
 from rollstore.formats.recording import Reading, Recording
-from rollstore.storage.nested import map_leaves
+from rollstore.nested import map_leaves
 
 _KEYS = ("obs", "next_obs", "action", "reward", "done")
 

@@ -9,7 +9,7 @@ import numpy as np
 from rollstore.errors import FormatError
 from rollstore.formats.columns import Array, Column, Tree, mapped, squeezed
 from rollstore.formats.recording import Reading
-from rollstore.storage.nested import leaves
+from rollstore.nested import leaves
 from rollstore.storage.schema import RESERVED
 
 

@@ -11,7 +11,7 @@ from rollstore.errors import FormatError
 from rollstore.formats.columns import Array, Column, Tree, chunks, constant, differs, mapped, take
 from rollstore.formats.inference import action_space_of, space_of
 from rollstore.formats.recording import Ending, Piece, Reading, Recording
-from rollstore.storage.nested import leaves, map_leaves
+from rollstore.nested import leaves, map_leaves
 
 
 @dataclass(kw_only=True)

@@ -7,7 +7,7 @@ from rollstore.formats.columns import constant, marks, spans
 from rollstore.formats.fields import Fields
 from rollstore.formats.flat import Rows, record
 from rollstore.formats.recording import Reading, Recording
-from rollstore.storage.nested import leaves
+from rollstore.nested import leaves
 
 
 def recognise(reading: Reading) -> bool:

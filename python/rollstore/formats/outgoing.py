@@ -8,8 +8,9 @@ from gymnasium import Space, spaces
 
 from rollstore.formats.columns import Array
 from rollstore.formats.infos import unstack
+from rollstore.nested import map_leaves
+from rollstore.storage.access import chunks
 from rollstore.storage.dataset import Dataset
-from rollstore.storage.nested import map_leaves
 from rollstore.storage.schema import STEP_KEYS
 
 
@@ -68,9 +69,7 @@ class Outgoing:
         dtype, shape = self.origin["columns"][key]
         # Only these are ever widened. Steps that were added since may need the wider dtype.
         if field == "reward" or (field == "action" and isinstance(self.data.action_space, spaces.Discrete)):
-            if not all(
-                np.array_equal(s[field].astype(dtype), s[field], equal_nan=True) for s, _ in self.data._chunks()
-            ):
+            if not all(np.array_equal(s[field].astype(dtype), s[field], equal_nan=True) for s, _ in chunks(self.data)):
                 return None
         elif field not in ("terminated", "truncated"):
             dtype = None
@@ -84,7 +83,7 @@ class Outgoing:
         if not len(self.data):
             none = np.zeros(0, np.int64)
             yield self.data[0:0], {"episode": none, "timestep": none, "first": none > 0, "last": none > 0}
-        for steps, marks in self.data._chunks():
+        for steps, marks in chunks(self.data):
             count = len(marks["episode"])
             if shortened[marks["episode"]].any():
                 left = lengths[marks["episode"]].astype(np.int64) - marks["timestep"].astype(np.int64)

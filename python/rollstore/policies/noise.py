@@ -96,7 +96,7 @@ class EpsilonGreedy(Noise):
             raise ValueError(f"epsilon: expected a probability from 0 to 1, got {self.epsilon}")
 
     def _apply(self, action: Any, state: Any, space: Space[Any], rng: np.random.Generator) -> tuple[Any, Any]:
-        from rollstore.storage.nested import leaves, map_leaves
+        from rollstore.nested import leaves, map_leaves
 
         n = len(next(iter(leaves(action, "action").values())))
         rows = (rng.random(n) < self.epsilon).nonzero()[0]

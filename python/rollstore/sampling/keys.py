@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from rollstore.nested import leaves, map_leaves
 from rollstore.sampling.options import Options, Source
 from rollstore.storage.columns import Columns, stored_keys
-from rollstore.storage.nested import leaves, map_leaves
 from rollstore.storage.schema import Field, Schema
 from rollstore.storage.spaces import dtype_name
 

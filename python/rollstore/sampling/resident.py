@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from rollstore import _core
+from rollstore.nested import map_leaves
 from rollstore.sampling.device import Batch
 from rollstore.sampling.keys import BatchColumns
 from rollstore.sampling.options import Options, Source
 from rollstore.storage.dataset import Dataset
-from rollstore.storage.nested import map_leaves
 
 # What depends on the window and not on the step, and so comes from the core with each batch.
 _DRAWN_KEYS = ("step_id", "mask", "is_first", "weight")

@@ -108,7 +108,7 @@ class Sampler:
         self._core.set_beta(self._beta)
         self._has_info = "info" in keys
         self._watchers = [
-            (source._watchers, share) for source, share in self._shares if isinstance(source, ReplayBuffer)
+            (source._draw_hooks, share) for source, share in self._shares if isinstance(source, ReplayBuffer)
         ]
         self._busy: object = True
         self._arrived, self._first_pass = False, 0

@@ -132,8 +132,7 @@ class ReplayBuffer(RingTarget, Source):
     def _start(self, ring: _Ring, source: _core.Source, path: Path | None) -> None:
         self._attach(ring, source, None)
         self._path = path
-        # Each is called with the steps that a sampler is about to take and its deadline, and may block or raise.
-        self._watchers: list[Callable[[int, float], None]] = []
+        self._draw_hooks: list[Callable[[int, float], None]] = []
         self._table: tuple[object, dict[str, Array]] = (None, {})
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from rollstore.storage.nested import map_leaves
+from rollstore.nested import map_leaves
 from rollstore.storage.schema import STEP_KEYS, Field, Schema
 
 # The row that each key of a step is read from; the others are in the row after `obs`.

@@ -15,10 +15,10 @@ from numpy.typing import ArrayLike
 
 from rollstore import _core
 from rollstore.errors import FormatError
+from rollstore.nested import leaves, map_leaves
 from rollstore.storage import folder, infos
 from rollstore.storage.columns import Columns, stored_keys
 from rollstore.storage.folder import PathLike
-from rollstore.storage.nested import leaves, map_leaves
 from rollstore.storage.source import Array, Source, Steps, Table, position_in, read_only
 from rollstore.storage.statistics import field_statistics
 

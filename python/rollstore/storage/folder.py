@@ -43,7 +43,7 @@ def _is_vacant(path: Path) -> bool:
     return not path.exists() or (path.is_dir() and all(file.name.startswith(".tmp") for file in path.iterdir()))
 
 
-def _refuse_if_taken(path: Path, overwrite: bool = False) -> None:
+def check_vacant(path: Path, overwrite: bool = False) -> None:
     if _is_vacant(path):
         return
     if not is_dataset(path):
@@ -65,7 +65,7 @@ def create(path: PathLike, schema: Schema, metadata: Metadata, compress: bool) -
     if not isinstance(metadata, Mapping | None):
         raise TypeError(f"metadata: expected a dict, got {type(metadata).__name__}")
     about = _about(schema.about, {"versions": _versions(), **(metadata or {})})
-    _refuse_if_taken(locate(path))
+    check_vacant(locate(path))
     _core.create_dataset(locate(path), secrets.randbits(64), schema.fields_json(), bool(compress), about)
 
 
@@ -128,7 +128,7 @@ def staged(path: PathLike, overwrite: bool = False, keep: tuple[type[BaseExcepti
     After an exception the old data is as it was. The draft is removed, unless the exception is one of `keep`.
     """
     target, owner = locate(path), os.getpid()
-    _refuse_if_taken(target, overwrite)
+    check_vacant(target, overwrite)
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f"{target.name}.draft-{secrets.token_hex(4)}")
     try:
@@ -140,7 +140,7 @@ def staged(path: PathLike, overwrite: bool = False, keep: tuple[type[BaseExcepti
             shutil.rmtree(draft, ignore_errors=True)
         raise
     try:
-        _refuse_if_taken(target, overwrite)
+        check_vacant(target, overwrite)
     except FileExistsError as error:
         raise FileExistsError(f"{error}. It appeared meanwhile, so the new data is in {draft}") from None
     try:

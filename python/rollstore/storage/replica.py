@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 
 from rollstore.errors import FormatError
 from rollstore.storage.folder import DESCRIPTION
-from rollstore.storage.writer import DatasetWriter
+from rollstore.storage.shares import ShareWriter
 
 Bytes = NDArray[np.uint8]  # Unlike `bytes`, an array passes through an object store without being copied.
 
@@ -261,7 +261,7 @@ class Replica:
 def fence(folder: Path, share: int) -> None:
     """Make readers ignore whatever the attempts at a share until now write from now on."""
     try:
-        DatasetWriter._join(folder, share=share, num_envs=None).close()
+        ShareWriter(folder, share=share, num_envs=None).close()
     except RuntimeError as error:
         if not is_fenced(error):
             raise

@@ -11,12 +11,13 @@ from rollstore.errors import NothingToSample
 from rollstore.progress import progress_bar
 from rollstore.storage import folder
 from rollstore.storage.buffer import ReplayBuffer
+from rollstore.storage.bulk import ENCODED_INFO, add_steps
 from rollstore.storage.dataset import Dataset
 from rollstore.storage.folder import PathLike
 from rollstore.storage.schema import STEP_KEYS, Schema
+from rollstore.storage.shares import ShareWriter
 from rollstore.storage.source import Array, Steps
 from rollstore.storage.spaces import Json
-from rollstore.storage.target import ENCODED_INFO
 from rollstore.storage.writer import DatasetWriter
 
 _CHUNK_BYTES = 4 << 20
@@ -59,7 +60,7 @@ def save(
     with folder.staged(path, overwrite) as draft:
         folder.create(draft, schemas[0], metadata, compress)
         bar = progress_bar("save", sum(map(len, sources)), progress)
-        with bar, DatasetWriter._join(draft, share=0, num_envs=None) as writer:
+        with bar, ShareWriter(draft, share=0, num_envs=None) as writer:
             for item, first_policy in zip(sources, first_policies, strict=True):
                 if isinstance(item, Dataset):
                     item._snapshot.verify(lambda _: None, np.unique(item._raw_table()["id"]))
@@ -117,7 +118,8 @@ def _copy(source: Dataset | ReplayBuffer, writer: DatasetWriter, first_policy: i
         if isinstance(source, Dataset) and source.info:
             before, steps[ENCODED_INFO] = source._info_texts.take(ids)
             reset_infos = list(before[first])
-        writer._add_steps(
+        add_steps(
+            writer,
             steps,
             first=first,
             unknown_start=line["unknown_start"] | ~marks["first"],

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from rollstore.arguments import info_keys
+from rollstore.nested import leaves
 from rollstore.storage import spaces
-from rollstore.storage.nested import leaves
 from rollstore.storage.spaces import Json
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ class Schema:
             "reward_shape": spaces.shape_of("reward_shape", reward_shape),
             "extras": [[name, space] for name, space in described.items()],
             "optional_cost": optional_cost,
-            "info": _info_keys(info),
+            "info": keys if isinstance(keys := info_keys(info), bool) else list(keys),
             "dtypes": {},
         }
         plain = cls(about)
@@ -179,17 +180,6 @@ def _describe_extra(name: Any, extra: Any) -> Json:
     if isinstance(extra, tuple | list) and len(extra) == 2:
         return spaces.array_json(name, *extra)
     return spaces.to_json(extra, name)
-
-
-def _info_keys(info: Any) -> list[str] | bool:
-    if info is True:
-        return True
-    if info is False or info is None:
-        return []
-    keys: list[Any] = list(info) if np.iterable(info) and not isinstance(info, str) else [None]
-    if not all(isinstance(key, str) for key in keys) or any(f"_{key}" in keys for key in keys):
-        raise TypeError(f"info: expected True, or a list of keys without their masks, got {info!r}")
-    return list(dict.fromkeys(keys))
 
 
 class Described:

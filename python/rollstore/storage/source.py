@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollstore import _core
+from rollstore.nested import map_leaves
 from rollstore.storage import infos
 from rollstore.storage.columns import Columns, stored_keys
-from rollstore.storage.nested import map_leaves
 from rollstore.storage.schema import Described
 
 Array = NDArray[Any]
@@ -123,8 +123,3 @@ class Source(Described):
             timestep = np.arange(start, stop) - (ends[episode] - length)
             marks = {"episode": episode, "timestep": timestep, "first": timestep == 0, "last": timestep == length - 1}
             yield raw["first_step"][episode] + timestep, marks
-
-    def _chunks(self, max_bytes: int = 8 << 20) -> Iterator[tuple[Steps, dict[str, Array]]]:
-        """All steps in order and in bounded memory, with each one's `episode` position, `timestep`, `first`, `last`."""
-        for ids, marks in self._stretches(self._raw_table(), max_bytes):
-            yield self._decoded(self._steps.take(ids)), marks

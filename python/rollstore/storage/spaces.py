@@ -113,6 +113,11 @@ def array_json(name: str, shape: Any, dtype: Any) -> Json:
     return {"type": "Box", "dtype": dtype, "shape": shape_of(name, shape), "low": low, "high": high}
 
 
+def widest_space(name: str, shape: Any, dtype: Any) -> Space[Any]:
+    """As `array_json`, for values that come without a space."""
+    return from_json(array_json(name, shape, dtype))
+
+
 def _bound(values: np.ndarray[Any, Any]) -> Any:
     """One number if all are equal, else all of them in a flat list. JSON has no infinity, so that is a string."""
     flat = values.reshape(-1)

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from rollstore import _core
+from rollstore.nested import map_leaves
 from rollstore.storage.columns import Columns
-from rollstore.storage.nested import map_leaves
 from rollstore.storage.schema import Schema
 
 

@@ -15,7 +15,6 @@ from rollstore import _core
 from rollstore.storage import folder
 from rollstore.storage.folder import Metadata, PathLike
 from rollstore.storage.schema import Dtypes, Extras, InfoKeys, Schema
-from rollstore.storage.source import Table, episode_table
 from rollstore.storage.target import Target, check_num_envs
 
 if TYPE_CHECKING:
@@ -85,18 +84,6 @@ class DatasetWriter(Target):
             self._start(where, num_envs)
             self.path, self._replacing = target, replacing.pop_all()
 
-    @classmethod
-    def _join(
-        cls, path: PathLike, *, share: int, num_envs: int | None, first_env: int = 0, series: int = 0
-    ) -> DatasetWriter:
-        """A new attempt at one worker's share of a series of episode ids.
-
-        It inherits what earlier attempts have committed. What they write from now on is ignored by readers.
-        """
-        writer = cls.__new__(cls)
-        writer._start(folder.locate(path), check_num_envs(num_envs), first_env, (series, share))
-        return writer
-
     def _start(self, path: Path, num_envs: int | None, first_env: int = 0, seat: tuple[int, int] | None = None) -> None:
         self._schema, _ = folder.interpret(path, *_core.describe(path))
         self._series = self._open_files(path, self._schema.arguments(), num_envs, first_env, seat)
@@ -104,10 +91,6 @@ class DatasetWriter(Target):
         # Where the files are. While a dataset is being replaced, that is not yet `path`.
         self._folder = path
         _OPEN.add(self)
-
-    def _inherited(self) -> Table:
-        """The episode table of what earlier attempts at this share committed."""
-        return episode_table(self._inherited_source().episodes(), self._schema.has_cost)
 
     @property
     def closed(self) -> bool:
@@ -150,13 +133,6 @@ def _check_append(path: Path, schema: Schema) -> None:
     stored, _ = folder.interpret(path, *snapshot.describe(), "cost" in schema.extras or snapshot.cost_given())
     if difference := stored.difference(schema):
         raise ValueError(f"cannot append to {path}: {difference}")
-
-
-def reserve_series(path: PathLike) -> int:
-    """A new series of episode ids, after all that the dataset has, for several workers to join."""
-    with DatasetWriter.__new__(DatasetWriter) as writer:
-        writer._start(folder.locate(path), None)
-        return writer._series
 
 
 _OPEN: weakref.WeakSet[DatasetWriter] = weakref.WeakSet()

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import rollstore as rs
 from optional import need
-from rollstore.storage.nested import map_leaves
+from rollstore.nested import map_leaves
 
 
 def run(tmp_path, env, policy=None, **options):

@@ -10,7 +10,7 @@ import numpy as np
 
 from rollstore.collection.envs.batch import to_numpy
 from rollstore.collection.layout import space_of
-from rollstore.storage.nested import map_leaves
+from rollstore.nested import map_leaves
 
 
 class Relay:

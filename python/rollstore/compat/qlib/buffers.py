@@ -8,7 +8,7 @@ import numpy as np
 
 from rollstore.collection.envs.batch import to_numpy
 from rollstore.compat.qlib.batch import as_batch
-from rollstore.storage.nested import map_leaves
+from rollstore.nested import map_leaves
 
 Row = dict[str, Any]
 """Tianshou's keys: obs, act, rew, done, obs_next, info and policy."""

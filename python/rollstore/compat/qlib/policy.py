@@ -11,9 +11,9 @@ from gymnasium import Space
 
 from rollstore.collection.envs.batch import Rows, copy, put, take, widen
 from rollstore.compat.qlib.batch import as_batch, as_tree
+from rollstore.nested import map_leaves
 from rollstore.policies import Context, Policy
 from rollstore.policies.noise import Noise
-from rollstore.storage.nested import map_leaves
 
 
 def takes_batches(policy: Any) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from rollstore.errors import FormatError
 from rollstore.extras import require
-from rollstore.storage.nested import map_leaves
+from rollstore.nested import map_leaves
 
 _PADDED = ("actions", "rewards", "terminations", "truncations")
 LONGEST = 131_071  # Minari takes each batch of rows for an episode, and reads no more than this many steps in one

@@ -20,7 +20,7 @@ from rollstore.formats.infos import unstack
 from rollstore.formats.minari import arrow
 from rollstore.formats.minari.spaces import is_picture, parse
 from rollstore.formats.recording import Piece, Reading, Recording
-from rollstore.storage.nested import map_leaves
+from rollstore.nested import map_leaves
 
 # What describes the data rather than its files. The writer gives these back.
 DESCRIPTION = (

@@ -14,7 +14,7 @@ from rollstore.formats.minari import arrow
 from rollstore.formats.minari.reader import DESCRIPTION, EXTRAS
 from rollstore.formats.minari.spaces import describe, has_pictures
 from rollstore.formats.outgoing import Outgoing
-from rollstore.storage.nested import map_leaves
+from rollstore.nested import map_leaves
 
 _ID = re.compile(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v\d+")
 

@@ -12,7 +12,7 @@ from rollstore.formats.columns import Tree, marks
 from rollstore.formats.fields import Fields, transposed
 from rollstore.formats.flat import Rows, record
 from rollstore.formats.recording import Reading, Recording
-from rollstore.storage.nested import leaves, map_leaves
+from rollstore.nested import leaves, map_leaves
 
 _KEYS = ("obs", "action", "reward", "done", "info")
 _FINAL = ("final_observation", "final_info")

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from rollstore.formats.outgoing import Outgoing, items
-from rollstore.storage.nested import leaves, map_leaves
+from rollstore.nested import leaves, map_leaves
 
 _KEYS = ("obs", "action", "reward", "done", "info")
 # With protocol 5, NumPy 2 names a module that NumPy 1.26 lacks, and OpenRL's users are on NumPy 1.

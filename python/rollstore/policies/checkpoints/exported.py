@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from torch.utils import _pytree
 
 from rollstore.errors import FormatError
+from rollstore.nested import leaves, map_leaves
 from rollstore.policies.base import Context, Policy
 from rollstore.policies.checkpoints.actions import choose, from_index
 from rollstore.policies.checkpoints.weights import load_weights_only
-from rollstore.storage.nested import leaves, map_leaves
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ import torch
 from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
+from rollstore.nested import map_leaves
 from rollstore.policies.base import Context, Policy
 from rollstore.policies.checkpoints.actions import check_bounded, choose, from_index, scale
-from rollstore.storage.nested import map_leaves
 
 Array = NDArray[Any]
 

@@ -1,0 +1,39 @@
+"""What rollstore's other packages may know of a dataset, a buffer or a writer, beyond its public interface."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from rollstore.arrays import Array
+from rollstore.storage.buffer import ReplayBuffer
+from rollstore.storage.dataset import Dataset
+from rollstore.storage.schema import Described, Schema
+from rollstore.storage.source import Source, Steps
+
+
+def schema_of(store: Described) -> Schema:
+    return store._schema
+
+
+def stored_bytes(data: Dataset) -> int:
+    """The size of the whole dataset's steps on the disk."""
+    return data._snapshot.size()
+
+
+def verify_episodes(data: Dataset) -> None:
+    """Raise `FormatError` if an episode of this dataset or view is damaged. Others in its folder are not looked at."""
+    data._snapshot.verify(lambda _: None, np.unique(data._raw_table()["id"]))
+
+
+def chunks(source: Source, max_bytes: int = 8 << 20) -> Iterator[tuple[Steps, dict[str, Array]]]:
+    """All steps in order and in bounded memory, with each one's `episode` position, `timestep`, `first` and `last`."""
+    for ids, places in source._stretches(source._raw_table(), max_bytes):
+        yield source._decoded(source._steps.take(ids)), places
+
+
+def draw_hooks(buffer: ReplayBuffer) -> list[Callable[[int, float], None]]:
+    """What a sampler calls before it draws, with the number of steps and its `time.monotonic` deadline.
+
+    A hook may block or raise. The list belongs to this process: it is empty in a forked child and in a pickled copy.
+    """
+    return buffer._draw_hooks

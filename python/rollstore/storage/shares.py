@@ -1,0 +1,39 @@
+"""Writing one worker's share of a dataset, in attempts that inherit from each other."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from rollstore.storage import folder
+from rollstore.storage.folder import PathLike
+from rollstore.storage.source import Table, episode_table
+from rollstore.storage.target import check_num_envs
+from rollstore.storage.writer import DatasetWriter
+
+
+class ShareWriter(DatasetWriter):
+    """A new attempt at one share of a series of episode ids, in a dataset that exists.
+
+    It inherits what earlier attempts have committed. What they write from now on is ignored by readers, and their
+    next flush raises `Fenced`.
+    """
+
+    def __init__(
+        self, path: PathLike, *, share: int, num_envs: int | None, first_env: int = 0, series: int = 0
+    ) -> None:
+        self._start(folder.locate(path), check_num_envs(num_envs), first_env, (series, share))
+
+    def inherited(self) -> Table:
+        """The episode table of what earlier attempts at this share committed."""
+        return episode_table(self._inherited_source().episodes(), self._schema.has_cost)
+
+    def trim(self, episode: int, length: int, keep: int) -> None:
+        """Shorten an episode that is no longer open from `length` steps to `keep`, or drop it with 0."""
+        self._trim(episode, length, keep)
+
+
+def reserve_series(writer: DatasetWriter) -> tuple[Path, int]:
+    """Where `writer`'s files are, and a new series of episode ids there for several workers to join."""
+    with DatasetWriter.__new__(DatasetWriter) as other:
+        other._start(writer._folder, None)
+        return writer._folder, other._series

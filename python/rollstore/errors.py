@@ -7,3 +7,7 @@ class FormatError(ValueError):
 
 class NothingToSample(ValueError, TimeoutError):
     """No step had all that the sampler was asked for before the timeout ended."""
+
+
+class Fenced(RuntimeError):
+    """A later attempt at this writer's share of a dataset has begun, so readers ignore what this one writes."""

@@ -49,8 +49,17 @@ def test_every_frame_comes_back(tmp_path, seed):
 def test_a_still_background_is_stored_rarely(tmp_path):
     frames = scenes(301)[:, None]
     write(tmp_path / "whole", frames)
-    write(tmp_path / "apart", frames[:31], flushes=range(30))
-    assert heap_size(tmp_path / "whole") / 301 < heap_size(tmp_path / "apart") / 31 / 3
+    write(tmp_path / "apart", frames[:31], ends={(at, 0) for at in range(30)})
+    assert heap_size(tmp_path / "whole") / 301 < heap_size(tmp_path / "apart") / 60 / 3
+
+
+def test_compression_does_not_depend_on_how_an_episode_is_cut_into_extents(tmp_path):
+    """With thousands of envs, each extent has only a frame or two."""
+    frames = scenes(301)[:, None]
+    write(tmp_path / "whole", frames)
+    data = write(tmp_path / "flushed", frames, flushes=range(300))
+    assert heap_size(tmp_path / "flushed") == heap_size(tmp_path / "whole")
+    assert np.array_equal(data["next_obs"], frames[1:, 0])
 
 
 def test_frames_with_nothing_in_common_get_no_base(tmp_path):

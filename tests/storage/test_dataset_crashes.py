@@ -180,10 +180,16 @@ raise SystemExit(3)
 def test_only_an_overwrite_that_closes_replaces_the_old_data(tmp_path):
     path = counting_dataset(tmp_path / "data", [2]).path
     before = checksums(path)
-    with pytest.raises(ZeroDivisionError), rs.DatasetWriter(path, NUMBER, CHOICE, overwrite=True) as writer:
+    with (
+        pytest.warns(match="unchanged.*draft"),
+        pytest.raises(ZeroDivisionError),
+        rs.DatasetWriter(path, NUMBER, CHOICE, overwrite=True) as writer,
+    ):
         add_counting(writer, 50, 1)
-        writer.flush()
         raise ZeroDivisionError
+    (draft,) = tmp_path.glob("data.draft-*")
+    assert rs.Dataset(draft)["obs"].tolist() == [50]
+    shutil.rmtree(draft)
     with pytest.raises(TypeError, match="metadata"):
         rs.DatasetWriter(path, NUMBER, CHOICE, overwrite=True, metadata={"bad": object()})
     assert checksums(path) == before and list(tmp_path.iterdir()) == [path]

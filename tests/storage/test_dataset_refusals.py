@@ -146,7 +146,7 @@ BAD_ARGUMENTS = [
     ({"dtypes": {"terminated": "float32"}}, "^dtypes: .*terminated"),
     ({"dtypes": "float32"}, "^dtypes: "),
     *(({"num_envs": count}, "^num_envs: ") for count in (0, -1, 2.0, True, 2**16 + 1)),
-    ({"info": "x"}, "^info: "),
+    ({"info": 3}, "^info: "),
     ({"info": ["x", "_x"]}, "^info: "),
     ({"metadata": {"net": {"layers": object()}}}, "^metadata/net/layers: "),
     ({"metadata": "note"}, "^metadata: "),

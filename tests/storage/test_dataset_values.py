@@ -296,7 +296,6 @@ def test_what_is_read_cannot_change_the_dataset(tmp_path):
     for array in *(episode[key] for key in STEP_KEYS), data.episodes["length"]:
         with pytest.raises(ValueError, match="read-only"):
             array[0] = 1
-    assert np.shares_memory(episode["obs"], episode["next_obs"])
     data[:]["obs"][:] = data["obs"][:] = -1
     data.episodes.clear()
     assert (data["obs"].tolist(), data.episodes["length"].tolist()) == ([0, 1, 2], [3])

@@ -5,7 +5,8 @@ from typing import Any
 
 from rollstore.nested import leaves, map_leaves
 from rollstore.sampling.options import Options, Source
-from rollstore.storage.columns import Columns, stored_keys
+from rollstore.storage.access import schema_of
+from rollstore.storage.columns import Column, Columns, Reads, stored_keys
 from rollstore.storage.schema import Field, Schema
 from rollstore.storage.spaces import dtype_name
 
@@ -21,7 +22,7 @@ _NEEDS = {"discount": "a gamma", "weight": "order=rs.Prioritized()", "cost_to_go
 
 def batch_keys(sources: Sequence[Source], options: Options) -> list[str]:
     """Those asked for, or else those that all sources store, and those that the options add."""
-    stored = [stored_keys(source._schema) for source in sources]
+    stored = [stored_keys(schema_of(source)) for source in sources]
     keys = list(options.fields or [key for key in stored[0] if all(key in others for others in stored)])
     if any(key.startswith("next_") and key not in stored[0] for key in keys):
         keys.append("has_next")
@@ -52,6 +53,11 @@ class BatchColumns(Columns):
         is_sum = key in _TO_GO or (key in ("reward", "cost") and self._options.n_step > 1)
         return self._choose(names, "float32" if field.dtype == "float64" or is_sum else field.dtype)
 
+    def reads(self, key: str) -> Reads:
+        reads, frames = super().reads(key), self._options.frame_stack
+        is_stacked = key in ("obs", "next_obs") and frames > 1
+        return Reads(reads.anchor, range(1 - frames, 1), axis=True, pad="edge") if is_stacked else reads
+
     def _choose(self, names: list[str], default: str) -> str:
         self._named.update(names)
         return next((self._dtypes[name] for name in names if name in self._dtypes), default)
@@ -59,19 +65,19 @@ class BatchColumns(Columns):
     def _key(self, key: str) -> Any:
         tree, options = self.schema.tree, self._options
         if key in ("reward", "cost") and options.n_step > 1 and self._is_number(key):
-            return self.fields(key, tree[key], "sum")
+            return self.fields(key, tree[key], None, "sum")
         if key in stored_keys(self.schema):
             return self.stored(key)
         if key in _COMPUTED and (key not in _NEEDS or key in options.added_keys()):
             if key == "step_id" and self._choose([key], "int64") != "int64":
                 raise ValueError(f"dtypes['step_id']: ids need int64, got {self._dtypes[key]}")
-            return self.add(key, self._choose([key], _COMPUTED[key]))
+            return self.add(Column(key, self._choose([key], _COMPUTED[key])))
         if key == "init_obs":
-            return self.fields(key, tree["obs"], tap="first")
+            return self.fields(key, tree["obs"], Reads("first"))
         if key in _TO_GO and self._is_number(_TO_GO[key]):
-            return self.fields(key, tree[_TO_GO[key]], "to_go")
+            return self.fields(key, tree[_TO_GO[key]], None, "to_go")
         if key.startswith("next_") and key[5:] in tree:
-            return self.fields(key, tree[key[5:]], tap="next")
+            return self.fields(key, tree[key[5:]], Reads("last", (1,)))
         if key in _NEEDS:
             raise ValueError(f"fields: {key!r} needs {_NEEDS[key]}")
         derived = ["step_id", "episode_id", "timestep", "init_obs", *_TO_GO, "next_<key>"]
@@ -86,11 +92,9 @@ class BatchColumns(Columns):
 
         def describe(number: int) -> str:
             column = self.columns[number]
-            field = self.schema.fields[column["field"]] if "field" in column else None
+            field = None if column.field is None else self.schema.fields[column.field]
             return (
-                "text"
-                if field and field.variable
-                else f"{column['dtype']} of shape {tuple(field.shape if field else ())}"
+                "text" if field and field.variable else f"{column.dtype} of shape {tuple(field.shape if field else ())}"
             )
 
         return leaves(map_leaves(describe, self.template))
@@ -98,7 +102,7 @@ class BatchColumns(Columns):
 
 def batch_columns(sources: Sequence[Source], keys: Sequence[str], options: Options) -> list[BatchColumns]:
     """Each source's columns, if they make the same batch."""
-    first, *others = each = [BatchColumns(source._schema, keys, options) for source in sources]
+    first, *others = each = [BatchColumns(schema_of(source), keys, options) for source in sources]
     for number, other in enumerate(others, 1):
         ours, theirs = first.described(), other.described()
         for name in ours | theirs:

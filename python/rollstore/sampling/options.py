@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from rollstore.sampling.orders import Prioritized, check_number
+from rollstore.arguments import real_number, whole_number
+from rollstore.sampling.orders import Prioritized
 from rollstore.storage.buffer import ReplayBuffer
 from rollstore.storage.dataset import Dataset
 
@@ -15,10 +16,21 @@ Order = Literal["uniform", "epoch", "blocks"] | Prioritized
 Boundary = Literal["inside", "pad", "cross"]
 
 
-def check_count(name: str, value: Any, least: int = 1, most: int = 1 << 30) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not least <= value <= most:
-        raise ValueError(f"{name}: expected a whole number from {least} to {most}, got {value!r}")
-    return int(value)
+MAX_COUNT = 1 << 30
+MAX_FRAMES = 1 << 16
+
+
+class Spec(NamedTuple):
+    """What the core needs of the options, beside the columns."""
+
+    batch_size: int
+    order: str
+    alpha: float
+    shape: str
+    length: int
+    n_step: int
+    gamma: float
+    prefetch: int
 
 
 @dataclass
@@ -35,20 +47,20 @@ class Options:
     prefetch: int
 
     def __post_init__(self) -> None:
-        self.batch_size = check_count("batch_size", self.batch_size)
-        self.n_step = check_count("n_step", self.n_step)
-        self.frame_stack = check_count("frame_stack", self.frame_stack)
-        self.prefetch = check_count("prefetch", self.prefetch, least=0, most=1024)
+        self.batch_size = whole_number("batch_size", self.batch_size, least=1, most=MAX_COUNT)
+        self.n_step = whole_number("n_step", self.n_step, least=1, most=MAX_COUNT)
+        self.frame_stack = whole_number("frame_stack", self.frame_stack, least=1, most=MAX_FRAMES)
+        self.prefetch = whole_number("prefetch", self.prefetch, most=1024)
         if not isinstance(self.order, Prioritized) and self.order not in ("uniform", "epoch", "blocks"):
             raise ValueError(f'order: expected "uniform", "epoch", "blocks" or an rs.Prioritized(), got {self.order!r}')
         if self.gamma is not None:
-            self.gamma = check_number("gamma", self.gamma, most=1)
+            self.gamma = real_number("gamma", self.gamma, most=1)
         elif self.n_step > 1:
             raise ValueError(f"gamma: n_step={self.n_step} sums discounted rewards, so it needs a gamma; got None")
         if isinstance(self.sequence_length, str) and self.sequence_length != "episode":
             raise ValueError(f'sequence_length: expected None, a number or "episode", got {self.sequence_length!r}')
         if self.sequence_length not in (None, "episode"):
-            self.sequence_length = check_count("sequence_length", self.sequence_length)
+            self.sequence_length = whole_number("sequence_length", self.sequence_length, least=1, most=MAX_COUNT)
         if self.boundary not in ("inside", "pad", "cross"):
             raise ValueError(f'boundary: expected "inside", "pad" or "cross", got {self.boundary!r}')
         if self.boundary != "inside" and self.sequence_length is None:
@@ -91,19 +103,11 @@ class Options:
         }
         return [key for key, wanted in added.items() if wanted]
 
-    def spec(self) -> dict[str, Any]:
-        """As the core takes them."""
-        return {
-            "batch_size": self.batch_size,
-            "order": {"prioritized": {"alpha": float(self.order.alpha)}}
-            if isinstance(self.order, Prioritized)
-            else self.order,
-            "shape": self.shape if self.shape in ("step", "episode") else {self.shape: self.sequence_length},
-            "n_step": self.n_step,
-            "gamma": 1.0 if self.gamma is None else self.gamma,
-            "frame_stack": self.frame_stack,
-            "prefetch": self.prefetch,
-        }
+    def spec(self) -> Spec:
+        order, alpha = ("prioritized", self.order.alpha) if isinstance(self.order, Prioritized) else (self.order, 0)
+        length = self.sequence_length if isinstance(self.sequence_length, int) else 0
+        gamma = 1.0 if self.gamma is None else self.gamma
+        return Spec(self.batch_size, order, float(alpha), self.shape, length, self.n_step, gamma, self.prefetch)
 
 
 def check_sources(source: Any, options: Options) -> list[tuple[Source, float]]:
@@ -114,7 +118,7 @@ def check_sources(source: Any, options: Options) -> list[tuple[Source, float]]:
     )
     if not is_pairs or not all(isinstance(item, Dataset | ReplayBuffer) for item, _ in pairs):
         raise TypeError(f"source: expected a Dataset, a ReplayBuffer or a list of (source, share), got {source!r:.80}")
-    total = sum(check_number("source: a share", share) for _, share in pairs)
+    total = sum(real_number("source: a share", share) for _, share in pairs)
     if total == 0:
         raise ValueError("source: expected a share above 0, got none")
     shares = [(item, float(share / total)) for item, share in pairs if share > 0]

@@ -1,17 +1,8 @@
 """The orders that take parameters."""
 
-import math
 from dataclasses import dataclass
-from numbers import Real
-from typing import Any
 
-
-def check_number(name: str, value: Any, most: float = math.inf) -> float:
-    """A finite number from 0 to `most`."""
-    if not isinstance(value, Real) or not 0 <= float(value) <= most or not math.isfinite(value):
-        expected = "a finite number that is not negative" if most == math.inf else f"a number from 0 to {most:g}"
-        raise ValueError(f"{name}: expected {expected}, got {value!r}")
-    return float(value)
+from rollstore.arguments import real_number
 
 
 @dataclass(frozen=True)
@@ -31,5 +22,5 @@ class Prioritized:
     beta: float = 0.4
 
     def __post_init__(self) -> None:
-        check_number("alpha", self.alpha)
-        check_number("beta", self.beta)
+        real_number("alpha", self.alpha)
+        real_number("beta", self.beta)

@@ -1,7 +1,6 @@
 """A dataset kept on the device. The core only chooses steps; their values are looked up there."""
 
 import dataclasses
-import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from rollstore.nested import map_leaves
 from rollstore.sampling.device import Batch
 from rollstore.sampling.keys import BatchColumns
 from rollstore.sampling.options import Options, Source
+from rollstore.storage.access import core_source, schema_of
 from rollstore.storage.dataset import Dataset
 
 # What depends on the window and not on the step, and so comes from the core with each batch.
@@ -36,21 +36,21 @@ def check(sources: Sequence[Source], columns: BatchColumns, options: Options) ->
 def drawn_columns(data: Dataset, keys: Sequence[str], options: Options) -> BatchColumns:
     drawn = [key for key in _DRAWN_KEYS if key in keys or key == "step_id"]
     dtypes = {key: dtype for key, dtype in (options.dtypes or {}).items() if key in drawn}
-    return BatchColumns(data._schema, drawn, dataclasses.replace(options, dtypes=dtypes))
+    return BatchColumns(schema_of(data), drawn, dataclasses.replace(options, dtypes=dtypes))
 
 
 class Resident:
     def __init__(self, data: Dataset, keys: Sequence[str], options: Options, device: torch.device) -> None:
         self._keys = keys
         kept = [key for key in keys if key not in _DRAWN_KEYS]
-        size = max(1, _UPLOAD_BYTES // data._schema.step_bytes())
+        size = max(1, _UPLOAD_BYTES // schema_of(data).step_bytes())
         once = dataclasses.replace(
             options, batch_size=size, order="blocks", sequence_length=None, boundary="inside", prefetch=1
         )
-        columns = BatchColumns(data._schema, [*keys, "step_id"], options)
+        columns = BatchColumns(schema_of(data), [*keys, "step_id"], options)
         template = {key: columns.template[key] for key in (*kept, "step_id")}
         core = _core.Sampler(
-            json.dumps(once.spec()), [(data._source, 1.0, columns.to_json(), "[]")], template, 0, torch.from_numpy
+            once.spec(), [(core_source(data), 1.0, columns.columns, ())], template, 0, torch.from_numpy
         )
         self._padding = len(data)
         self._tables: Batch = {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import secrets
 import time
@@ -14,13 +13,17 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from rollstore import _core
+from rollstore.arguments import real_number, whole_number
+from rollstore.arrays import to_numpy
 from rollstore.errors import NothingToSample
 from rollstore.sampling import state as states
 from rollstore.sampling import workers
 from rollstore.sampling.keys import BatchColumns, batch_columns, batch_keys
-from rollstore.sampling.options import Boundary, Options, Order, Source, check_count, check_sources
-from rollstore.sampling.orders import Prioritized, check_number
+from rollstore.sampling.options import Boundary, Options, Order, Source, check_sources
+from rollstore.sampling.orders import Prioritized
+from rollstore.storage.access import core_source, decode_infos, draw_hooks
 from rollstore.storage.buffer import ReplayBuffer
+from rollstore.storage.columns import Column
 
 if TYPE_CHECKING:
     import torch
@@ -32,7 +35,7 @@ _POLL_SECONDS = 0.001
 class Sampler:
     """Draws batches from a dataset, a replay buffer, or several of them.
 
-    Which steps are drawn (`order`) and what is taken round each (the window) are independent. A step is drawn only
+    Which steps are drawn (`order`) and what is taken around each (the window) are independent. A step is drawn only
     while all that was asked for exists. A batch is a plain dict that owns its memory.
 
     Args:
@@ -84,7 +87,7 @@ class Sampler:
         )
         self._options, self._shares = options, check_sources(source, options)
         self._device, self._resident, self._distributed = device, resident, distributed
-        self._seed = None if seed is None else check_count("seed", seed, least=0, most=2**64 - 1)
+        self._seed = None if seed is None else whole_number("seed", seed, most=2**64 - 1)
         self._beta = order.beta if isinstance(order, Prioritized) else 0.0
         self._epochs = workers.Epochs()
         self._start()
@@ -107,12 +110,12 @@ class Sampler:
             self._start_on_device(keys, columns)
         self._core.set_beta(self._beta)
         self._has_info = "info" in keys
-        self._watchers = [
-            (source._draw_hooks, share) for source, share in self._shares if isinstance(source, ReplayBuffer)
+        self._hooks = [
+            (draw_hooks(source), share) for source, share in self._shares if isinstance(source, ReplayBuffer)
         ]
         self._busy: object = True
         self._arrived, self._first_pass = False, 0
-        self._until_warning = self._warning_interval = 1 if options.shape == "inside" and self._watchers else 0
+        self._until_warning = self._warning_interval = 1 if options.shape == "inside" and self._hooks else 0
         workers.declare_iterable(Sampler)
         _LIVE.add(self)
 
@@ -126,19 +129,22 @@ class Sampler:
             self._draw = device.drawer(self._core, where)
             return
         data = resident.check([source for source, _ in self._shares], columns[0], self._options)
-        self._core = self._make_core([resident.drawn_columns(data, keys, self._options)], required=columns[0].to_json())
+        self._core = self._make_core([resident.drawn_columns(data, keys, self._options)], required=columns[0].columns)
         self._draw = resident.Resident(data, keys, self._options, where).drawer(device.drawer(self._core, where))
 
-    def _make_core(self, columns: list[BatchColumns], required: str = "[]") -> _core.Sampler:
+    def _make_core(self, columns: list[BatchColumns], required: Sequence[Column] = ()) -> _core.Sampler:
         shares = [
-            (source._source, share, own.to_json(), required)
+            (core_source(source), share, own.columns, required)
             for (source, share), own in zip(self._shares, columns, strict=True)
         ]
         seed = secrets.randbits(64) if self._seed is None else self._seed
-        return _core.Sampler(json.dumps(self._options.spec()), shares, columns[0].template, seed, self._wrap)
+        return _core.Sampler(self._options.spec(), shares, columns[0].template, seed, self._wrap)
 
     def sample(self, timeout: float | None = 0) -> Batch:
-        """The next batch. If no step qualifies, wait `timeout` seconds for one, then raise `rs.NothingToSample`."""
+        """The next batch. If no step qualifies, wait `timeout` seconds for one, then raise `rs.NothingToSample`.
+
+        A `timeout` above 0 also limits the wait for background actors, under `warmup` or `samples_per_insert`.
+        """
         if not self._busy:
             try:
                 batch = self._draw()
@@ -173,14 +179,14 @@ class Sampler:
         options, deadline = self._options, time.monotonic() + (np.inf if timeout is None else timeout)
         steps = options.batch_size * (options.sequence_length if isinstance(options.sequence_length, int) else 1)
         while True:
-            for watchers, share in self._watchers:
-                for watcher in tuple(watchers):
-                    watcher(round(steps * share), deadline)
+            for hooks, share in self._hooks:
+                for hook in tuple(hooks):
+                    hook(round(steps * share), deadline if timeout else np.inf)
             try:
                 batch = self._draw()
                 break
             except NothingToSample as error:
-                if not self._watchers or time.monotonic() >= deadline:
+                if not self._hooks or time.monotonic() >= deadline:
                     held = " and ".join(f"{len(source):,}" for source, _ in self._shares)
                     raise NothingToSample(f"{error}; the source has {held} steps, and this is {self!r}") from None
             steps = 0
@@ -193,7 +199,7 @@ class Sampler:
         return self._decode_info(batch) if batch and self._has_info else batch
 
     def _decode_info(self, batch: Batch) -> Batch:
-        info = self._shares[0][0]._decoded(batch)["info"]
+        info = decode_infos(self._shares[0][0], batch)["info"]
         for key, column in info.items():
             column = column.astype(np.float32) if column.dtype == np.float64 else column
             info[key] = self._wrap(column) if self._wrap and column.dtype != object else column
@@ -214,7 +220,7 @@ class Sampler:
 
     def _join_ranks(self) -> None:
         # A buffer is usually one rank's own, so a pass takes all of it.
-        if self._distributed and not (self._watchers and self._options.has_passes):
+        if self._distributed and not (self._hooks and self._options.has_passes):
             workers.join_ranks(self._core)
 
     def _join_workers(self) -> None:
@@ -233,9 +239,9 @@ class Sampler:
         self._choose_path()
 
     def _choose_path(self) -> None:
-        """While `_busy` is false, `sample` only draws. For a lone buffer it is the list of its watchers."""
-        simple = not self._has_info and not self._until_warning and len(self._watchers) <= 1
-        self._busy = not simple or (self._watchers and self._watchers[0][0])
+        """While `_busy` is false, `sample` only draws. For a lone buffer it is the list of its draw hooks."""
+        simple = not self._has_info and not self._until_warning and len(self._hooks) <= 1
+        self._busy = not simple or (self._hooks and self._hooks[0][0])
 
     def update_priorities(self, step_id: Any, priorities: Any) -> None:
         """Set the priorities of the steps, or slices, that a batch's `step_id` names. Arrays and tensors both do.
@@ -243,7 +249,7 @@ class Sampler:
         Priorities are raw, such as absolute TD errors plus your own ε. Ids of steps that were overwritten meanwhile
         are ignored. A NaN, infinite or negative priority raises, and changes nothing.
         """
-        self._core.update_priorities(_on_host(step_id), _on_host(priorities))
+        self._core.update_priorities(to_numpy(step_id), to_numpy(priorities))
 
     @property
     def beta(self) -> float:
@@ -254,7 +260,7 @@ class Sampler:
     @beta.setter
     def beta(self, beta: float) -> None:
         self._need_priorities()
-        self._beta = check_number("beta", beta)
+        self._beta = real_number("beta", beta)
         self._core.set_beta(self._beta)
 
     def _need_priorities(self) -> None:
@@ -265,11 +271,11 @@ class Sampler:
 
     def state_dict(self) -> dict[str, Any]:
         """Where the sampler is, with its priorities, as plain values that JSON and `torch.load` both take."""
-        return states.save(self._core, self._options.spec()["order"], self._beta)
+        return states.save(self._core, self._options.spec(), self._beta)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict` of a sampler with the same order, on the same data. A rank keeps its own part."""
-        self._beta = states.load(self._core, self._options.spec()["order"], state)
+        self._beta = states.load(self._core, self._options.spec(), state)
         self._core.set_beta(self._beta)
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -287,14 +293,6 @@ class Sampler:
         plain = {"order": "uniform", "n_step": 1, "frame_stack": 1, "boundary": "inside", "prefetch": 0}
         given = [f"{name}={value!r}" for name, value in vars(self._options).items() if value != plain.get(name)]
         return f"Sampler({', '.join(given)})"
-
-
-def _on_host(values: Any) -> Any:
-    if isinstance(values, np.ndarray) or not hasattr(values, "detach"):
-        return values
-    if values.element_size() == 2 and values.is_floating_point():
-        values = values.float()  # NumPy has no bfloat16.
-    return values.numpy() if values.is_cpu and not values.requires_grad else values.numpy(force=True)
 
 
 _LIVE: weakref.WeakSet[Sampler] = weakref.WeakSet()

@@ -1,47 +1,77 @@
 """A sampler's place and priorities as plain values, which JSON and `torch.load` both take."""
 
 import base64
-import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rollstore import _core
-from rollstore.sampling.orders import check_number
+from rollstore.arguments import real_number, whole_number
+from rollstore.sampling.options import Spec
 
 _VERSION = 1
 
 
-def save(core: _core.Sampler, order: Any, beta: float) -> dict[str, Any]:
-    stream, position = json.loads(core.tell())
+class Stream(NamedTuple):
+    """Which random numbers are used, and which part of a pass is taken."""
+
+    seed: int
+    salt: int
+    rank: int
+    ranks: int
+    worker: int
+    workers: int
+
+
+class Position(NamedTuple):
+    """The batches drawn in this pass, the passes finished, and the positions of this pass that are used up."""
+
+    batches: int = 0
+    passes: int = 0
+    taken: int = 0
+
+
+def tell(core: _core.Sampler) -> tuple[Stream, Position]:
+    stream, position = core.tell()
+    return Stream(*stream), Position(*position)
+
+
+def _order(spec: Spec) -> Any:
+    return {"prioritized": {"alpha": spec.alpha}} if spec.order == "prioritized" else spec.order
+
+
+def save(core: _core.Sampler, spec: Spec, beta: float) -> dict[str, Any]:
+    stream, position = tell(core)
     priorities = [
         {"step_id": _encode(ids), "scaled": _encode(scaled), "largest": largest}
         for ids, scaled, largest in core.save_priorities()
     ]
-    place = {"stream": stream, "position": position}
-    return {"version": _VERSION, "order": order, **place, "beta": beta, "priorities": priorities}
+    place = {"stream": stream._asdict(), "position": position._asdict()}
+    return {"version": _VERSION, "order": _order(spec), **place, "beta": beta, "priorities": priorities}
 
 
-def load(core: _core.Sampler, order: Any, state: Mapping[str, Any]) -> float:
+def load(core: _core.Sampler, spec: Spec, state: Mapping[str, Any]) -> float:
     """Move `core` to a saved state, or raise and leave it as it was. Returns the saved beta."""
-    before = core.tell()
-    mine = json.loads(before)[0]
+    before = mine, _ = tell(core)
+
+    def numbers(name: str, keys: tuple[str, ...]) -> list[int]:
+        return [whole_number(f"state: {key}", state[name][key], most=2**64 - 1) for key in keys]
+
     try:
-        if (state["version"], state["order"]) != (_VERSION, order):
+        if (state["version"], state["order"]) != (_VERSION, _order(spec)):
             got = f"{state['version']} of {state['order']}"
-            raise ValueError(f"state: expected version {_VERSION} of {order}, got {got}")
-        beta = check_number("beta", state["beta"])
-        stream = state["stream"] | ({key: mine[key] for key in ("rank", "ranks")} if mine["ranks"] > 1 else {})
-        place = json.dumps([stream, state["position"]])
+            raise ValueError(f"state: expected version {_VERSION} of {_order(spec)}, got {got}")
+        beta = real_number("beta", state["beta"])
+        stream, position = Stream(*numbers("stream", Stream._fields)), Position(*numbers("position", Position._fields))
         priorities = [
             (_decode(saved["step_id"], "<u8"), _decode(saved["scaled"], "<f8"), float(saved["largest"]))
             for saved in state["priorities"]
         ]
     except (KeyError, TypeError) as error:
         raise ValueError(f"state: expected a sampler's state_dict(), got {state!r:.80}") from error
-    core.seek(place)
+    core.seek((stream._replace(rank=mine.rank, ranks=mine.ranks) if mine.ranks > 1 else stream, position))
     try:
         core.load_priorities(priorities)
     except ValueError:

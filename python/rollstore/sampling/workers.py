@@ -4,11 +4,9 @@ None of this imports torch: a process that has not imported it is neither a work
 """
 
 import fcntl
-import json
 import os
 import secrets
 import sys
-import tempfile
 from collections import Counter
 from functools import cache
 from multiprocessing import context, reduction
@@ -18,6 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollstore import _core
+from rollstore.sampling.state import Position, tell
+from rollstore.storage.scratch import anonymous_file
 
 
 def join_ranks(core: _core.Sampler) -> None:
@@ -25,24 +25,24 @@ def join_ranks(core: _core.Sampler) -> None:
     distributed = sys.modules.get("torch.distributed")
     if distributed is None or not distributed.is_available() or not distributed.is_initialized():
         return
-    stream, position = json.loads(core.tell())
-    place = {"rank": distributed.get_rank(), "ranks": distributed.get_world_size()}
-    if place["ranks"] > 1 and stream | place != stream:
+    stream, position = tell(core)
+    rank, ranks = distributed.get_rank(), distributed.get_world_size()
+    if ranks > 1 and (stream.rank, stream.ranks) != (rank, ranks):
         # Ranks must agree on the seed that splits a pass, and often have their own. That only shuffles their part.
-        seeds = {"seed": 0, "salt": stream["seed"]} if stream["ranks"] == 1 else {}
-        core.seek(json.dumps([stream | seeds | place, position]))
+        if stream.ranks == 1:
+            stream = stream._replace(seed=0, salt=stream.seed)
+        core.seek((stream._replace(rank=rank, ranks=ranks), position))
 
 
 def fresh_pass(core: _core.Sampler) -> int:
     """The number of the first pass from which `core` has drawn nothing."""
-    position = json.loads(core.tell())[1]
-    return int(position["passes"]) + bool(position["batches"])
+    position = tell(core)[1]
+    return position.passes + bool(position.batches)
 
 
 def join_workers(core: _core.Sampler, info: Any, number: int) -> None:
     """Have `core` start pass `number` as the DataLoader worker that `info` describes."""
-    stream = json.loads(core.tell())[0] | {"worker": info.id, "workers": info.num_workers}
-    core.seek(json.dumps([stream, {"passes": number, "batches": 0, "taken": 0}]))
+    core.seek((tell(core)[0]._replace(worker=info.id, workers=info.num_workers), Position(passes=number)))
 
 
 def worker() -> Any:
@@ -106,6 +106,6 @@ class _Register:
 
 @cache
 def _register_of(_pid: int) -> _Register:
-    with tempfile.TemporaryFile() as file:
+    with anonymous_file() as file:
         fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
         return _Register(os.dup(file.fileno()))

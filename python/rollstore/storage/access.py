@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from rollstore import _core
 from rollstore.arrays import Array
 from rollstore.storage.buffer import ReplayBuffer
 from rollstore.storage.dataset import Dataset
@@ -13,6 +14,15 @@ from rollstore.storage.source import Source, Steps
 
 def schema_of(store: Described) -> Schema:
     return store._schema
+
+
+def core_source(source: Source) -> _core.Source:
+    return source._source
+
+
+def decode_infos(source: Source, steps: Steps) -> Steps:
+    """Turn the JSON that the core gives under "info" into a column and a presence mask for each key."""
+    return source._decoded(steps)
 
 
 def stored_bytes(data: Dataset) -> int:
@@ -37,3 +47,8 @@ def draw_hooks(buffer: ReplayBuffer) -> list[Callable[[int, float], None]]:
     A hook may block or raise. The list belongs to this process: it is empty in a forked child and in a pickled copy.
     """
     return buffer._draw_hooks
+
+
+def close_hooks(buffer: ReplayBuffer) -> list[Callable[[], None]]:
+    """What `buffer.close()` calls first, so that other writers can let go. It belongs to this process too."""
+    return buffer._close_hooks

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import os
 import secrets
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -36,7 +38,7 @@ class _Ring(NamedTuple):
     num_envs: int | None
 
     def open(self, *, attach: bool) -> _core.Source:
-        fields, about = Schema(self.about).fields_json(), json.dumps(self.about)
+        fields, about = Schema(self.about).fields, json.dumps(self.about)
         return _core.Source.open_ring(self.path, self.uid, attach, fields, about, self.capacity, self.num_envs or 1)
 
 
@@ -133,6 +135,8 @@ class ReplayBuffer(RingTarget, Source):
         self._attach(ring, source, None)
         self._path = path
         self._draw_hooks: list[Callable[[int, float], None]] = []
+        self._close_hooks: list[Callable[[], None]] = []
+        _LIVE.add(self)
         self._table: tuple[object, dict[str, Array]] = (None, {})
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -165,6 +169,16 @@ class ReplayBuffer(RingTarget, Source):
         handle._attach(self._ring, self._source, envs)
         return handle
 
+    def close(self) -> None:
+        """Cut the open episodes and leave the envs to other writers, until the next `add`.
+
+        That includes the envs of a `Collector`'s workers, unless they run in the background. When the last writer of
+        a buffer with a `path` closes, the file is synced: it is then safe from power loss, and can be copied.
+        """
+        for hook in tuple(self._close_hooks):
+            hook()
+        self._close()
+
     def clear(self) -> None:
         """Forget every step. Open episodes go on, with an unknown start."""
         self._source.clear()
@@ -193,3 +207,16 @@ class ReplayBuffer(RingTarget, Source):
         where = f", path={str(self._path)!r}" if self._path else ""
         counts = f"{len(self):,} steps, capacity={self.capacity:,}, num_envs={self.num_envs}"
         return f"ReplayBuffer({counts}{where}; {self._summary()})"
+
+
+_LIVE: weakref.WeakSet[ReplayBuffer] = weakref.WeakSet()
+
+
+def _forget_hooks() -> None:
+    """A forked child must not act on its parent's collectors."""
+    for buffer in _LIVE:
+        buffer._draw_hooks.clear()
+        buffer._close_hooks.clear()
+
+
+os.register_at_fork(after_in_child=_forget_hooks)

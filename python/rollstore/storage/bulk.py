@@ -71,6 +71,11 @@ def begin_episodes(
     target._tag(envs, (ids, seeds, None, tasks, policy, None, None, _encode_resets(target, infos)))
 
 
+def lack_next_obs(target: Any, envs: ArrayLike) -> None:
+    """The next step of each of `envs` ends its episode, and its `next_obs` is not known."""
+    target._lack_next_obs(envs)
+
+
 def _encode_resets(target: Any, infos: Sequence[Mapping[Any, Any] | str] | None) -> list[str]:
     if infos is None or target._schema.info is not True:
         return []

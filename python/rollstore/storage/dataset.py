@@ -17,10 +17,12 @@ from rollstore import _core
 from rollstore.errors import FormatError
 from rollstore.nested import leaves, map_leaves
 from rollstore.storage import folder, infos
-from rollstore.storage.columns import Columns, stored_keys
+from rollstore.storage.columns import AFTER, BEFORE, Columns, stored_keys
 from rollstore.storage.folder import PathLike
 from rollstore.storage.source import Array, Source, Steps, Table, position_in, read_only
 from rollstore.storage.statistics import field_statistics
+
+_MAPPED_BYTES = 1 << 20  # No field of a smaller episode is worth a map of its own.
 
 
 class Dataset(Source):
@@ -72,9 +74,10 @@ class Dataset(Source):
         """The number of steps."""
         return self._snapshot.steps() if self._chosen is None else self._source.steps()
 
+    @cached_property
     def _step_bytes(self) -> int:
         # Only the files tell how long the texts and infos are.
-        return max(super()._step_bytes(), self._snapshot.size() // max(self._snapshot.steps(), 1))
+        return max(self._schema.step_bytes(), self._snapshot.size() // max(self._snapshot.steps(), 1))
 
     @cached_property
     def _table(self) -> dict[str, Array]:
@@ -118,21 +121,27 @@ class Dataset(Source):
     def episode(self, index: int) -> Steps:
         """The episode at a position: the keys of `data[a:b]` and the values of its line in `episodes`.
 
-        The arrays are read-only, and where possible views of the files. `seed` is None if it is not known. If infos
-        are stored whole, `infos` has the reset's and then each step's.
+        The arrays are read-only. Large ones are maps of the files, which are read only where they are used. `seed` is
+        None if it is not known. If infos are stored whole, `infos` has the reset's and then each step's.
         """
         position = position_in("episode", index, self._source.episode_count())
         line = self._source.episodes(position)
         first, length = int(line["first_step"][0]), int(line["length"][0])
 
-        def read(key: str) -> Any:
+        def mapped(key: str) -> Any:
             tree = self._schema.tree.get("obs" if key == "next_obs" else key, {})
-            views = map_leaves(lambda field: self._source.view(position, field), tree)
-            if key == "info" or any(view is None for view in leaves(views).values()):
-                return self._decoded(self._reader([key]).run(first, length))[key]
-            return map_leaves(lambda view: view[:-1] if key == "obs" else view[1:], views)
+            maps = map_leaves(lambda field: self._source.map(position, field), tree)
+            if key == "info" or any(rows is None for rows in leaves(maps).values()):
+                return None
+            return map_leaves(lambda rows: rows[:-1] if key == "obs" else rows[1:], maps)
 
-        episode = self._episode(line, {key: read(key) for key in stored_keys(self._schema)})
+        keys = stored_keys(self._schema)
+        found = dict.fromkeys(keys)
+        if length * self._step_bytes >= _MAPPED_BYTES:
+            found = {key: mapped(key) for key in keys}
+        rest = [key for key in keys if found[key] is None]
+        found |= self._decoded((self._steps if rest == keys else self._reader(rest)).run(first, length))
+        episode = self._episode(line, found)
         if self._schema.info is True:
             before, after = self._info_texts.run(first, length)
             episode["infos"] = infos.decode_whole(np.concatenate([before[:1], after[0]], axis=None))
@@ -142,8 +151,8 @@ class Dataset(Source):
     def _info_texts(self) -> _core.Reader:
         """Reads the whole info before each step, and each info field after it, as they are stored."""
         columns, fields = Columns(self._schema), tuple(self._schema.info_fields)
-        template = (columns.fields("info", fields[0], tap="before"), columns.fields("info", fields, tap="after"))
-        return _core.Reader(self._source, columns.to_json(), template)
+        template = (columns.fields("info", fields[0], BEFORE), columns.fields("info", fields, AFTER))
+        return _core.Reader(self._source, columns.columns, template)
 
     def select(self, episodes: ArrayLike | slice) -> Dataset:
         """A view of some episodes, given by a mask, or by their positions in the order wanted. They keep their ids."""

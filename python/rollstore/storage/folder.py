@@ -7,18 +7,19 @@ import json
 import os
 import platform
 import secrets
-import shutil
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollstore import _core
 from rollstore.errors import FormatError
+from rollstore.interrupts import deferred
 from rollstore.storage import values
 from rollstore.storage.schema import Dtypes, Extras, InfoKeys, Schema
+from rollstore.storage.scratch import remove_folder
 
 if TYPE_CHECKING:
     from gymnasium import Space
@@ -27,6 +28,8 @@ PathLike = str | os.PathLike[str]
 Metadata = Mapping[str, Any] | None
 
 DESCRIPTION = "dataset.json"
+# What a creation that was killed leaves in a folder, and what file managers put there.
+_LITTER = (".tmp", ".DS_Store", "._", "Thumbs.db", "desktop.ini")
 
 
 def locate(path: PathLike) -> Path:
@@ -39,8 +42,7 @@ def is_dataset(path: PathLike) -> bool:
 
 
 def _is_vacant(path: Path) -> bool:
-    # A creation that was killed can leave a draft of the description, and nothing else.
-    return not path.exists() or (path.is_dir() and all(file.name.startswith(".tmp") for file in path.iterdir()))
+    return not path.exists() or (path.is_dir() and all(file.name.startswith(_LITTER) for file in path.iterdir()))
 
 
 def check_vacant(path: Path, overwrite: bool = False) -> None:
@@ -66,7 +68,7 @@ def create(path: PathLike, schema: Schema, metadata: Metadata, compress: bool) -
         raise TypeError(f"metadata: expected a dict, got {type(metadata).__name__}")
     about = _about(schema.about, {"versions": _versions(), **(metadata or {})})
     check_vacant(locate(path))
-    _core.create_dataset(locate(path), secrets.randbits(64), schema.fields_json(), bool(compress), about)
+    _core.create_dataset(locate(path), secrets.randbits(64), schema.fields, bool(compress), about)
 
 
 def create_dataset(
@@ -95,13 +97,14 @@ def _about(schema: Mapping[str, Any], metadata: Mapping[str, Any]) -> str:
     return f'{{"schema":{json.dumps(schema)},"metadata":{values.dumps(metadata, "metadata", exact=False)}}}'
 
 
-def interpret(path: Path, about: str, fields: str, cost_given: bool = True) -> tuple[Schema, dict[str, Any]]:
+def interpret(
+    path: Path, about: str, fields: Sequence[tuple[Any, ...]], cost_given: bool = True
+) -> tuple[Schema, dict[str, Any]]:
     """The schema and metadata in a description, if they agree with the fields that the core has checked."""
     try:
         described = values.loads(about)
         schema = Schema(described["schema"], hide_cost=described["schema"]["optional_cost"] and not cost_given)
-        stored = [{key: value for key, value in field.items() if key != "place"} for field in json.loads(fields)]
-        if stored != [vars(field) for field in schema.fields]:
+        if fields != schema.fields:
             raise ValueError("its spaces are not those of its fields")
         return schema, dict(described["metadata"])
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
@@ -122,31 +125,42 @@ def update_metadata(path: PathLike, changes: Mapping[str, Any]) -> None:
 
 
 @contextmanager
-def staged(path: PathLike, overwrite: bool = False, keep: tuple[type[BaseException], ...] = ()) -> Iterator[Path]:
+def staged(
+    path: PathLike, overwrite: bool = False, *, keep: bool = False, check: Callable[[], None] = lambda: None
+) -> Iterator[Path]:
     """A path beside `path` to build a dataset at, which takes its place only if all goes well.
 
-    After an exception the old data is as it was. The draft is removed, unless the exception is one of `keep`.
+    Whatever else is in the old folder moves into the new one. After an exception the old data is as it was.
+
+    Args:
+        keep: After an exception, leave a draft that has steps, since they could not be made again.
+        check: Raises `FileExistsError` if the old dataset is not to be replaced after all.
     """
     target, owner = locate(path), os.getpid()
     check_vacant(target, overwrite)
+    check()
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f"{target.name}.draft-{secrets.token_hex(4)}")
     try:
         yield draft
-    except BaseException as error:
-        if os.getpid() == owner and isinstance(error, keep) and draft.exists():
+    except BaseException:
+        if os.getpid() == owner and keep and is_dataset(draft) and _core.Snapshot(draft).steps():
             warnings.warn(f"{target} is unchanged; what was written until now is in {draft}", stacklevel=3)
         elif os.getpid() == owner:
-            shutil.rmtree(draft, ignore_errors=True)
+            remove_folder(draft)
         raise
     try:
         check_vacant(target, overwrite)
+        check()
     except FileExistsError as error:
-        raise FileExistsError(f"{error}. It appeared meanwhile, so the new data is in {draft}") from None
-    try:
-        _core.exchange(draft, target)
-    except OSError as error:
-        # A folder that is a mount point, as a container's volume is, cannot be renamed.
-        raise OSError(error.errno, f"cannot replace {target} ({error.strerror}); see {draft}") from None
-    with suppress(FileNotFoundError):
-        shutil.rmtree(draft)
+        raise FileExistsError(f"{error}. That happened meanwhile, so the new data is in {draft}") from None
+    with deferred():
+        try:
+            _core.exchange(draft, target)
+        except OSError as error:
+            # A folder that is a mount point, as a container's volume is, cannot be renamed.
+            raise OSError(error.errno, f"cannot replace {target} ({error.strerror}); see {draft}") from None
+        for entry in list(draft.iterdir()) if draft.exists() else ():
+            if not _core.is_own_file(entry.name):
+                entry.rename(target / entry.name)
+        remove_folder(draft)

@@ -84,9 +84,18 @@ def decode_column(texts: Array, like: Array | None = None) -> tuple[Array, Array
     elif like is not None and like.shape[1:] == column.shape[1:] and column.dtype != object:
         wider = column.astype(np.result_type(column.dtype, like.dtype))
         column = wider if column.dtype.kind == "f" or (wider.astype(column.dtype) == column).all() else column
-    full = np.full(texts.shape + column.shape[1:], None if column.dtype == object else 0, column.dtype)
+    return _spread(column, present), present
+
+
+def stack_column(found: list[Any], present: Array) -> Array:
+    """As `decode_column`, for the values of one key where it was `present`."""
+    return _spread(_stack(found), present)
+
+
+def _spread(column: Array, present: Array) -> Array:
+    full = np.full(present.shape + column.shape[1:], None if column.dtype == object else 0, column.dtype)
     full[present] = column
-    return full, present
+    return full
 
 
 def _stack(found: list[Any]) -> Array:

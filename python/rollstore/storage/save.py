@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from rollstore import _core
 from rollstore.errors import NothingToSample
 from rollstore.progress import progress_bar
 from rollstore.storage import folder
+from rollstore.storage.access import verify_episodes
 from rollstore.storage.buffer import ReplayBuffer
 from rollstore.storage.bulk import ENCODED_INFO, add_steps
 from rollstore.storage.dataset import Dataset
@@ -42,7 +44,7 @@ def save(
         source: What to copy. All must have the same spaces and fields.
         path: The new dataset's folder.
         extras: The names of the extras to keep, if not all. The sources may differ in the others.
-        overwrite: Replace a dataset that is at `path`.
+        overwrite: Replace a dataset that is at `path`. Other files in its folder are kept.
         compress: Whether to compress large fields; None does as the first source does.
         progress: Show a progress bar.
     """
@@ -54,19 +56,28 @@ def save(
         if difference := schemas[0].difference(other):
             raise ValueError(f"cannot merge source {number} with the first: {difference}")
     if compress is None:
-        compress = isinstance(first, Dataset) and '"codec":"lz4"' in first._snapshot.describe()[1]
-    metadata, first_policies = _merge_metadata(sources)
+        compress = isinstance(first, Dataset) and first._snapshot.is_compressed()
     path = folder.locate(path)
-    with folder.staged(path, overwrite) as draft:
+    metadata, first_policies = _merge_metadata(sources)
+    with folder.staged(path, overwrite, check=lambda: _check_unchanged(sources, path)) as draft:
         folder.create(draft, schemas[0], metadata, compress)
         bar = progress_bar("save", sum(map(len, sources)), progress)
         with bar, ShareWriter(draft, share=0, num_envs=None) as writer:
             for item, first_policy in zip(sources, first_policies, strict=True):
                 if isinstance(item, Dataset):
-                    item._snapshot.verify(lambda _: None, np.unique(item._raw_table()["id"]))
+                    verify_episodes(item)
                 for count in _copy(item, writer, first_policy):
                     bar.update(count)
     return Dataset(path)
+
+
+def _check_unchanged(sources: Sequence[Dataset | ReplayBuffer], path: Path) -> None:
+    """Replacing a source that has grown since it was opened would drop steps that the caller has never seen."""
+    own = [item._snapshot for item in sources if isinstance(item, Dataset) and item.path == path]
+    now = _core.Snapshot(path) if own and folder.is_dataset(path) else None
+    pins = {snapshot.pin() for snapshot in own if now and snapshot.uid() == now.uid()}
+    if now and pins and now.pin() not in pins:
+        raise FileExistsError(f"{path} has changed since it was opened: open it again, or save to another path")
 
 
 def _keeping(schema: Schema, names: Sequence[str] | None) -> Schema:
@@ -88,7 +99,8 @@ def _merge_metadata(sources: Sequence[Dataset | ReplayBuffer]) -> tuple[dict[str
     # A copy is not the run that `resume=True` could complete, and is written by today's versions.
     merged = {key: value for key, value in merged.items() if key not in ("collect", "versions")}
     merged["saved_from"] = [
-        {"path": source.path, "metadata": metadata} for source, metadata in zip(sources, each, strict=True)
+        {"path": source.path, "metadata": {key: value for key, value in metadata.items() if key != "saved_from"}}
+        for source, metadata in zip(sources, each, strict=True)
     ]
     if not any(isinstance(metadata.get("policies"), list) for metadata in each):
         return merged, [0] * len(sources)

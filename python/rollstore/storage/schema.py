@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -30,8 +28,7 @@ Dtypes = Mapping[str, Any] | None
 InfoKeys = Sequence[str] | bool
 
 
-@dataclass(frozen=True)
-class Field:
+class Field(NamedTuple):
     name: str
     role: Literal["obs", "step", "info"]
     dtype: str
@@ -133,9 +130,6 @@ class Schema:
     def has_cost(self) -> bool:
         """Whether there is an extra `cost` that can be summed."""
         return isinstance(cost := self.extras.get("cost"), int) and not self.fields[cost].variable
-
-    def fields_json(self) -> str:
-        return json.dumps([vars(field) for field in self.fields])
 
     def arguments(self) -> SimpleNamespace:
         """How the core finds the fields in the arguments of `add`."""

@@ -1,4 +1,4 @@
-"""Temporary folders for datasets, and removing files that may still be mapped."""
+"""Temporary files and folders, and removing files that may still be mapped."""
 
 import atexit
 import gc
@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 # Folders that could not be removed yet, each with the process that is to try again.
 _LEFT: dict[Path, int] = {}
@@ -22,6 +23,11 @@ def scratch_folder(parent: Path | None = None, prefix: str = ".tmp-rollstore-") 
     finally:
         if os.getpid() == owner:
             remove_folder(path)
+
+
+def anonymous_file() -> IO[bytes]:
+    """A small file that other processes can share, and that nothing outlives. On Linux it needs no writable folder."""
+    return open(os.memfd_create("rollstore"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
 
 
 def remove_folder(path: Path) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from rollstore import _core
 from rollstore.storage import folder
 from rollstore.storage.folder import PathLike
 from rollstore.storage.source import Table, episode_table
@@ -37,3 +38,8 @@ def reserve_series(writer: DatasetWriter) -> tuple[Path, int]:
     with DatasetWriter.__new__(DatasetWriter) as other:
         other._start(writer._folder, None)
         return writer._folder, other._series
+
+
+def fence(path: Path, share: int) -> None:
+    """Make readers ignore whatever the attempts at a share until now write from now on."""
+    _core.Receiver(path, share)

@@ -56,6 +56,7 @@ class Source(Described):
         """The core's episode table, in the order of ids."""
         raise NotImplementedError
 
+    @cached_property
     def _step_bytes(self) -> int:
         """About how much memory one step takes when it is read."""
         return self._schema.step_bytes()
@@ -84,7 +85,7 @@ class Source(Described):
     def _reader(self, keys: Sequence[str]) -> _core.Reader:
         columns = Columns(self._schema)
         template = {key: columns.stored(key) for key in keys}
-        return _core.Reader(self._source, columns.to_json(), template)
+        return _core.Reader(self._source, columns.columns, template)
 
     @cached_property
     def _steps(self) -> _core.Reader:
@@ -93,7 +94,7 @@ class Source(Described):
     @cached_property
     def _usual_infos(self) -> dict[str, Array]:
         """For each info key that the first steps have, no values, in the dtype and shape that those steps give it."""
-        count = min(len(self), _PROBE_STEPS, 1 + _PROBE_BYTES // self._step_bytes())
+        count = min(len(self), _PROBE_STEPS, 1 + _PROBE_BYTES // self._step_bytes)
         texts = self._reader(["info"]).run(0, count)["info"]
         columns = {key: infos.decode_column(column) for key, column in texts.items()}
         return {key: column[:0].copy() for key, (column, present) in columns.items() if present.any()}
@@ -114,7 +115,7 @@ class Source(Described):
     def _stretches(self, raw: dict[str, Array], max_bytes: int) -> Iterator[tuple[Array, dict[str, Array]]]:
         """All steps in order, a bounded number at a time: their ids, and their places in the episodes of `raw`."""
         ends = np.cumsum(raw["length"])
-        size = max(1, max_bytes // (self._step_bytes() + 64))
+        size = max(1, max_bytes // (self._step_bytes + 64))
         for start in range(0, int(ends[-1]) if len(ends) else 0, size):
             stop = min(start + size, int(ends[-1]))
             episodes = np.arange(np.searchsorted(ends, start, "right"), np.searchsorted(ends, stop, "left") + 1)

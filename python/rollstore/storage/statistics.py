@@ -16,11 +16,11 @@ def field_statistics(source: _core.Source, schema: Schema) -> dict[str, Any]:
         raise ValueError("statistics: expected a dataset with steps, got an empty one")
     columns = Columns(schema)
     trees = {key: columns.stored(key) for key in ("obs", "action", "reward", "next_obs", *schema.extras)}
-    fields = [schema.fields[column["field"]] for column in columns.columns]
+    fields = [schema.fields[column.field or 0] for column in columns.columns]
     numeric = [number for number, field in enumerate(fields) if not field.variable]
     columns.columns = [columns.columns[number] for number in numeric]
     found: dict[int, dict[str, Any]] = {}
-    for number, (mean, squares, low, high) in zip(numeric, source.statistics(columns.to_json()), strict=True):
+    for number, (mean, squares, low, high) in zip(numeric, source.statistics(columns.columns), strict=True):
         values = {"mean": mean, "std": np.sqrt(squares / steps), "min": low, "max": high}
         found[number] = {name: value.reshape(fields[number].shape)[()] for name, value in values.items()}
 

@@ -43,7 +43,8 @@ class DatasetWriter(Target):
         metadata: Anything that JSON can hold.
         compress: Store fields of 1 KiB and more with LZ4, frame by frame and without loss.
         append: Add to the dataset at `path`, or make it. Its spaces and fields must be the same.
-        overwrite: Replace the dataset at `path`, at `close()` and only if no exception came first.
+        overwrite: Replace the dataset at `path`, at `close()` and only if no exception came first. After one, the
+            new steps stay in a folder beside it. Other files in the dataset's folder are kept.
     """
 
     path: Path
@@ -72,7 +73,7 @@ class DatasetWriter(Target):
         with ExitStack() as replacing:
             where = target
             if overwrite and folder.is_dataset(target):
-                where = replacing.enter_context(folder.staged(target, overwrite=True, keep=(_NeverClosed,)))
+                where = replacing.enter_context(folder.staged(target, overwrite=True, keep=True))
             try:
                 folder.create(where, schema, metadata, compress)
             except FileExistsError:
@@ -84,9 +85,11 @@ class DatasetWriter(Target):
             self._start(where, num_envs)
             self.path, self._replacing = target, replacing.pop_all()
 
-    def _start(self, path: Path, num_envs: int | None, first_env: int = 0, seat: tuple[int, int] | None = None) -> None:
+    def _start(
+        self, path: Path, num_envs: int | None, first_env: int = 0, share: tuple[int, int] | None = None
+    ) -> None:
         self._schema, _ = folder.interpret(path, *_core.describe(path))
-        self._series = self._open_files(path, self._schema.arguments(), num_envs, first_env, seat)
+        self._series = self._open_files(path, self._schema.arguments(), num_envs, first_env, share)
         self.path, self.num_envs, self._replacing, self._pid = path, num_envs, ExitStack(), os.getpid()
         # Where the files are. While a dataset is being replaced, that is not yet `path`.
         self._folder = path
@@ -129,8 +132,10 @@ class DatasetWriter(Target):
 
 
 def _check_append(path: Path, schema: Schema) -> None:
-    snapshot = _core.Snapshot(path)
-    stored, _ = folder.interpret(path, *snapshot.describe(), "cost" in schema.extras or snapshot.cost_given())
+    contents = _core.describe(path)
+    stored, _ = folder.interpret(path, *contents)
+    if stored.about["optional_cost"] and "cost" not in schema.extras:
+        stored, _ = folder.interpret(path, *contents, _core.cost_given(path))
     if difference := stored.difference(schema):
         raise ValueError(f"cannot append to {path}: {difference}")
 

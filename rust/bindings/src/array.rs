@@ -76,6 +76,17 @@ impl<'py> Array<'py> {
         }
     }
 
+    /// Changes the 8 bytes at `offset` of an array that is the caller's own.
+    #[inline]
+    pub fn update(&mut self, offset: usize, change: impl FnOnce(u64) -> u64) {
+        assert!(offset + 8 <= self.bytes().len() && self.fields().flags & npyffi::NPY_ARRAY_WRITEABLE != 0);
+        // SAFETY: the bytes are in the array, which can be written, and the GIL is held.
+        unsafe {
+            let word = self.fields().data.add(offset).cast::<u64>();
+            word.write_unaligned(change(word.read_unaligned()));
+        }
+    }
+
     /// The elements, or nothing if they are not numbers.
     #[inline]
     pub fn bytes(&self) -> &[u8] {

@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use rollstore_core::dtype::{Dtype, Number};
 
 use crate::array::Array;
+use crate::errors::instead;
 
 /// The envs that a target writes.
 #[derive(Clone)]
@@ -52,7 +53,7 @@ impl Envs {
                 envs.to_string()
             ))
         };
-        let array = Array::of(envs).map_err(|_| refuse())?;
+        let array = Array::of(envs).map_err(|cause| instead(envs.py(), cause, |_| refuse()))?;
         // A mask would pass for the numbers 0 and 1.
         let dtype =
             array.dtype().filter(|&dtype| dtype != Dtype::Bool && array.shape().len() <= 1).ok_or_else(refuse)?;

@@ -2,11 +2,11 @@
 
 use std::io;
 
-use pyo3::exceptions::{PyMemoryError, PyOSError, PyRuntimeError, PyValueError};
+use pyo3::exceptions::{PyException, PyMemoryError, PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use rollstore_core::Error;
-use serde::de::DeserializeOwned;
 
+pyo3::import_exception!(rollstore.errors, Fenced);
 pyo3::import_exception!(rollstore.errors, FormatError);
 pyo3::import_exception!(rollstore.errors, NothingToSample);
 
@@ -27,6 +27,7 @@ fn exception(error: Error) -> PyErr {
         Error::Invalid(message) => PyValueError::new_err(message),
         Error::Format(message) => FormatError::new_err(message),
         Error::Busy(message) => PyRuntimeError::new_err(message),
+        Error::Fenced(message) => Fenced::new_err(message),
         Error::Memory(message) => PyMemoryError::new_err(message),
         Error::Empty(message) => NothingToSample::new_err(message),
         Error::Io { path, source } => match source.raw_os_error() {
@@ -39,7 +40,8 @@ fn exception(error: Error) -> PyErr {
     }
 }
 
-/// Reads one of the JSON values in which the Python layer describes what it wants.
-pub fn parse<T: DeserializeOwned>(name: &str, json: &str) -> PyResult<T> {
-    serde_json::from_str(json).map_err(|error| PyValueError::new_err(format!("{name}: {error}")))
+/// The error that `explain` gives in place of `cause`, unless that is Ctrl-C or the like.
+#[cold]
+pub fn instead(py: Python<'_>, cause: PyErr, explain: impl FnOnce(PyErr) -> PyErr) -> PyErr {
+    if cause.is_instance_of::<PyException>(py) { explain(cause) } else { cause }
 }

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
 use rollstore_core::dataset::{self, Dataset, Description};
-use rollstore_core::layout::{Layout, Medium};
+use rollstore_core::layout::{Codec, Field, Layout, Medium, Place};
 use rollstore_core::{Error, os, source};
 
-use crate::errors::{OrRaise, parse};
+use crate::errors::{FormatError, OrRaise};
 use crate::source::Source;
+use crate::spec;
 
 /// Writes the description of an empty dataset into a folder that it makes if need be.
 #[pyfunction]
@@ -18,23 +19,29 @@ pub fn create_dataset(
     py: Python<'_>,
     path: PathBuf,
     uid: u64,
-    fields: &str,
+    fields: Vec<spec::Field>,
     compress: bool,
     about: String,
 ) -> PyResult<()> {
-    let layout = Layout::arrange(parse("fields", fields)?, Medium::Files { compress }).or_raise()?;
+    let layout = Layout::arrange(spec::fields(fields)?, Medium::Files { compress }).or_raise()?;
     let description = Description::new(uid, layout, about).or_raise()?;
     std::fs::create_dir_all(&path).map_err(|source| Error::Io { path: path.clone(), source }).or_raise()?;
     py.detach(|| description.write(&path, false)).or_raise()
 }
 
-/// What the Python layer put in the description, and the fields.
-fn contents(description: &Description) -> (String, String) {
-    (description.about.get().into(), serde_json::json!(description.layout.fields).to_string())
+/// What the Python layer put in the description, and each field's name, role, dtype, shape and whether it is variable.
+type Contents = (String, Vec<(String, String, String, Vec<usize>, bool)>);
+
+fn contents(description: &Description) -> Contents {
+    let field = |field: &Field| {
+        let role = format!("{:?}", field.role).to_lowercase();
+        (field.name.clone(), role, field.dtype.name(), field.shape.clone(), field.variable)
+    };
+    (description.about.get().into(), description.layout.fields.iter().map(field).collect())
 }
 
 #[pyfunction]
-pub fn describe(path: PathBuf) -> PyResult<(String, String)> {
+pub fn describe(path: PathBuf) -> PyResult<Contents> {
     Ok(contents(&Description::read(&path).or_raise()?))
 }
 
@@ -45,6 +52,17 @@ pub fn set_about(py: Python<'_>, path: PathBuf, about: String) -> PyResult<()> {
         Description::new(uid, (*layout).clone(), about)?.write(&path, true)
     };
     py.detach(replace).or_raise()
+}
+
+/// Whether some step came with a cost, from the indexes' headers alone.
+#[pyfunction]
+pub fn cost_given(py: Python<'_>, path: PathBuf) -> PyResult<bool> {
+    py.detach(|| dataset::cost_given(&path)).or_raise()
+}
+
+#[pyfunction]
+pub fn is_own_file(name: PathBuf) -> bool {
+    name.to_str().is_some_and(dataset::is_own_file)
 }
 
 /// Durably swaps two paths, or moves the first to the second if there is nothing there.
@@ -66,17 +84,22 @@ impl Snapshot {
     #[new]
     #[pyo3(signature = (path, pin=None))]
     fn new(py: Python<'_>, path: PathBuf, pin: Option<&str>) -> PyResult<Snapshot> {
-        let pin = pin.map(|pin| parse("pin", pin)).transpose()?;
+        let pin = pin.map(serde_json::from_str).transpose().map_err(|error| FormatError::new_err(error.to_string()))?;
         let open = || pin.map_or_else(|| dataset::Snapshot::open(&path), |pin| dataset::Snapshot::reopen(&path, pin));
         Ok(Snapshot(Arc::new(py.detach(open).or_raise()?)))
     }
 
-    fn describe(&self) -> (String, String) {
+    fn describe(&self) -> Contents {
         contents(&self.0.description)
     }
 
+    /// Text that only `Snapshot` reads. Pickled datasets hold it.
     fn pin(&self) -> String {
         serde_json::json!(self.0.pin()).to_string()
+    }
+
+    fn uid(&self) -> u64 {
+        self.0.description.uid
     }
 
     fn steps(&self) -> u64 {
@@ -85,6 +108,15 @@ impl Snapshot {
 
     fn size(&self) -> u64 {
         self.0.size()
+    }
+
+    fn is_compressed(&self) -> bool {
+        self.0
+            .description
+            .layout
+            .fields
+            .iter()
+            .any(|field| matches!(field.place, Place::Heap { codec: Codec::Lz4, .. }))
     }
 
     fn cost_given(&self) -> bool {

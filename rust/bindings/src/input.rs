@@ -8,11 +8,12 @@ use pyo3::exceptions::{PyTypeError, PyUserWarning, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyMapping, PyString, PyTuple};
 use rollstore_core::dtype::{self, Dtype, Loss, Number};
-use rollstore_core::intake::{Column, Steps};
 use rollstore_core::layout::{Field, Layout};
+use rollstore_core::steps::{Steps, Values};
 use smallvec::SmallVec;
 
 use crate::array::Array;
+use crate::errors::instead;
 use crate::tree::{Tree, unexpected_keys};
 
 /// How the Python layer describes the arguments: `Schema.arguments` in `storage/schema.py`.
@@ -63,12 +64,12 @@ enum Leaf<'py> {
 
 impl Leaf<'_> {
     #[inline(always)]
-    fn column(&self) -> Column<'_> {
+    fn column(&self) -> Values<'_> {
         match self {
-            Leaf::Absent => Column::default(),
-            Leaf::Array(array) => Column { data: array.bytes(), ends: &[] },
-            Leaf::Scalar(bytes, size) => Column { data: &bytes[..*size as usize], ends: &[] },
-            Leaf::Made(made) => Column { data: &made.0, ends: &made.1 },
+            Leaf::Absent => Values::default(),
+            Leaf::Array(array) => Values { data: array.bytes(), ends: &[] },
+            Leaf::Scalar(bytes, size) => Values { data: &bytes[..*size as usize], ends: &[] },
+            Leaf::Made(made) => Values { data: &made.0, ends: &made.1 },
         }
     }
 }
@@ -124,7 +125,7 @@ impl Arguments {
             }
         }
         let cost_given = layout.cost.is_some_and(|cost| !matches!(after[cost], Leaf::Absent));
-        let mut columns: SmallVec<[Column; 12]> = SmallVec::from_elem(Column::default(), leaves.len());
+        let mut columns: SmallVec<[Values; 12]> = SmallVec::from_elem(Values::default(), leaves.len());
         columns.iter_mut().zip(&leaves).for_each(|(column, leaf)| *column = leaf.column());
         let (after, before) = columns.split_at(layout.fields.len());
         store(Steps { count: count.unwrap_or(1), before, after }, cost_given)
@@ -169,7 +170,8 @@ impl Arguments {
                 _ => self.cast_number(value.py(), index, prefix, number)?,
             };
         } else {
-            let array = Array::of(value).map_err(|error| no_array(field, prefix, value, Some(error)))?;
+            let array = Array::of(value)
+                .map_err(|cause| instead(value.py(), cause, |cause| no_array(field, prefix, value, Some(cause))))?;
             let Some(dtype) = array.dtype() else { return Err(no_array(field, prefix, array.object(), None)) };
             if !array.shape().iter().eq(count.iter().chain(&field.shape)) {
                 return Err(wrong_shape(field, prefix, count, &array));

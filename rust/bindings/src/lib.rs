@@ -1,15 +1,21 @@
 //! The private module `rollstore._core`. It converts and calls; `rollstore-core` decides.
 
+#![deny(unsafe_code)]
+
+#[allow(unsafe_code)]
 mod array;
 mod envs;
 mod errors;
 mod files;
 mod input;
 mod lock;
-mod outcomes;
+#[allow(unsafe_code)]
 mod output;
+mod replica;
+mod rollout;
 mod sampler;
 mod source;
+mod spec;
 mod tags;
 mod target;
 mod tree;
@@ -19,9 +25,11 @@ use pyo3::prelude::*;
 #[pymodule(gil_used = true)]
 mod _core {
     #[pymodule_export]
-    use super::files::{Snapshot, create_dataset, describe, exchange, set_about};
+    use super::files::{Snapshot, cost_given, create_dataset, describe, exchange, is_own_file, set_about};
     #[pymodule_export]
-    use super::outcomes::plain_columns;
+    use super::replica::{Receiver, Replica, committed_steps};
+    #[pymodule_export]
+    use super::rollout::{confine, count_step, plain_columns};
     #[pymodule_export]
     use super::sampler::{Sampler, dismiss_helpers};
     #[pymodule_export]

@@ -3,7 +3,8 @@
 use numpy::{PyArray1, PyArrayMethods};
 use pyo3::prelude::*;
 use pyo3::types::PyString;
-use rollstore_core::layout::Layout;
+use rollstore_core::layout::{Field, Layout};
+use rollstore_core::os::Map;
 use rollstore_core::sample::{Batch, Column, Value};
 use smallvec::SmallVec;
 
@@ -15,6 +16,26 @@ use crate::tree::Tree;
 #[pyclass(frozen, module = "rollstore._core")]
 struct Memory(Batch);
 
+#[pyclass(frozen, module = "rollstore._core")]
+struct Mapped(Map);
+
+/// An array of a field's values in `rows` rows, which start `stride` bytes apart in a private map.
+pub fn mapped<'py>(
+    py: Python<'py>,
+    map: Map,
+    field: &Field,
+    rows: usize,
+    stride: usize,
+) -> PyResult<Bound<'py, PyAny>> {
+    assert!((rows - 1) * stride + field.size() <= map.len());
+    let shape = [&[rows], field.shape.as_slice()].concat();
+    let inner = (1..shape.len()).map(|axis| shape[axis + 1..].iter().product::<usize>() * field.dtype.size());
+    let (strides, owner): (Vec<usize>, _) =
+        (std::iter::once(stride).chain(inner).collect(), Bound::new(py, Mapped(map))?);
+    // SAFETY: the values are in the map, which `owner` keeps and never touches again.
+    unsafe { array::over(owner.as_any(), owner.get().0.start(), field.dtype, &shape, Some(&strides)) }
+}
+
 pub struct Form {
     pub tree: Tree,
     columns: Vec<(Column, Vec<usize>, bool)>,
@@ -23,14 +44,8 @@ pub struct Form {
 }
 
 impl Form {
-    pub fn new(
-        layout: &Layout,
-        columns: &[Column],
-        stack: usize,
-        sequences: bool,
-        template: &Bound<'_, PyAny>,
-    ) -> PyResult<Form> {
-        let describe = |column: &Column| (*column, column.shape(layout, stack), column.is_variable(layout));
+    pub fn new(layout: &Layout, columns: &[Column], sequences: bool, template: &Bound<'_, PyAny>) -> PyResult<Form> {
+        let describe = |column: &Column| (column.clone(), column.shape(layout), column.is_variable(layout));
         Ok(Form {
             tree: Tree::new("batch", template, columns.len())?,
             columns: columns.iter().map(describe).collect(),

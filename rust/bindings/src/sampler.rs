@@ -4,13 +4,14 @@ use numpy::{PyArray1, PyArrayMethods, PyReadonlyArray1, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use rollstore_core::dtype::{self, Dtype, Loss};
-use rollstore_core::sample::{self, Batch, Block, SavedPriorities, Shape, Share, Spec, Stream};
+use rollstore_core::sample::{self, Batch, Block, Input, Position, SavedPriorities, Shape, Stream};
 
 use crate::array::Array;
-use crate::errors::{OrRaise, parse};
+use crate::errors::OrRaise;
 use crate::lock::Lock;
 use crate::output::Form;
 use crate::source::Source;
+use crate::spec;
 
 #[pyclass(frozen, module = "rollstore._core")]
 pub struct Sampler {
@@ -20,6 +21,8 @@ pub struct Sampler {
     sequences: bool,
 }
 
+/// The fields of `Stream` and of `Position`, in their order.
+type State = ((u64, u64, u64, u64, u64, u64), (u64, u64, u64));
 type Saved = (Py<PyArray1<u64>>, Py<PyArray1<f64>>, f64);
 
 impl Sampler {
@@ -55,34 +58,29 @@ fn numbers<T: bytemuck::Pod>(name: &str, value: &Bound<'_, PyAny>, dtype: Dtype)
 /// Lets the idle threads that share large batches end, so that the process can fork.
 #[pyfunction]
 pub fn dismiss_helpers() {
-    sample::dismiss_helpers();
+    rollstore_core::os::threads::dismiss_helpers();
 }
 
 #[pymethods]
 impl Sampler {
-    /// Each share is a source, its fraction, its columns and its required columns. `wrap` is called on each array of a batch.
+    /// Each input is a source, its fraction, its columns and its required columns. `wrap` is called on each array.
     #[new]
     fn new(
         py: Python<'_>,
-        spec: &str,
-        shares: Vec<(PyRef<Source>, f64, String, String)>,
+        spec: spec::Spec,
+        inputs: Vec<(PyRef<Source>, f64, Vec<spec::Column>, Vec<spec::Column>)>,
         template: &Bound<'_, PyAny>,
         seed: u64,
         wrap: Option<Py<PyAny>>,
     ) -> PyResult<Sampler> {
-        let spec: Spec = parse("sampler", spec)?;
-        let share = |(source, fraction, columns, required): (PyRef<Source>, f64, String, String)| {
-            Ok(Share {
-                source: source.0.clone(),
-                fraction,
-                columns: parse("columns", &columns)?,
-                required: parse("columns", &required)?,
-            })
+        let input = |(source, fraction, columns, required): (PyRef<Source>, _, _, _)| {
+            let (columns, required) = (spec::columns(columns)?, spec::columns(required)?);
+            Ok(Input { source: source.0.clone(), fraction, columns, required })
         };
-        let shares = shares.into_iter().map(share).collect::<PyResult<Vec<_>>>()?;
-        let (stack, sequences) = (spec.frame_stack as usize, spec.shape != Shape::Step);
-        let inner = py.detach(|| sample::Sampler::new(spec, shares.clone(), Stream::new(seed))).or_raise()?;
-        let form = Form::new(shares[0].source.layout(), &shares[0].columns, stack, sequences, template)?;
+        let (spec, inputs) = (spec.checked()?, inputs.into_iter().map(input).collect::<PyResult<Vec<_>>>()?);
+        let inner = py.detach(|| sample::Sampler::new(spec, inputs.clone(), Stream::new(seed))).or_raise()?;
+        let sequences = spec.shape != Shape::Step;
+        let form = Form::new(inputs[0].source.layout(), &inputs[0].columns, sequences, template)?;
         Ok(Sampler { inner: Lock::new("sampler", inner), form, wrap, sequences })
     }
 
@@ -94,6 +92,7 @@ impl Sampler {
 
     /// As `sample`, through one transfer. The batch is gathered into `staging`, or into what `grow(size)` returns
     /// if that is too small; `send(size)` then gives a function that makes each array from (offset, dtype, shape).
+    #[allow(unsafe_code)]
     fn sample_staged<'py>(
         &self,
         staging: Bound<'py, PyArray1<u8>>,
@@ -140,7 +139,7 @@ impl Sampler {
     }
 
     fn set_beta(&self, py: Python<'_>, beta: f64) -> PyResult<()> {
-        self.inner.take(py)?.beta = beta;
+        self.inner.take(py)?.set_beta(beta);
         Ok(())
     }
 
@@ -152,13 +151,15 @@ impl Sampler {
         Ok(self.inner.take(py)?.left_out())
     }
 
-    /// The stream and the position, as a JSON list.
-    fn tell(&self, py: Python<'_>) -> PyResult<String> {
-        Ok(serde_json::json!(self.inner.take(py)?.state()).to_string())
+    fn tell(&self, py: Python<'_>) -> PyResult<State> {
+        let (Stream { seed, salt, rank, ranks, worker, workers }, at) = self.inner.take(py)?.state();
+        Ok(((seed, salt, rank, ranks, worker, workers), (at.batches, at.passes, at.taken)))
     }
 
-    fn seek(&self, py: Python<'_>, state: &str) -> PyResult<()> {
-        let (stream, position) = parse("state", state)?;
+    fn seek(&self, py: Python<'_>, state: State) -> PyResult<()> {
+        let ((seed, salt, rank, ranks, worker, workers), (batches, passes, taken)) = state;
+        let (stream, position) =
+            (Stream { seed, salt, rank, ranks, worker, workers }, Position { batches, passes, taken });
         self.inner.take(py)?.seek(stream, position).or_raise()
     }
 
@@ -166,7 +167,7 @@ impl Sampler {
         let export = |SavedPriorities { step_ids, weights, largest }| {
             (PyArray1::from_vec(py, step_ids).unbind(), PyArray1::from_vec(py, weights).unbind(), largest)
         };
-        Ok(self.inner.take(py)?.save_priorities().or_raise()?.into_iter().map(export).collect())
+        Ok(self.inner.take(py)?.save_priorities().into_iter().map(export).collect())
     }
 
     fn load_priorities(

@@ -12,11 +12,12 @@ use rollstore_core::episode::Episode;
 use rollstore_core::layout::{Layout, Medium};
 use rollstore_core::ring::{Home, Ring};
 use rollstore_core::sample::{self, Column};
-use rollstore_core::source::{self, Spot, View};
+use rollstore_core::source;
+use rollstore_core::view::{Spot, View};
 
-use crate::array;
-use crate::errors::{OrRaise, parse};
-use crate::output::Form;
+use crate::errors::OrRaise;
+use crate::output::{self, Form};
+use crate::spec;
 
 #[pyclass(frozen, module = "rollstore._core")]
 pub struct Source(pub source::Source);
@@ -78,12 +79,12 @@ impl Source {
         path: Option<PathBuf>,
         uid: u64,
         attach: bool,
-        fields: &str,
+        fields: Vec<spec::Field>,
         about: &str,
         capacity: u64,
         lanes: usize,
     ) -> PyResult<Source> {
-        let layout = Layout::arrange(parse("fields", fields)?, Medium::Ring).or_raise()?;
+        let layout = Layout::arrange(spec::fields(fields)?, Medium::Ring).or_raise()?;
         let home = path
             .as_deref()
             .map_or(Home::Memory, |path| if attach { Home::Existing { path, uid } } else { Home::File(path) });
@@ -100,12 +101,8 @@ impl Source {
     fn lanes(&self) -> PyResult<Vec<(u64, u64, bool)>> {
         let view = self.ring()?.view();
         let id = |track, at| view.step_id(Spot { track, at });
-        Ok(view
-            .lanes
-            .iter()
-            .enumerate()
-            .map(|(track, lane)| (id(track, lane.oldest), id(track, lane.head), lane.cut))
-            .collect())
+        let lanes = (0..view.ring.lanes()).map(|track| (track, view.lane(track).state));
+        Ok(lanes.map(|(track, lane)| (id(track, lane.oldest), id(track, lane.head), lane.cut)).collect())
     }
 
     fn clear(&self) -> PyResult<()> {
@@ -114,7 +111,7 @@ impl Source {
 
     fn steps(&self) -> u64 {
         match &self.0 {
-            source::Source::Dataset(dataset) => dataset.candidates(),
+            source::Source::Dataset(dataset) => dataset.steps(),
             source::Source::Ring(ring) => ring.steps(),
         }
     }
@@ -126,7 +123,11 @@ impl Source {
     /// The whole table, or a dataset's one line at `position`.
     #[pyo3(signature = (position=None))]
     fn episodes<'py>(&self, py: Python<'py>, position: Option<usize>) -> PyResult<Bound<'py, PyDict>> {
-        let Some(position) = position else { return table(py, |visit| self.0.episodes(visit)) };
+        let Some(position) = position else {
+            let count = self.dataset().map_or(0, Dataset::episode_count);
+            rollstore_core::os::check_memory(count * 256, "the table of episodes").or_raise()?;
+            return table(py, |visit| self.0.episodes(visit));
+        };
         let dataset = self.track(position)?;
         table(py, |visit| visit(dataset.episode(position)))
     }
@@ -135,22 +136,18 @@ impl Source {
         Ok(Source(source::Source::Dataset(Arc::new(self.dataset()?.select(positions.as_slice()?).or_raise()?))))
     }
 
-    /// A read-only view of one field in all rows of a dataset's episode, if they are evenly spaced.
-    fn view<'py>(this: &Bound<'py, Self>, position: usize, field: usize) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let dataset = this.get().track(position)?;
+    /// One field in all rows of a dataset's episode, as a copy-on-write map, if that is better than a copy.
+    fn map<'py>(&self, py: Python<'py>, position: usize, field: usize) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let dataset = self.track(position)?;
         let field = dataset.layout().fields.get(field).ok_or_else(|| PyIndexError::new_err(field))?;
-        let Some((start, stride)) = dataset.strided(position, field) else { return Ok(None) };
-        let shape = [&[dataset.extent(position).end as usize], field.shape.as_slice()].concat();
-        let inner = (1..shape.len()).map(|axis| shape[axis + 1..].iter().product::<usize>() * field.dtype.size());
-        let strides: Vec<usize> = std::iter::once(stride).chain(inner).collect();
-        // SAFETY: the episode's rows are in maps that this source keeps alive.
-        unsafe { array::over(this.as_any(), start, field.dtype, &shape, Some(&strides)) }.map(Some)
+        let rows = dataset.extent(position).end as usize;
+        dataset.map_field(position, field).map(|(map, stride)| output::mapped(py, map, field, rows, stride)).transpose()
     }
 
     /// For each column of a dataset: the mean, the sum of squared deviations, the minimum and the maximum.
-    fn statistics(&self, py: Python<'_>, columns: &str) -> PyResult<Vec<[Py<PyArray1<f64>>; 4]>> {
+    fn statistics(&self, py: Python<'_>, columns: Vec<spec::Column>) -> PyResult<Vec<[Py<PyArray1<f64>>; 4]>> {
         let (columns, steps, mut signal): (Vec<Column>, _, _) =
-            (parse("columns", columns)?, self.dataset()?.candidates(), Ok(()));
+            (spec::columns(columns)?, self.dataset()?.steps(), Ok(()));
         let go_on = || {
             signal = Python::attach(|py| py.check_signals());
             signal.is_ok()
@@ -174,10 +171,10 @@ pub struct Reader {
 #[pymethods]
 impl Reader {
     #[new]
-    fn new(source: &Source, columns: &str, template: &Bound<'_, PyAny>) -> PyResult<Reader> {
-        let (columns, layout): (Vec<Column>, _) = (parse("columns", columns)?, source.0.layout());
+    fn new(source: &Source, columns: Vec<spec::Column>, template: &Bound<'_, PyAny>) -> PyResult<Reader> {
+        let (columns, layout): (Vec<Column>, _) = (spec::columns(columns)?, source.0.layout());
         columns.iter().try_for_each(|column| column.check(layout)).or_raise()?;
-        Ok(Reader { source: source.0.clone(), form: Form::new(layout, &columns, 1, false, template)?, columns })
+        Ok(Reader { source: source.0.clone(), form: Form::new(layout, &columns, false, template)?, columns })
     }
 
     fn run<'py>(&self, py: Python<'py>, first: u64, count: usize) -> PyResult<Bound<'py, PyAny>> {

@@ -7,9 +7,9 @@ use std::sync::{Arc, OnceLock};
 use pyo3::exceptions::{PyUserWarning, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
-use rollstore_core::dataset::{self, Seat};
+use rollstore_core::dataset::{self, Claim};
 use rollstore_core::episode::Tag;
-use rollstore_core::intake::{Intake, Marks};
+use rollstore_core::intake::{Flags, Intake, Sink};
 use rollstore_core::{ring, source};
 
 use crate::array::Array;
@@ -20,7 +20,7 @@ use crate::lock::Lock;
 use crate::source::Source;
 use crate::tags::Tags;
 
-/// Storing less than this takes less time than handing the interpreter to another thread and getting it back.
+/// Storing less than this takes less time than handing the GIL to another thread and getting it back.
 const BRIEF_BYTES: usize = 256 << 10;
 
 enum Store {
@@ -77,7 +77,7 @@ impl Target {
         Ok(())
     }
 
-    /// Runs something that may wait on a dataset's writer, without the interpreter.
+    /// Runs something that may wait on a dataset's writer, without the GIL.
     fn on_files<T: Send>(
         &self,
         py: Python<'_>,
@@ -139,26 +139,41 @@ impl Target {
         }
         let info = info.map(|info| this.call_method1("_encode_info", (info, count))).transpose()?;
         let given = Given { obs, action, reward, next_obs, terminated, truncated, extras, info };
-        let invented = setup.arguments.with_steps(given, count, |steps, cost_given| {
-            let (store, envs) = (&mut *target.store.take(py)?, &*envs);
+        setup.arguments.with_steps(given, count, |steps, cost_given| {
+            let envs = &*envs;
+            let mut store = target.store.take(py)?;
+            if !target.warned.load(Relaxed)
+                && with_intake!(&mut *store, |intake| Ok(intake.looks_invented(envs, steps))).or_raise()?
+            {
+                // A warning may run any Python code, and may be an error.
+                drop(store);
+                let message =
+                    c"an episode starts from the final observation of the last, with reward 0: this looks like \
+                    the step that a vector env's next-step autoreset invents. rs.Recorder leaves such steps out";
+                PyErr::warn(py, &py.get_type::<PyUserWarning>(), message, 1)?;
+                target.warned.store(true, Relaxed);
+                store = target.store.take(py)?;
+            }
             store.note_cost(cost_given);
-            let mut add = || with_intake!(&mut *store, |intake| intake.add(envs, steps));
-            if steps.count * setup.row_bytes < BRIEF_BYTES { add() } else { py.detach(add) }.or_raise()
-        })?;
-        if invented && !target.warned.swap(true, Relaxed) {
-            let message =
-                c"an episode starts from the final observation of the last, with reward 0: this looks like the \
-                step that a vector env's next-step autoreset invents. It was stored; rs.Recorder leaves such steps out";
-            PyErr::warn(py, &py.get_type::<PyUserWarning>(), message, 1)?;
-        }
-        Ok(())
+            let bytes = steps.count * setup.row_bytes;
+            with_intake!(&mut *store, |intake| {
+                let brief = bytes < BRIEF_BYTES && !intake.sink.may_wait(envs, bytes);
+                if brief { intake.add(envs, steps) } else { py.detach(|| intake.add(envs, steps)) }
+            })
+            .or_raise()
+        })
     }
 
     /// End the open episodes of `envs`, or of all, as cut. The next step of each starts a new episode.
     #[pyo3(signature = (envs=None))]
     fn cut(&self, py: Python<'_>, envs: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
         let (envs, store) = (self.setup()?.envs.choose(envs)?, &mut *self.store.take(py)?);
-        with_intake!(store, |intake| envs.iter().try_for_each(|&env| intake.cut(env))).or_raise()
+        with_intake!(store, |intake| {
+            let may_wait = intake.sink.may_wait(&envs, 0);
+            let mut cut = || envs.iter().try_for_each(|&env| intake.cut(env));
+            if may_wait { py.detach(cut) } else { cut() }
+        })
+        .or_raise()
     }
 
     fn _open_ring(
@@ -183,13 +198,13 @@ impl Target {
         template: Template,
         num_envs: Option<usize>,
         first_env: u32,
-        seat: Option<(u32, u32)>,
+        share_of: Option<(u32, u32)>,
     ) -> PyResult<u32> {
         let envs = Envs::all(num_envs.unwrap_or(1), num_envs.is_some());
         // One more than the envs: whole episodes have a lane to themselves.
-        let (seat, lanes) =
-            (seat.map_or(Seat::NewSeries, |(series, share)| Seat::Share { series, share }), envs.count + 1);
-        let writer = py.detach(|| dataset::Writer::open(&path, seat, lanes, first_env)).or_raise()?;
+        let (claim, lanes) =
+            (share_of.map_or(Claim::NewSeries, |(series, share)| Claim::Share { series, share }), envs.count + 1);
+        let writer = py.detach(|| dataset::Writer::open(&path, claim, lanes, first_env)).or_raise()?;
         let (layout, series) = (writer.layout().clone(), writer.name().series);
         let store = Store::Files(Box::new(Intake::new(writer, layout.clone(), lanes)));
         self.open(py, store, Arguments::new(layout, template)?, envs).map(|()| series)
@@ -198,36 +213,49 @@ impl Target {
     fn _tag(&self, py: Python<'_>, envs: &Bound<'_, PyAny>, tags: Tags) -> PyResult<()> {
         let envs = self.setup()?.envs.choose(Some(envs))?;
         let tags = tags.checked(envs.len())?;
-        with_intake!(&mut *self.store.take(py)?, |intake| intake.begin(&envs, |index| tags.get(index, index)))
-            .or_raise()
+        with_intake!(&mut *self.store.take(py)?, |intake| {
+            let may_wait = intake.sink.may_wait(&envs, 0);
+            let mut begin = || intake.begin(&envs, |index| tags.get(index, index));
+            if may_wait { py.detach(begin) } else { begin() }
+        })
+        .or_raise()
     }
 
-    /// Stores consecutive steps in one lane. Each byte of `marks` has `FIRST` = 1 and `NO_NEXT_OBS` = 2.
+    /// Stores consecutive steps in one lane. Each byte of `flags` has `FIRST` = 1 and `NO_NEXT_OBS` = 2.
     fn _extend<'py>(
         &self,
         lane: Option<&Bound<'py, PyAny>>,
         fields: [Bound<'py, PyAny>; 7],
         info: Option<Bound<'py, PyAny>>,
-        marks: &Bound<'py, PyAny>,
+        flags: &Bound<'py, PyAny>,
         tags: Tags<'py>,
     ) -> PyResult<()> {
-        let (py, setup, marks) = (marks.py(), self.setup()?, Array::of(marks)?);
-        let (marks, [obs, action, reward, next_obs, terminated, truncated, extras]) = (marks.bytes(), &fields);
+        let (py, setup, flags) = (flags.py(), self.setup()?, Array::of(flags)?);
+        let (flags, [obs, action, reward, next_obs, terminated, truncated, extras]) = (flags.bytes(), &fields);
         let lane = match lane {
             Some(lane) => setup.envs.choose(Some(lane))?.first().copied(),
             None => matches!(*self.store.take(py)?, Store::Files(_) | Store::Closed).then_some(setup.envs.count),
         };
         let (lane, tags) =
-            (lane.ok_or_else(|| PyValueError::new_err("envs: expected one"))?, tags.checked(marks.len())?);
-        let firsts: Vec<usize> = (0..marks.len()).filter(|&step| marks[step] & 1 != 0).collect();
-        let mark = |step: usize| Marks { first: marks[step] & 1 != 0, no_next_obs: marks[step] & 2 != 0 };
+            (lane.ok_or_else(|| PyValueError::new_err("envs: expected one"))?, tags.checked(flags.len())?);
+        let firsts: Vec<usize> = (0..flags.len()).filter(|&step| flags[step] & 1 != 0).collect();
+        let mark = |step: usize| Flags { first: flags[step] & 1 != 0, no_next_obs: flags[step] & 2 != 0 };
         let tag = |step: usize| -> Tag { tags.get(step, firsts.binary_search(&step).unwrap_or(usize::MAX)) };
         let given = Given { obs, action, reward, next_obs, terminated, truncated, extras: Some(extras), info };
-        setup.arguments.with_steps(given, Some(marks.len()), |steps, cost_given| {
+        setup.arguments.with_steps(given, Some(flags.len()), |steps, cost_given| {
             let store = &mut *self.store.take(py)?;
             store.note_cost(cost_given);
             py.detach(|| with_intake!(store, |intake| intake.extend(lane, steps, mark, tag))).or_raise()
         })
+    }
+
+    fn _lack_next_obs(&self, py: Python<'_>, envs: &Bound<'_, PyAny>) -> PyResult<()> {
+        let envs = self.setup()?.envs.choose(Some(envs))?;
+        with_intake!(&mut *self.store.take(py)?, |intake| {
+            intake.lack_next_obs(&envs);
+            Ok(())
+        })
+        .or_raise()
     }
 
     /// Cuts the open episode in the lane that `_extend` uses for `None`.

@@ -1,8 +1,10 @@
-//! The dicts and tuples round the leaves of a nested value.
+//! The dicts and tuples around the leaves of a nested value.
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping, PyString, PyTuple};
+
+use crate::errors::instead;
 
 pub enum Tree {
     /// The number of a field or a column.
@@ -16,8 +18,12 @@ impl Tree {
     pub fn new(name: &str, template: &Bound<'_, PyAny>, leaves: usize) -> PyResult<Tree> {
         if let Ok(dict) = template.cast::<PyDict>() {
             let entry = |(key, value): (Bound<'_, PyAny>, Bound<'_, PyAny>)| {
-                let key = PyString::intern(template.py(), &key.extract::<String>()?);
-                Ok((key.clone().unbind(), Tree::new(&format!("{name}/{key}"), &value, leaves)?))
+                // Formatting a Python object would run signal handlers, and swallow what they raise.
+                let key: String = key.extract()?;
+                Ok((
+                    PyString::intern(template.py(), &key).unbind(),
+                    Tree::new(&format!("{name}/{key}"), &value, leaves)?,
+                ))
             };
             Ok(Tree::Dict(name.into(), dict.iter().map(entry).collect::<PyResult<_>>()?))
         } else if let Ok(tuple) = template.cast::<PyTuple>() {
@@ -78,7 +84,11 @@ impl Tree {
                     return Err(refuse());
                 }
                 entries.iter().try_for_each(|(key, tree)| {
-                    tree.walk_nested(&value.get_item(key).map_err(|_| refuse())?, batched, leaf)
+                    tree.walk_nested(
+                        &value.get_item(key).map_err(|cause| instead(value.py(), cause, |_| refuse()))?,
+                        batched,
+                        leaf,
+                    )
                 })
             }
             Tree::Tuple(name, items) => {

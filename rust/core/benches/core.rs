@@ -7,13 +7,14 @@ use criterion::{Criterion, criterion_group, criterion_main};
 use rand::{RngExt, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus;
 use rollstore_core::dtype::Dtype;
-use rollstore_core::intake::{self, Intake, Steps};
+use rollstore_core::intake::Intake;
 use rollstore_core::layout::{Field, Layout, Medium, Role};
 use rollstore_core::racy;
 use rollstore_core::ring::{Home, Ring, Writer};
-use rollstore_core::sample::tree::Tree;
-use rollstore_core::sample::{Column, Order, Sampler, Shape, Share, Spec, Stream, Tap, Value};
+use rollstore_core::sample::order::sum_tree::SumTree;
+use rollstore_core::sample::{Anchor, Column, Input, OrderKind, Reads, Sampler, Shape, Spec, Stream, Value};
 use rollstore_core::source::Source;
+use rollstore_core::steps::{Steps, Values};
 
 const ROWS: usize = 1_000_000;
 
@@ -33,7 +34,7 @@ fn ring(envs: usize) -> (Arc<Ring>, impl FnMut()) {
         ((0..envs).collect(), vec![0; envs * 68], vec![1; envs], 0);
     let add = move || {
         step += 1;
-        let column = |data| intake::Column { data, ends: &[] };
+        let column = |data| Values { data, ends: &[] };
         let (zero, truncated) = (column(&zeros), column(if step % 1000 == 0 { &ones } else { &zeros }));
         intake.add(&all, Steps { count: envs, before: &[zero], after: &[zero, zero, zero, zero, truncated] }).unwrap();
     };
@@ -50,25 +51,29 @@ fn adding(criterion: &mut Criterion) {
 fn gathering(criterion: &mut Criterion) {
     let (ring, mut add) = ring(1);
     (0..ROWS).for_each(|_| add());
-    let field = |field, tap, dtype| Column { value: Value::Field { field, tap }, dtype };
+    let field = |field, reads, dtype| Column { value: Value::Field { field, reads }, dtype };
     let cases = [
         ("uniform 256", 256, Shape::Step, 1),
         ("3-step 256", 256, Shape::Step, 3),
         ("16 slices of 64", 16, Shape::Inside(64), 1),
     ];
     for (name, batch_size, shape, n_step) in cases {
-        let reward = if n_step == 1 { Value::Field { field: 2, tap: Tap::After } } else { Value::Sum { field: 2 } };
+        let reward = if n_step == 1 {
+            Value::Field { field: 2, reads: Reads::one(Anchor::Step, 1) }
+        } else {
+            Value::Sum { field: 2 }
+        };
         let columns = vec![
-            field(0, Tap::Before, Dtype::Float32),
-            field(1, Tap::After, Dtype::Float32),
+            field(0, Reads::one(Anchor::Step, 0), Dtype::Float32),
+            field(1, Reads::one(Anchor::Step, 1), Dtype::Float32),
             Column { value: reward, dtype: Dtype::Float32 },
-            field(0, Tap::Last, Dtype::Float32),
-            field(3, Tap::Last, Dtype::Bool),
-            field(4, Tap::Last, Dtype::Bool),
+            field(0, Reads::one(Anchor::Last, 0), Dtype::Float32),
+            field(3, Reads::one(Anchor::Last, 0), Dtype::Bool),
+            field(4, Reads::one(Anchor::Last, 0), Dtype::Bool),
         ];
-        let share = Share { source: Source::Ring(ring.clone()), fraction: 1.0, columns, required: Vec::new() };
-        let spec = Spec { batch_size, order: Order::Uniform, shape, n_step, gamma: 0.99, frame_stack: 1, prefetch: 0 };
-        let mut sampler = Sampler::new(spec, vec![share], Stream::new(0)).unwrap();
+        let input = Input { source: Source::Ring(ring.clone()), fraction: 1.0, columns, required: Vec::new() };
+        let spec = Spec { batch_size, order: OrderKind::Uniform, shape, n_step, gamma: 0.99, prefetch: 0 };
+        let mut sampler = Sampler::new(spec, vec![input], Stream::new(0)).unwrap();
         criterion.bench_function(&format!("gather/{name}"), |bencher| bencher.iter(|| sampler.sample(None).unwrap()));
     }
 }
@@ -90,7 +95,7 @@ fn copying(criterion: &mut Criterion) {
 }
 
 fn summing(criterion: &mut Criterion) {
-    let (mut tree, mut rng) = (Tree::new(ROWS).unwrap(), Xoshiro256PlusPlus::seed_from_u64(0));
+    let (mut tree, mut rng) = (SumTree::new(ROWS).unwrap(), Xoshiro256PlusPlus::seed_from_u64(0));
     (0..ROWS).for_each(|leaf| tree.set(leaf, rng.random()));
     tree.settle();
     let (mut points, mut leaves) = ([0.0; 256], Vec::new());

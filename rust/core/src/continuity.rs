@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use crate::intake::{Column, Steps};
 use crate::layout::{Field, Layout, Place};
+use crate::steps::{Steps, Values};
 
 /// One field of the observation, for every env.
 enum Last {
@@ -51,7 +51,7 @@ impl Continuity {
             if let (Last::Packed(all), Some(run)) = (&mut *last, &run) {
                 let own = &mut all[run.start * field.size()..run.end * field.size()];
                 if *own != before.data[..own.len()] {
-                    let own = Column { data: own, ends: &[] };
+                    let own = Values { data: own, ends: &[] };
                     self.breaks.extend((0..envs.len()).filter(|&step| own.get(field, step) != before.get(field, step)));
                 }
                 own.copy_from_slice(&after.data[..own.len()]);
@@ -63,6 +63,12 @@ impl Continuity {
             }
         }
         self.sort();
+    }
+
+    /// Whether a step's `obs` is this env's last `next_obs`. Changes nothing.
+    pub fn follows(&self, layout: &Layout, env: usize, steps: Steps, step: usize) -> bool {
+        let mut fields = self.fields.iter().zip(&layout.fields).zip(steps.before);
+        fields.all(|((last, field), before)| last.get(field, env) == before.get(field, step))
     }
 
     /// Takes consecutive steps of one env.

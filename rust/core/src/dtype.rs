@@ -4,7 +4,7 @@ use bytemuck::{Pod, bytes_of, pod_read_unaligned as read};
 use half::f16;
 use serde::{Deserialize, Serialize};
 
-use crate::wide::widest;
+use crate::simd::widest;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -83,6 +83,10 @@ impl Dtype {
             Dtype::Int32 | Dtype::Uint32 | Dtype::Float32 => 4,
             Dtype::Int64 | Dtype::Uint64 | Dtype::Float64 => 8,
         }
+    }
+
+    pub fn from_name(name: &str) -> Option<Dtype> {
+        Dtype::deserialize(serde::de::value::StrDeserializer::<serde::de::value::Error>::new(name)).ok()
     }
 
     /// NumPy's name for it.

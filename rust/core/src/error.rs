@@ -14,6 +14,9 @@ pub enum Error {
     /// Another writer has what this one wants.
     #[error("{0}")]
     Busy(String),
+    /// A later attempt at this writer's share has begun, so readers ignore what it writes.
+    #[error("{0}")]
+    Fenced(String),
     #[error("{0}")]
     Memory(String),
     /// No step has all that the sampler needs.

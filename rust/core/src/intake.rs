@@ -8,42 +8,11 @@ use crate::continuity::Continuity;
 use crate::episode::{End, Tag};
 use crate::error::fail;
 use crate::layout::{Field, HEADER_BYTES, Header, Layout, Place, Role};
-
-/// One field of several steps, in its stored dtype.
-#[derive(Clone, Copy, Default)]
-pub struct Column<'a> {
-    /// The values back to back. Empty stands for zeros, or for empty strings.
-    pub data: &'a [u8],
-    /// Where each value ends, for a variable field.
-    pub ends: &'a [usize],
-}
-
-impl<'a> Column<'a> {
-    #[inline]
-    pub(crate) fn get(&self, field: &Field, step: usize) -> &'a [u8] {
-        if self.data.is_empty() {
-            &[]
-        } else if field.variable {
-            &self.data[if step == 0 { 0 } else { self.ends[step - 1] }..self.ends[step]]
-        } else {
-            &self.data[step * field.size()..][..field.size()]
-        }
-    }
-}
-
-/// Some transitions, field by field.
-#[derive(Clone, Copy)]
-pub struct Steps<'a> {
-    pub count: usize,
-    /// The fields of `obs`.
-    pub before: &'a [Column<'a>],
-    /// Every field of the layout, with `next_obs` as the observation.
-    pub after: &'a [Column<'a>],
-}
+use crate::steps::Steps;
 
 /// What a bulk write knows about a step beyond its values.
 #[derive(Clone, Copy, Default)]
-pub struct Marks {
+pub struct Flags {
     pub first: bool,
     pub no_next_obs: bool,
 }
@@ -60,6 +29,10 @@ pub trait Sink {
     fn stepped(&mut self, env: usize, end: Option<End>) -> Result<()>;
     /// The env's open episode gets no more rows.
     fn cut(&mut self, env: usize) -> Result<()>;
+    /// A call that stored or cut something is over.
+    fn settle(&mut self) {}
+    /// Whether taking `bytes` more for these envs can mean waiting for a disk or a lock.
+    fn may_wait(&self, envs: &[usize], bytes: usize) -> bool;
 }
 
 /// Steps are packed into rows a column at a time, in chunks of about this size.
@@ -113,6 +86,8 @@ struct EnvState {
     /// The last step ended its episode with a flag.
     just_ended: bool,
     next_tag: Option<Tag>,
+    /// The next step comes without its `next_obs`.
+    no_next_obs: bool,
     /// The last call that named this env.
     call: u64,
 }
@@ -123,6 +98,8 @@ pub struct Intake<S> {
     envs: Vec<EnvState>,
     continuity: Continuity,
     calls: u64,
+    /// The envs whose last step ended an episode with a flag.
+    just_ended: usize,
     /// An episode's first row, then a chunk of the rows that steps end in.
     rows: Vec<u8>,
 }
@@ -131,17 +108,29 @@ impl<S: Sink> Intake<S> {
     pub fn new(sink: S, layout: Arc<Layout>, envs: usize) -> Self {
         let continuity = Continuity::new(&layout, envs);
         let envs = std::iter::repeat_with(EnvState::default).take(envs).collect();
-        Intake { sink, envs, continuity, layout, calls: 0, rows: Vec::new() }
+        Intake { sink, envs, continuity, layout, calls: 0, just_ended: 0, rows: Vec::new() }
     }
 
     /// Stores one step for each of `envs`.
-    ///
-    /// Returns whether one of them looks like the step that next-step autoreset invents: it starts an episode from
-    /// the final observation of the last, with reward 0.
-    pub fn add(&mut self, envs: &[usize], steps: Steps) -> Result<bool> {
+    pub fn add(&mut self, envs: &[usize], steps: Steps) -> Result<()> {
         let run = self.admit(envs)?;
         self.continuity.across(&self.layout, envs, run, steps);
-        self.store_all(steps, |step| (envs[step], Marks::default()), |_| None)
+        self.store_all(steps, |step| (envs[step], Flags::default()), |_| None)
+    }
+
+    /// Whether one of these looks like the step that next-step autoreset invents: it would start an episode from the
+    /// final observation of the last, with reward 0.
+    #[inline]
+    pub fn looks_invented(&self, envs: &[usize], steps: Steps) -> bool {
+        let reward = |step| steps.after[self.layout.reward].get(&self.layout.fields[self.layout.reward], step);
+        let is_invented = |(step, &env): (usize, &usize)| {
+            let EnvState { just_ended, ref next_tag, .. } = self.envs[env];
+            just_ended
+                && next_tag.is_none()
+                && reward(step).iter().all(|&byte| byte == 0)
+                && self.continuity.follows(&self.layout, env, steps, step)
+        };
+        self.just_ended > 0 && envs.iter().enumerate().any(is_invented)
     }
 
     /// Stores consecutive steps for one env. `tag` is asked about each step that starts an episode.
@@ -149,12 +138,12 @@ impl<S: Sink> Intake<S> {
         &mut self,
         env: usize,
         steps: Steps,
-        marks: impl Fn(usize) -> Marks,
+        flags: impl Fn(usize) -> Flags,
         tag: impl Fn(usize) -> Tag,
     ) -> Result<()> {
         self.admit(&[env])?;
         self.continuity.along(&self.layout, env, steps);
-        self.store_all(steps, |step| (env, marks(step)), |step| Some(tag(step))).map(drop)
+        self.store_all(steps, |step| (env, flags(step)), |step| Some(tag(step)))
     }
 
     /// Cuts the open episodes of `envs`, and keeps a tag for the next of each.
@@ -167,10 +156,20 @@ impl<S: Sink> Intake<S> {
         Ok(())
     }
 
+    /// The next step of each of `envs` ends its episode, and its `next_obs` is not known.
+    pub fn lack_next_obs(&mut self, envs: &[usize]) {
+        envs.iter().for_each(|&env| self.envs[env].no_next_obs = true);
+    }
+
     pub fn cut(&mut self, env: usize) -> Result<()> {
         let state = &mut self.envs[env];
-        state.just_ended = false;
-        if std::mem::take(&mut state.timestep) > 0 { self.sink.cut(env) } else { Ok(()) }
+        state.no_next_obs = false;
+        self.just_ended -= usize::from(std::mem::take(&mut state.just_ended));
+        if std::mem::take(&mut state.timestep) > 0 {
+            self.sink.cut(env)?;
+            self.sink.settle();
+        }
+        Ok(())
     }
 
     /// Gives the envs as a range, if they are one.
@@ -191,14 +190,14 @@ impl<S: Sink> Intake<S> {
     fn store_all(
         &mut self,
         steps: Steps,
-        place: impl Fn(usize) -> (usize, Marks),
+        place: impl Fn(usize) -> (usize, Flags),
         tag: impl Fn(usize) -> Option<Tag>,
-    ) -> Result<bool> {
-        let Intake { sink, layout, envs, continuity, rows, .. } = self;
+    ) -> Result<()> {
+        let Intake { sink, layout, envs, continuity, rows, just_ended, .. } = self;
         let mut breaks = continuity.breaks();
         let (layout, row_size) = (&**layout, layout.row_size);
         let chunk = if steps.count == 1 { 1 } else { PACKED_BYTES.div_ceil(row_size) };
-        let (mut start, mut invented) = (0, false);
+        let mut start = 0;
         while start < steps.count {
             let count = chunk.min(steps.count - start);
             rows.resize(rows.len().max((1 + count) * row_size), 0);
@@ -208,19 +207,22 @@ impl<S: Sink> Intake<S> {
                 scatter(values, field.size(), packed, row_size, offset);
             }
             for (step, row) in (start..).zip(packed.chunks_exact_mut(row_size)) {
-                let (env, marks) = place(step);
+                let (env, mut flags) = place(step);
+                flags.no_next_obs |= std::mem::take(&mut envs[env].no_next_obs);
                 let follows = breaks.first() != Some(&step);
                 breaks = &breaks[usize::from(!follows)..];
                 // Made anew for each use, it stays in registers on the usual way.
-                let (state, this) = (&mut envs[env], || Step { layout, steps: &steps, step, env, marks });
-                if state.timestep == 0 || marks.first || !follows {
-                    invented |= this().begin(sink, state, first, follows, tag(step))?;
+                let (state, this) = (&mut envs[env], || Step { layout, steps: &steps, step, env, flags });
+                if state.timestep == 0 || flags.first || !follows {
+                    *just_ended -= usize::from(std::mem::take(&mut state.just_ended));
+                    this().begin(sink, state, first, tag(step))?;
                 }
-                this().finish(sink, state, row)?;
+                this().finish(sink, state, row, just_ended)?;
             }
             start += count;
         }
-        Ok(invented)
+        sink.settle();
+        Ok(())
     }
 }
 
@@ -231,7 +233,7 @@ struct Step<'a> {
     steps: &'a Steps<'a>,
     step: usize,
     env: usize,
-    marks: Marks,
+    flags: Flags,
 }
 
 impl<'a> Step<'a> {
@@ -243,29 +245,19 @@ impl<'a> Step<'a> {
     #[inline]
     fn after(&self, index: usize) -> &'a [u8] {
         match &self.layout.fields[index] {
-            field if self.marks.no_next_obs && field.role == Role::Obs => &[],
+            field if self.flags.no_next_obs && field.role == Role::Obs => &[],
             field => self.steps.after[index].get(field, self.step),
         }
     }
 
-    /// Starts an episode with this step's `obs`. Returns whether the step looks invented.
+    /// Starts an episode with this step's `obs`.
     #[inline(never)]
-    fn begin(
-        self,
-        sink: &mut impl Sink,
-        state: &mut EnvState,
-        row: &mut [u8],
-        follows: bool,
-        tag: Option<Tag>,
-    ) -> Result<bool> {
+    fn begin(self, sink: &mut impl Sink, state: &mut EnvState, row: &mut [u8], tag: Option<Tag>) -> Result<()> {
         let Step { layout, env, .. } = self;
         if std::mem::take(&mut state.timestep) > 0 {
             sink.cut(env)?;
         }
-        let tag = tag.or(state.next_tag.take());
-        let invented =
-            tag.is_none() && state.just_ended && follows && self.after(layout.reward).iter().all(|&byte| byte == 0);
-        let tag = tag.unwrap_or_default();
+        let tag = tag.or(state.next_tag.take()).unwrap_or_default();
         let value = |index: usize| match layout.fields[index].role {
             Role::Obs => self.before(index),
             Role::Step => &[],
@@ -278,26 +270,26 @@ impl<'a> Step<'a> {
         state.unknown_start = tag.unknown_start;
         sink.begin(env, &tag);
         sink.push(env, row, value);
-        Ok(invented)
+        Ok(())
     }
 
     /// Completes the row that was packed for this step, and stores it.
     #[inline(always)]
-    fn finish(self, sink: &mut impl Sink, state: &mut EnvState, row: &mut [u8]) -> Result<()> {
-        let (Step { layout, env, marks, .. }, terminated, truncated) = (self, row[0] != 0, row[1] != 0);
+    fn finish(self, sink: &mut impl Sink, state: &mut EnvState, row: &mut [u8], just_ended: &mut usize) -> Result<()> {
+        let (Step { layout, env, flags, .. }, terminated, truncated) = (self, row[0] != 0, row[1] != 0);
         state.timestep += 1;
         let header =
-            Header::new(state.timestep, marks.no_next_obs, state.unknown_start).with_flags(terminated, truncated);
+            Header::new(state.timestep, flags.no_next_obs, state.unknown_start).with_flags(terminated, truncated);
         row[..HEADER_BYTES].copy_from_slice(&header.0.to_le_bytes());
-        if marks.no_next_obs {
+        if flags.no_next_obs {
             for (_, field, offset) in in_row(layout).filter(|(_, field, _)| field.role == Role::Obs) {
                 row[offset..offset + field.size()].fill(0);
             }
         }
         sink.push(env, row, move |index| self.after(index));
-        state.just_ended = terminated || truncated;
         if header.ends_episode() {
-            state.timestep = 0;
+            (state.timestep, state.just_ended) = (0, terminated || truncated);
+            *just_ended += usize::from(state.just_ended);
         }
         sink.stepped(env, header.ends_episode().then(|| End::from_flags(terminated, truncated)))
     }

@@ -82,6 +82,16 @@ impl Field {
         self.size
     }
 
+    #[inline]
+    pub fn elements(&self) -> usize {
+        self.size / self.dtype.size()
+    }
+
+    #[inline]
+    pub fn is_in_row(&self) -> bool {
+        matches!(self.place, Place::Row { .. })
+    }
+
     /// The bytes of one slot in a plane. A variable value there follows its length, a `u64`.
     #[inline]
     pub fn stride(&self) -> usize {

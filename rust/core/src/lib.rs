@@ -1,11 +1,14 @@
 //! Everything that rollstore does per row: the row layout, the ring, the dataset files and the samplers.
 //!
 //! Steps come in through [`intake`], rest in a [`ring`] or a [`dataset`], and leave through [`sample`], which sees
-//! either of them as a [`source::View`].
+//! either of them as a [`view::View`].
+
+#![deny(unsafe_code)]
 
 #[cfg(not(all(unix, target_endian = "little", target_pointer_width = "64")))]
 compile_error!("rollstore needs a 64-bit little-endian Unix");
 
+mod codec;
 mod continuity;
 pub mod dataset;
 pub mod dtype;
@@ -14,11 +17,18 @@ mod error;
 pub mod intake;
 pub mod layout;
 mod offsets;
+#[allow(unsafe_code)]
 pub mod os;
+#[allow(unsafe_code)]
 pub mod racy;
 pub mod ring;
+#[allow(unsafe_code)]
+pub mod row;
 pub mod sample;
+#[allow(unsafe_code)]
+mod simd;
 pub mod source;
-mod wide;
+pub mod steps;
+pub mod view;
 
 pub use error::{Error, Result};

@@ -49,6 +49,14 @@ pub unsafe fn read_words(mut source: *const u8, mut target: &mut [u8]) {
     }
 }
 
+/// Fills `target` from the start of `words`.
+#[inline]
+pub fn load(words: &[AtomicU64], target: &mut [u8]) {
+    assert!(target.len() <= size_of_val(words));
+    // SAFETY: the words are readable for that length.
+    unsafe { read(words.as_ptr().cast(), target) }
+}
+
 /// Fills `target` from `source`.
 ///
 /// # Safety

@@ -9,7 +9,7 @@ use std::{fs, io};
 
 use rollstore_core::Error;
 use rollstore_core::dataset::committer::{Disk, Files};
-use rollstore_core::dataset::{Seat, Writer};
+use rollstore_core::dataset::{Claim, Writer};
 
 #[derive(Clone)]
 enum Event {
@@ -82,7 +82,7 @@ fn every_image_opens_with_all_that_was_promised() {
     let folder = tempfile::tempdir().unwrap();
     support::create(folder.path(), false);
     let log = Arc::new(Mutex::new(Vec::new()));
-    let writer = Writer::open_on(folder.path(), Seat::NewSeries, 1, 0, |_| Box::new(Recorder(log.clone()))).unwrap();
+    let writer = Writer::open_on(folder.path(), Claim::NewSeries, 1, 0, |_| Box::new(Recorder(log.clone()))).unwrap();
     let mut paths: Vec<PathBuf> = writer.name().parts(folder.path(), writer.layout());
     paths.push(writer.name().index(folder.path()));
     let initial: Vec<Vec<u8>> = paths.iter().map(|path| fs::read(path).unwrap()).collect();
@@ -139,7 +139,7 @@ fn a_failure_at_any_call_is_reported_and_keeps_what_was_committed() {
     for calls in 0..24 {
         let folder = tempfile::tempdir().unwrap();
         support::create(folder.path(), true);
-        let writer = Writer::open_on(folder.path(), Seat::NewSeries, 1, 0, |files| Box::new(Failing(files, calls)));
+        let writer = Writer::open_on(folder.path(), Claim::NewSeries, 1, 0, |files| Box::new(Failing(files, calls)));
         let mut intake = support::intake(writer.unwrap());
         let flushed = (0..10)
             .take_while(|&number| support::add(&mut intake, number).is_ok() && intake.sink.flush().is_ok())

@@ -5,14 +5,14 @@ use super::index::Record;
 use super::segment::Segment;
 use crate::episode::End;
 use crate::error::fail;
-use crate::source::Row;
+use crate::row::Address;
 use crate::{Error, Result, os};
 
 /// One episode: all that sampling needs without reading the index again.
 #[derive(Clone, Copy)]
 pub struct Entry {
     /// Its first row.
-    pub rows: Row,
+    pub rows: Address,
     /// The last of its extents' records.
     pub segment: u32,
     pub record: u32,
@@ -30,7 +30,7 @@ pub const WHOLE: u32 = u32::MAX;
 #[derive(Clone, Copy)]
 pub struct Extent {
     pub timestep: u64,
-    pub rows: Row,
+    pub rows: Address,
 }
 
 pub struct Catalog {
@@ -43,7 +43,9 @@ pub struct Catalog {
 impl Catalog {
     /// Every row that the result refers to lies within its segment's committed rows.
     pub fn build(snapshot: &Snapshot) -> Result<Catalog> {
-        let mut records = os::table(snapshot.segments.iter().map(|segment| segment.records().len()).sum());
+        let count: usize = snapshot.segments.iter().map(|segment| segment.records().len()).sum();
+        os::check_memory(count * 80, "the list of episodes")?;
+        let mut records = os::table(count);
         for (number, segment) in (0u32..).zip(&snapshot.segments) {
             if !segment.records_are_intact() {
                 snapshot.verify(None, |_| true)?;
@@ -122,7 +124,10 @@ fn replay(
                     return Err("has an extent that does not follow on from the last");
                 }
                 let offset = first_row as usize * snapshot.description.layout.row_size;
-                extents.push(Extent { timestep: record.timestep, rows: Row(segment.parts[0].as_ptr()).plus(offset) });
+                extents.push(Extent {
+                    timestep: record.timestep,
+                    rows: Address(segment.parts[0].mapped().as_ptr()).plus(offset),
+                });
                 let entry = Entry {
                     rows: extents[0].rows,
                     segment: segment_number,

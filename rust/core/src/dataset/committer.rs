@@ -2,9 +2,9 @@
 
 use std::fs::{File, OpenOptions};
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -36,7 +36,7 @@ impl Files {
 
 impl Disk for Files {
     fn write(&mut self, file: usize, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.0[file].write_all_at(bytes, offset)?;
+        os::write_at(&self.0[file], offset, bytes)?;
         if bytes.len() >= CHUNK / 2 {
             os::start_writeback(&self.0[file], offset, bytes.len());
         }
@@ -44,9 +44,7 @@ impl Disk for Files {
     }
 
     fn sync(&mut self, file: usize) -> io::Result<()> {
-        self.0[file].sync_data()?;
-        // Writing to a file that was deleted succeeds, and keeps nothing.
-        if self.0[file].metadata()?.nlink() == 0 { Err(io::Error::from_raw_os_error(libc::ENOENT)) } else { Ok(()) }
+        os::sync_data(&self.0[file])
     }
 }
 
@@ -70,6 +68,8 @@ struct Shared {
     work: Condvar,
     progress: Condvar,
     failed: AtomicBool,
+    /// The queue's size, to be read without its lock.
+    waiting: AtomicUsize,
 }
 
 impl Shared {
@@ -94,7 +94,8 @@ impl Committer {
         let mut output = Output { disk, synced: ends.clone(), ends, records_crc: crc32fast::Hasher::new() };
         let theirs = shared.clone();
         let run = move || {
-            if let Err(failure) = output.run(&theirs) {
+            let panicked = |_| Err((0, io::Error::other("the thread that commits has panicked")));
+            if let Err(failure) = catch_unwind(AssertUnwindSafe(|| output.run(&theirs))).unwrap_or_else(panicked) {
                 theirs.queue().failure = Some(failure);
                 theirs.failed.store(true, Relaxed);
                 theirs.progress.notify_all();
@@ -113,10 +114,17 @@ impl Committer {
             queue.size += bytes.len();
         }
         queue.commit = commit;
+        self.shared.waiting.store(queue.size, Relaxed);
         if before < CHUNK && queue.size >= CHUNK {
             self.shared.work.notify_one();
         }
         Ok(())
+    }
+
+    /// Whether appending `bytes` more may have to wait for the disk.
+    #[inline]
+    pub fn may_wait(&self, bytes: usize) -> bool {
+        self.shared.waiting.load(Relaxed) + bytes >= BACKLOG
     }
 
     /// Returns once all that was appended is durable.
@@ -172,6 +180,7 @@ impl Output {
             let (mut queue, _) = waiting.unwrap_or_else(PoisonError::into_inner);
             std::mem::swap(&mut queue.bytes, &mut bytes);
             queue.size = 0;
+            shared.waiting.store(0, Relaxed);
             let Queue { commit, wanted, durable, closing, .. } = *queue;
             drop(queue);
             shared.progress.notify_all();

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::VERSION;
+use super::index::VERSION;
 use crate::error::{At, fail};
 use crate::layout::{Field, Layout, Medium};
 use crate::{Error, Result, os};

@@ -5,10 +5,11 @@
 use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 use serde::{Deserialize, Serialize};
 
-use super::VERSION;
 use super::name::Name;
 use crate::episode::End;
 
+/// The newest format that this library reads, and the one that it writes.
+pub const VERSION: u32 = 1;
 const MAGIC: [u8; 8] = *b"ROLLSEG\n";
 /// The two copies of the commit, each in a sector of its own.
 pub const COMMIT_OFFSETS: [usize; 2] = [512, 1024];

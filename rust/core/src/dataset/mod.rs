@@ -1,22 +1,23 @@
 //! Append-only episodes in a folder of files. `docs/format.md` gives the bytes and the order of commits.
 
 mod catalog;
+mod claim;
 pub mod committer;
 pub mod description;
 pub mod index;
 pub mod name;
-mod packing;
+#[allow(unsafe_code)]
 mod reader;
+pub mod replica;
 mod roster;
 mod segment;
 mod snapshot;
 mod verify;
 mod writer;
 
+pub use claim::Claim;
 pub use description::Description;
+pub use name::is_own_file;
 pub use reader::Dataset;
-pub use snapshot::{Pin, Snapshot};
-pub use writer::{Seat, Writer};
-
-/// The newest format that this library reads, and the one that it writes.
-pub const VERSION: u32 = 1;
+pub use snapshot::{Pin, Snapshot, cost_given};
+pub use writer::Writer;

@@ -53,3 +53,15 @@ pub fn part_size(layout: &Layout, part: usize, rows: u64, heap: u64) -> Option<u
         Some(None) => Some(heap),
     }
 }
+
+/// Whether a file of this name in a dataset's folder is part of the dataset, or a draft that a killed writer left.
+pub fn is_own_file(file_name: &str) -> bool {
+    let is_ending = |ending: &str| {
+        ["index", "rows", "heap"].contains(&ending)
+            || ending.strip_prefix("plane").is_some_and(|plane| plane.parse::<u32>().is_ok())
+    };
+    let is_draft = |rest: &str| rest.len() == 6 && rest.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    ["dataset.json", "roster"].contains(&file_name)
+        || file_name.strip_prefix(".tmp").is_some_and(is_draft)
+        || (Name::of_file(file_name).is_some() && file_name.split_once('.').is_some_and(|(_, end)| is_ending(end)))
+}

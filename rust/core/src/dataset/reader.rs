@@ -7,14 +7,16 @@ use std::sync::{Arc, OnceLock};
 use super::Snapshot;
 use super::catalog::{Catalog, Entry, Extent, WHOLE};
 use super::index::Record;
-use super::packing::Reference;
 use super::segment::Segment;
+use crate::codec::{self, Reference};
 use crate::episode::{End, Episode};
 use crate::error::fail;
 use crate::layout::{Field, HEAP_REF_BYTES, Layout, Place};
 use crate::offsets::Offsets;
-use crate::source::{Blob, Row, Span, Spot, View};
-use crate::{Result, os, racy};
+use crate::os::{Map, Region};
+use crate::row::{Address, Row, Run};
+use crate::view::{Span, Spot, View};
+use crate::{Error, Result, os, racy};
 
 /// A track is an episode's position, and a step's id is its position among all steps.
 pub struct Dataset {
@@ -23,7 +25,7 @@ pub struct Dataset {
     steps: Offsets,
     extents: Arc<[Box<[Extent]>]>,
     /// The first row of each segment, in the order of their addresses.
-    segments: Vec<(Row, usize)>,
+    segments: Vec<(Address, usize)>,
     /// For each episode, the next of the same env.
     successors: OnceLock<Vec<Option<u32>>>,
 }
@@ -38,7 +40,7 @@ impl Dataset {
     fn of(snapshot: Arc<Snapshot>, entries: Vec<Entry>, starts: Vec<u64>, extents: Arc<[Box<[Extent]>]>) -> Dataset {
         let with_rows = snapshot.segments.iter().enumerate().filter(|(_, segment)| segment.commit.rows > 0);
         let mut segments: Vec<_> =
-            with_rows.map(|(number, segment)| (Row(segment.parts[0].as_ptr()), number)).collect();
+            with_rows.map(|(number, segment)| (Address(segment.parts[0].mapped().as_ptr()), number)).collect();
         segments.sort_unstable();
         Dataset { snapshot, entries, steps: Offsets::new(starts), extents, segments, successors: OnceLock::new() }
     }
@@ -89,17 +91,71 @@ impl Dataset {
         }
     }
 
-    /// The address of a field in an episode's first row and the distance to the next, if all are evenly spaced.
-    pub fn strided(&self, track: usize, field: &Field) -> Option<(*const u8, usize)> {
-        let first = self.entries.get(track).filter(|entry| entry.extents == WHOLE)?.rows;
-        let (start, stride) = match field.place {
-            Place::Row { offset } => (first.plus(offset).0, self.layout().row_size),
-            Place::Plane { .. } => (self.blob(first, field)?.start, field.stride()),
+    pub fn steps(&self) -> u64 {
+        self.steps.total()
+    }
+
+    /// The step at a position among all steps.
+    #[inline]
+    pub fn step(&self, index: u64) -> Spot {
+        let (track, at) = self.steps.find(index);
+        Spot { track, at }
+    }
+
+    /// Adds the step at each position.
+    #[inline]
+    pub fn find_steps(&self, indices: &[u64], spots: &mut Vec<Spot>) {
+        spots.extend(self.steps.find_all(indices).map(|(track, at)| Spot { track, at }));
+        racy::touch_items(&self.entries, spots.iter().map(|spot| spot.track));
+    }
+
+    /// A copy-on-write map that starts with a field's value in an episode's first row, and the distance to the next.
+    ///
+    /// `None` unless the values are evenly spaced, and large enough for a map to be better than a copy.
+    pub fn map_field(&self, track: usize, field: &Field) -> Option<(Map, usize)> {
+        const LEAST_BYTES: usize = 1 << 20;
+        let (segment, distance) = self.locate(self.entries.get(track).filter(|entry| entry.extents == WHOLE)?.rows);
+        let (part, start, stride) = match field.place {
+            Place::Row { offset } => (0, distance + offset, self.layout().row_size),
+            Place::Plane { plane } => (1 + plane, self.plane_range(distance, 1, field).start, field.stride()),
             _ => return None,
         };
-        // Whoever asks is about to read it, and a fault would fetch one page at a time.
-        os::will_need(start, stride * self.steps.length(track) as usize + field.size());
-        Some((start, stride))
+        let length = self.steps.length(track) as usize;
+        if length * field.size() < LEAST_BYTES || !os::may_map_more(1) {
+            return None;
+        }
+        let map = Map::private(&segment.reopen(part).ok()?, start as u64, length * stride + field.size()).ok()?;
+        Some((map, stride))
+    }
+
+    /// The segment that a row is in, and how many bytes into its rows.
+    #[inline]
+    fn locate(&self, row: Address) -> (&Segment, usize) {
+        let (first, number) = self.segments[self.segments.partition_point(|&(first, _)| first <= row) - 1];
+        (&self.snapshot.segments[number], row.0.addr() - first.0.addr())
+    }
+
+    /// The bytes of a field's plane for `count` rows, of which the first is `distance` into its segment's.
+    #[inline]
+    fn plane_range(&self, distance: usize, count: usize, field: &Field) -> Range<usize> {
+        let start = distance / self.layout().row_size * field.stride();
+        start..start + count.saturating_sub(1) * field.stride() + field.size()
+    }
+
+    /// A row's bytes in the heap, and those of their base. `None` if the reference is damaged.
+    #[inline]
+    fn in_heap(&self, row: Row, field: &Field) -> Option<(&[u8], &[u8])> {
+        let (Place::Heap { offset, .. }, (segment, distance)) = (field.place, self.locate(row.address())) else {
+            return None;
+        };
+        let Reference { start, length, base } =
+            bytemuck::pod_read_unaligned(segment.parts[0].mapped().get(distance + offset..)?.get(..HEAP_REF_BYTES)?);
+        let (before, after) = segment.parts.last()?.mapped().split_at_checked(start as usize)?;
+        let base = match base as usize {
+            0 => &[],
+            back => before.get(before.len().checked_sub(back)?..)?.get(..field.size())?,
+        };
+        Some((after.get(..length as usize).filter(|bytes| bytes.len() <= field.size())?, base))
     }
 
     fn record(&self, track: usize) -> (&Segment, &Record) {
@@ -126,7 +182,7 @@ impl Dataset {
     }
 
     #[inline]
-    fn scattered_runs(&self, extents: &[Extent], mut rows: Range<u64>, mut visit: impl FnMut(Row, usize)) {
+    fn scattered_runs(&self, extents: &[Extent], mut rows: Range<u64>, mut visit: impl FnMut(Address, usize)) {
         let mut number = extents.partition_point(|extent| extent.timestep <= rows.start) - 1;
         while !rows.is_empty() {
             let end = extents.get(number + 1).map_or(rows.end, |next| next.timestep.min(rows.end));
@@ -137,35 +193,23 @@ impl Dataset {
     }
 
     #[inline(never)]
-    fn scattered_stretch(&self, extents: &[Extent], rows: Range<u64>) -> Option<Row> {
+    fn scattered_stretch(&self, extents: &[Extent], rows: Range<u64>) -> Option<Address> {
         let (mut found, count) = (None, rows.end - rows.start);
         self.scattered_runs(extents, rows, |row, run| found = (run as u64 == count).then_some(row));
         found
     }
 }
 
-// SAFETY: the catalog keeps each episode's rows within the maps that `snapshot` holds, and `blob` checks its bounds.
+#[cold]
+fn damaged(field: &Field) -> Error {
+    Error::Format(format!("{}: a stored value is damaged; verify() names the episode", field.name))
+}
+
+// SAFETY: the catalog keeps each episode's rows within the maps that `snapshot` holds.
 unsafe impl View for Dataset {
     #[inline]
     fn layout(&self) -> &Layout {
         &self.snapshot.description.layout
-    }
-
-    #[inline]
-    fn candidates(&self) -> u64 {
-        self.steps.total()
-    }
-
-    #[inline]
-    fn candidate(&self, index: u64) -> Spot {
-        let (track, at) = self.steps.find(index);
-        Spot { track, at }
-    }
-
-    #[inline]
-    fn find_candidates(&self, indices: &[u64], spots: &mut Vec<Spot>) {
-        spots.extend(self.steps.find_all(indices).map(|(track, at)| Spot { track, at }));
-        racy::touch_items(&self.entries, spots.iter().map(|spot| spot.track));
     }
 
     #[inline]
@@ -187,51 +231,65 @@ unsafe impl View for Dataset {
     }
 
     #[inline]
-    fn runs(&self, track: usize, rows: Range<u64>, mut visit: impl FnMut(Row, usize)) {
+    fn runs<'view>(&'view self, track: usize, rows: Range<u64>, mut visit: impl FnMut(Run<'view>)) {
         assert!(rows.start <= rows.end && rows.end <= self.extent(track).end);
+        let row_size = self.layout().row_size;
+        // SAFETY: the rows are the episode's.
+        let mut visit = |first, count| visit(unsafe { Run::at(first, count, row_size) });
         match &self.entries[track] {
             Entry { extents: WHOLE, rows: first, .. } => {
-                visit(first.plus(rows.start as usize * self.layout().row_size), (rows.end - rows.start) as usize);
+                visit(first.plus(rows.start as usize * row_size), (rows.end - rows.start) as usize);
             }
             entry => self.scattered_runs(&self.extents[entry.extents as usize], rows, visit),
         }
     }
 
     #[inline]
-    fn stretches(&self, count: u64) -> impl Fn(Spot) -> Option<Row> {
+    fn stretches<'view>(&'view self, count: u64) -> impl Fn(Spot) -> Option<Row<'view>> {
         let (entries, row_size) = (&self.entries[..], self.layout().row_size);
         move |Spot { track, at }| {
             let length = self.steps.length(track);
-            match &entries[track] {
-                _ if at > length || count > length + 1 - at => None,
-                Entry { extents: WHOLE, rows: first, .. } => Some(first.plus(at as usize * row_size)),
-                entry => self.scattered_stretch(&self.extents[entry.extents as usize], at..at + count),
-            }
+            let first = match &entries[track] {
+                _ if at > length || count > length + 1 - at => return None,
+                Entry { extents: WHOLE, rows: first, .. } => first.plus(at as usize * row_size),
+                entry => self.scattered_stretch(&self.extents[entry.extents as usize], at..at + count)?,
+            };
+            // SAFETY: the row is the episode's.
+            Some(unsafe { Row::at(first) })
         }
     }
 
-    fn blob(&self, row: Row, field: &Field) -> Option<Blob<'_>> {
-        let (first, number) =
-            self.segments[self.segments.partition_point(|&(first, _)| first <= row).checked_sub(1)?];
-        let parts = &self.snapshot.segments[number].parts;
-        let (distance, row_size) = (row.0.addr() - first.0.addr(), self.layout().row_size);
-        let (bytes, base) = match field.place {
+    #[inline]
+    fn read_blob(&self, row: Row, field: &Field, value: &mut [u8]) -> Result<()> {
+        let read = match field.place {
             Place::Plane { plane } => {
-                (parts[1 + plane].get(distance / row_size * field.stride()..)?.get(..field.size())?, &[][..])
+                let (segment, distance) = self.locate(row.address());
+                segment
+                    .read(1 + plane, self.plane_range(distance, 1, field))?
+                    .map(|bytes| value.copy_from_slice(&bytes))
             }
-            Place::Heap { offset, .. } => {
-                let Reference { start, length, base } =
-                    bytemuck::pod_read_unaligned(parts[0].get(distance + offset..)?.get(..HEAP_REF_BYTES)?);
-                let (before, after) = parts.last()?.split_at_checked(start as usize)?;
-                let base = match base as usize {
-                    0 => &[],
-                    back => before.get(before.len().checked_sub(back)?..)?.get(..field.size())?,
-                };
-                (after.get(..length as usize).filter(|bytes| bytes.len() <= field.size())?, base)
+            Place::Heap { codec, .. } => {
+                self.in_heap(row, field).and_then(|(bytes, base)| codec::decode(codec, bytes, base, value))
             }
-            _ => return None,
+            _ => None,
         };
-        Some(Blob { start: bytes.as_ptr(), size: bytes.len(), base })
+        read.ok_or_else(|| damaged(field))
+    }
+
+    fn read_variable(&self, row: Row, field: &Field, heap: &mut Vec<u8>) -> Result<()> {
+        let ((bytes, _), start) = (self.in_heap(row, field).ok_or_else(|| damaged(field))?, heap.len());
+        os::extend_with_zeros(heap, bytes.len())?[start..].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn regions<'view>(&'view self, row: Row, count: usize, field: &Field, mut visit: impl FnMut(Region<'view>)) {
+        if let Place::Plane { plane } = field.place {
+            let (segment, distance) = self.locate(row.address());
+            let bytes = segment.parts[1 + plane].mapped().get(self.plane_range(distance, count, field));
+            visit(Region::of(bytes.unwrap_or_default()));
+        } else if let Some((bytes, base)) = self.in_heap(row, field) {
+            [bytes, base].map(Region::of).into_iter().for_each(visit);
+        }
     }
 
     #[inline]
@@ -250,15 +308,10 @@ unsafe impl View for Dataset {
 
     #[inline]
     fn spot(&self, step_id: u64) -> Result<Spot> {
-        if step_id >= self.candidates() {
-            fail!(
-                Invalid,
-                "step_id: expected one of the dataset's {} steps, got {}",
-                self.candidates(),
-                step_id as i64
-            );
+        if step_id >= self.steps() {
+            fail!(Invalid, "step_id: expected one of the dataset's {} steps, got {}", self.steps(), step_id as i64);
         }
-        Ok(self.candidate(step_id))
+        Ok(self.step(step_id))
     }
 
     fn episode_id(&self, spot: Spot) -> u64 {
@@ -267,16 +320,11 @@ unsafe impl View for Dataset {
     }
 
     fn slots(&self) -> u64 {
-        self.candidates()
+        self.steps()
     }
 
     #[inline]
     fn slot(&self, spot: Spot) -> u64 {
         self.step_id(spot)
-    }
-
-    #[inline]
-    fn spot_in(&self, slot: u64) -> Spot {
-        self.candidate(slot)
     }
 }

@@ -21,6 +21,11 @@ fn entry(name: Name) -> Vec<u8> {
 
 pub fn enrol(folder: &Path, name: Name) -> Result<()> {
     let path = folder.join(FILE);
+    // In a copy that is made of links, this is the one file that would be changed in place.
+    if os::is_linked(&path) {
+        let unlink = || if os::is_linked(&path) { os::publish(&path, &fs::read(&path)?, true) } else { Ok(()) };
+        os::in_turn(folder, unlink).at(&path)?;
+    }
     let mut file = OpenOptions::new().create(true).append(true).open(&path).at(&path)?;
     file.write_all(&entry(name)).and_then(|()| file.sync_all()).and_then(|()| os::sync_name(&path)).at(&path)
 }
@@ -36,9 +41,13 @@ fn read(folder: &Path) -> Result<Vec<Option<Name>>> {
     Ok(bytes.chunks(ENTRY_BYTES).filter(|bytes| bytes.iter().any(|&byte| byte != 0)).map(parse).collect())
 }
 
+pub fn enrolled(folder: &Path) -> Result<BTreeSet<Name>> {
+    Ok(read(folder)?.into_iter().flatten().collect())
+}
+
 /// The segments that the roster lists or that have a file in the folder.
 pub fn segments(folder: &Path) -> Result<BTreeSet<Name>> {
-    let mut names: BTreeSet<Name> = read(folder)?.into_iter().flatten().collect();
+    let mut names = enrolled(folder)?;
     for file in fs::read_dir(folder).at(folder)? {
         names.extend(file.at(folder)?.file_name().to_str().and_then(Name::of_file));
     }
@@ -48,9 +57,19 @@ pub fn segments(folder: &Path) -> Result<BTreeSet<Name>> {
     Ok(names)
 }
 
-pub fn verify(folder: &Path) -> Result<()> {
-    match read(folder)?.iter().position(Option::is_none) {
-        Some(entry) => fail!(Format, "entry {entry} of {} is damaged; no episode is", folder.join(FILE).display()),
-        None => Ok(()),
+/// `committed` are segments that have committed something, which a writer does only after it has enrolled.
+pub fn verify(folder: &Path, mut committed: impl Iterator<Item = Name>) -> Result<()> {
+    let (path, enrolled) = (folder.join(FILE), enrolled(folder)?);
+    if let Some(entry) = read(folder)?.iter().position(Option::is_none) {
+        fail!(Format, "entry {entry} of {} is damaged; no episode is", path.display());
     }
+    if let Some(name) = committed.find(|name| !enrolled.contains(name)) {
+        fail!(
+            Format,
+            "{} is missing or damaged: it lacks segment {name}, so other segments may be lost unnoticed. The \
+             episodes that are here are whole, and rs.save copies them",
+            path.display()
+        );
+    }
+    Ok(())
 }

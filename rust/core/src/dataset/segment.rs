@@ -1,15 +1,16 @@
 //! One writer's committed files, mapped.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::{ErrorKind, Read};
-use std::path::Path;
-
-use memmap2::{Advice, Mmap, MmapOptions};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
 
 use super::index::{self, Commit, IndexHeader, RECORD_BYTES, Record};
 use super::name::{Name, part_size};
 use super::{Description, roster};
 use crate::error::{At, fail};
+use crate::os::{self, Map};
 use crate::{Error, Result};
 
 pub struct Segment {
@@ -17,28 +18,45 @@ pub struct Segment {
     pub commit: Commit,
     /// Added to the ids in its records.
     pub id_base: u64,
-    index: Mmap,
-    /// The committed bytes of the rows, each plane and the heap.
-    pub parts: Vec<Mmap>,
+    index: Map,
+    /// The index's path and identity. While they agree, the other paths are still this segment's too.
+    anchor: (PathBuf, (u64, u64)),
+    /// The rows, each plane and the heap.
+    pub parts: Vec<Part>,
 }
 
-fn open(path: &Path) -> Result<File> {
+/// The committed bytes of a data file.
+pub struct Part {
+    path: PathBuf,
+    pub size: usize,
+    /// Planes are read with system calls where there are too many to map.
+    map: Option<Map>,
+}
+
+impl Part {
+    /// The bytes, or none if they are not mapped.
+    #[inline]
+    pub fn mapped(&self) -> &[u8] {
+        self.map.as_deref().unwrap_or_default()
+    }
+}
+
+pub fn open(path: &Path) -> Result<File> {
     match File::open(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => fail!(Format, "{} is missing", path.display()),
         file => file.at(path),
     }
 }
 
-/// Maps the first `size` bytes of a file, which must have them: touching a page beyond its end is a bus error.
-fn map(path: &Path, size: Option<u64>) -> Result<Mmap> {
+/// Opens a file that must have `size` bytes.
+fn open_with(path: &Path, size: Option<u64>) -> Result<(File, usize)> {
     let file = open(path)?;
     let found = file.metadata().at(path)?.len();
     let Some(size) = size.filter(|&size| size <= found) else {
         let size = size.map_or("more than 2^64".into(), |size| size.to_string());
         fail!(Format, "{} is truncated: expected {size} bytes, got {found}", path.display());
     };
-    // SAFETY: committed bytes never change, but for the commit in an index's header, which is not read through here.
-    unsafe { MmapOptions::new().len(size as usize).map(&file) }.at(path)
+    Ok((file, size as usize))
 }
 
 pub fn read_header(folder: &Path, uid: u64, name: Name) -> Result<IndexHeader> {
@@ -59,17 +77,50 @@ pub fn read_header(folder: &Path, uid: u64, name: Name) -> Result<IndexHeader> {
 
 impl Segment {
     /// Maps what `commit` covers. It has at least one record.
-    pub fn open(folder: &Path, description: &Description, name: Name, commit: Commit, id_base: u64) -> Result<Segment> {
+    pub fn open(
+        folder: &Path,
+        description: &Description,
+        (name, commit): (Name, Commit),
+        id_base: u64,
+        map_planes: bool,
+    ) -> Result<Segment> {
+        let (path, layout) = (name.index(folder), &description.layout);
         let index_size = index::header_size(name.attempt) as u64 + commit.records * RECORD_BYTES as u64;
-        let index = map(&name.index(folder), Some(index_size))?;
-        let mut parts = Vec::new();
-        for (part, path) in name.parts(folder, &description.layout).iter().enumerate() {
-            let map = map(path, part_size(&description.layout, part, commit.rows, commit.heap))?;
+        let (file, size) = open_with(&path, Some(index_size))?;
+        let (index, identity) = (Map::new(&file, size).at(&path)?, os::identity(&path).at(&path)?);
+        let part = |(part, path): (usize, PathBuf)| {
+            let (file, size) = open_with(&path, part_size(layout, part, commit.rows, commit.heap))?;
+            let wanted = map_planes || !(1..=layout.planes.len()).contains(&part);
+            let map = wanted.then(|| Map::new(&file, size)).transpose().at(&path)?;
             // Read-ahead around a random row is nearly all waste. Readers that want more ask for it.
-            map.advise(Advice::Random).at(path)?;
-            parts.push(map);
+            map.iter().try_for_each(Map::expect_random_access).at(&path)?;
+            Ok(Part { path, size, map })
+        };
+        let parts = name.parts(folder, layout).into_iter().enumerate().map(part).collect::<Result<_>>()?;
+        Ok(Segment { name, commit, id_base, index, anchor: (path, identity), parts })
+    }
+
+    /// Opens a data file again.
+    pub fn reopen(&self, part: usize) -> Result<File> {
+        let (Part { path, size, .. }, (index, identity)) = (&self.parts[part], &self.anchor);
+        let opened = open_with(path, Some(*size as u64));
+        if os::identity(index).ok() != Some(*identity) {
+            fail!(Format, "{} was replaced or removed after it was opened", os::folder_of(path).display());
         }
-        Ok(Segment { name, commit, id_base, index, parts })
+        opened.map(|(file, _)| file)
+    }
+
+    /// Some bytes of a data file, or `None` if it does not have them.
+    #[inline]
+    pub fn read(&self, part: usize, range: Range<usize>) -> Result<Option<Cow<'_, [u8]>>> {
+        let Part { path, size, map } = &self.parts[part];
+        if map.is_some() || range.start > range.end || range.end > *size {
+            return Ok(self.parts[part].mapped().get(range).map(Cow::Borrowed));
+        }
+        let mut bytes = Vec::new();
+        os::read_at(&self.reopen(part)?, range.start as u64, os::extend_with_zeros(&mut bytes, range.len())?)
+            .at(path)?;
+        Ok(Some(Cow::Owned(bytes)))
     }
 
     pub fn records(&self) -> &[Record] {

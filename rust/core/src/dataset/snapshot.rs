@@ -9,8 +9,8 @@ use super::index::Commit;
 use super::name::Name;
 use super::segment::{Segment, read_header};
 use super::{Description, roster};
-use crate::Result;
 use crate::error::fail;
+use crate::{Result, os};
 
 pub struct Snapshot {
     pub folder: PathBuf,
@@ -32,15 +32,24 @@ pub(super) fn chain(folder: &Path, uid: u64, newest: Name) -> Result<Vec<(Name, 
     Ok((0..).zip(commits).map(|(attempt, commit)| (Name { attempt, ..newest }, commit)).collect())
 }
 
+/// What counts of every segment now, in the order of their names.
+fn commits(folder: &Path, uid: u64) -> Result<Vec<(Name, Commit)>> {
+    let names = roster::segments(folder)?;
+    let newest: BTreeMap<_, _> = names.into_iter().map(|name| ((name.series, name.share), name)).collect();
+    Ok(newest.into_values().map(|name| chain(folder, uid, name)).collect::<Result<Vec<_>>>()?.concat())
+}
+
+/// As [`Snapshot::cost_given`], without mapping anything.
+pub fn cost_given(folder: &Path) -> Result<bool> {
+    Ok(commits(folder, Description::read(folder)?.uid)?
+        .iter()
+        .any(|(_, commit)| commit.flags & Commit::COST_GIVEN != 0))
+}
+
 impl Snapshot {
     pub fn open(folder: &Path) -> Result<Snapshot> {
         let description = Description::read(folder)?;
-        let names = roster::segments(folder)?;
-        let newest: BTreeMap<_, _> = names.into_iter().map(|name| ((name.series, name.share), name)).collect();
-        let mut commits = Vec::new();
-        for name in newest.into_values() {
-            commits.extend(chain(folder, description.uid, name)?);
-        }
+        let commits = commits(folder, description.uid)?;
         Snapshot::of(folder, description, commits)
     }
 
@@ -55,9 +64,10 @@ impl Snapshot {
     /// `commits` are in the order of their names.
     pub(super) fn of(folder: &Path, description: Description, commits: Vec<(Name, Commit)>) -> Result<Snapshot> {
         let (mut segments, mut id_base) = (Vec::new(), 0u64);
+        let map_planes = os::may_map_more(commits.len() * (3 + description.layout.planes.len()));
         for series in commits.chunk_by(|a, b| a.0.series == b.0.series) {
             for &(name, commit) in series.iter().filter(|(_, commit)| commit.records > 0 && commit.is_sound()) {
-                segments.push(Segment::open(folder, &description, name, commit, id_base)?);
+                segments.push(Segment::open(folder, &description, (name, commit), id_base, map_planes)?);
             }
             id_base = id_base.saturating_add(series.iter().map(|(_, commit)| commit.next_id).max().unwrap_or(0));
         }
@@ -85,7 +95,7 @@ impl Snapshot {
 
     /// The bytes of rows, planes and heap.
     pub fn size(&self) -> u64 {
-        self.segments.iter().flat_map(|segment| &segment.parts).map(|part| part.len() as u64).sum()
+        self.segments.iter().flat_map(|segment| &segment.parts).map(|part| part.size as u64).sum()
     }
 
     pub fn cost_given(&self) -> bool {

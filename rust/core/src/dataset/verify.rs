@@ -25,7 +25,7 @@ impl Snapshot {
             let id = |number: usize| segment.id_base.wrapping_add(segment.records()[number].id);
             let wanted = |&number: &usize| ids.is_none_or(|ids| ids.binary_search(&id(number)).is_ok());
             for number in (0..segment.records().len()).filter(wanted) {
-                match self.check(segment, number, &mut requested, if ids.is_some() { AHEAD / 64 } else { AHEAD }) {
+                match self.check(segment, number, &mut requested, if ids.is_some() { AHEAD / 64 } else { AHEAD })? {
                     Some(bytes) => checked += bytes,
                     None => damaged.push((id(number), segment.name)),
                 }
@@ -58,18 +58,21 @@ impl Snapshot {
                 fail!(Format, "one copy of the commit in {} is damaged; no episode is", name.index(folder).display());
             }
         }
-        roster::verify(folder)
+        roster::verify(folder, self.segments.iter().map(|segment| segment.name))
     }
 
     /// The number of data bytes that a record covers, if they and the record are as they were written.
-    fn check(&self, segment: &Segment, number: usize, requested: &mut [usize], ahead: usize) -> Option<u64> {
+    fn check(&self, segment: &Segment, number: usize, requested: &mut [usize], ahead: usize) -> Result<Option<u64>> {
         let (layout, record) = (&self.description.layout, &segment.records()[number]);
         let (rows, heap) = segment.start_of(number);
         let mut data = Vec::with_capacity(segment.parts.len());
-        for (part, (map, requested)) in segment.parts.iter().zip(requested).enumerate() {
-            let end = part_size(layout, part, record.rows_end, record.heap_end)? as usize;
-            let start = part_size(layout, part, rows, heap)? as usize;
-            data.push(map.get(start..end)?);
+        for (part, requested) in requested.iter_mut().enumerate() {
+            let edges =
+                part_size(layout, part, rows, heap).zip(part_size(layout, part, record.rows_end, record.heap_end));
+            let Some((start, end)) = edges.map(|(start, end)| (start as usize, end as usize)) else { return Ok(None) };
+            let Some(bytes) = segment.read(part, start..end)? else { return Ok(None) };
+            data.push(bytes);
+            let map = segment.parts[part].mapped();
             *requested = start.max(*requested);
             if *requested < map.len().min(end + ahead / 2) {
                 let wanted = &map[*requested..map.len().min(end + ahead)];
@@ -78,6 +81,6 @@ impl Snapshot {
             }
         }
         let size = data.iter().map(|bytes| bytes.len() as u64).sum();
-        (record.checksum(data) == record.crc).then_some(size)
+        Ok((record.checksum(data.iter().map(|bytes| &**bytes)) == record.crc).then_some(size))
     }
 }

@@ -1,41 +1,34 @@
 //! Writes one segment: stages each env's open episode, and appends it as an extent when it ends.
 
-use std::io::ErrorKind;
-use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::claim::{Claim, check_not_fenced};
 use super::committer::{Committer, Disk, Files};
-use super::index::{self, Commit, IndexHeader, MAX_ID, Record};
+use super::index::{self, Commit, MAX_ID, Record};
 use super::name::Name;
-use super::packing::{self, Packer, Room};
-use super::{Dataset, Description, Snapshot, roster, snapshot};
+use super::{Dataset, Description, Snapshot, roster};
+use crate::codec::{self, Encoder, FURTHEST_BASE};
 use crate::episode::{End, Tag};
-use crate::error::{At, fail};
+use crate::error::fail;
 use crate::intake::Sink;
-use crate::layout::{Codec, HEAP_REF_BYTES, Header, Layout, Place};
-use crate::{Result, os, racy};
+use crate::layout::{HEAP_REF_BYTES, Header, Layout, Place};
+use crate::os::{self, Owned};
+use crate::{Result, racy};
 
 /// Open episodes go out as extents that continue once they take this much together, or `EXTENT` alone.
 const BUDGET: usize = 32 << 20;
 const EXTENT: usize = 4 << 20;
-
-/// Which segment a writer takes.
-#[derive(Clone, Copy)]
-pub enum Seat {
-    /// The first of a new series of episode ids.
-    NewSeries,
-    /// The next attempt at a share. It inherits what the earlier ones have committed, and fences them off.
-    Share { series: u32, share: u32 },
-}
+/// Whether there is memory for the stages and the queue is checked each time this much has been staged.
+const MEMORY_CHECK_INTERVAL: usize = 1 << 20;
 
 /// The unwritten rows of an env's open episode.
 #[derive(Default)]
 struct Stage {
     /// Bytes for each data file. Heap references count from the start of the staged heap.
     parts: Vec<Vec<u8>>,
-    /// One for each field, if any is compressed.
-    packers: Vec<Packer>,
+    /// For each field in the heap, the offset of its reference in the row, and its encoder.
+    encoders: Vec<(usize, Box<dyn Encoder>)>,
     size: usize,
     record: Record,
 }
@@ -45,66 +38,46 @@ pub struct Writer {
     description: Description,
     name: Name,
     inherited: Vec<(Name, Commit)>,
-    /// Never dropped in a forked child, where its thread does not exist.
-    committer: ManuallyDrop<Committer>,
-    generation: u64,
+    committer: Owned<Committer>,
     commit: Commit,
     next_id: u64,
     first_env: u32,
     stages: Vec<Stage>,
     staged: usize,
-    room: Room,
-}
-
-/// Takes a name by making its index appear, with the header whole.
-fn claim(folder: &Path, uid: u64, seat: Seat) -> Result<(Name, Vec<(Name, Commit)>)> {
-    loop {
-        let names = roster::segments(folder)?;
-        if names.len() >= roster::MAX_SEGMENTS {
-            fail!(Invalid, "{} has had {} writers, the limit: compact it with rs.save", folder.display(), names.len());
-        }
-        let (series, share) = match seat {
-            Seat::NewSeries => (names.last().map_or(0, |name| name.series.saturating_add(1)), 0),
-            Seat::Share { series, share } => (series, share),
-        };
-        let newest = names.iter().rfind(|name| (name.series, name.share) == (series, share));
-        let inherited = newest.map_or(Ok(Vec::new()), |&newest| snapshot::chain(folder, uid, newest))?;
-        let name = Name { series, share, attempt: inherited.len() as u32 };
-        let commits: Vec<Commit> = inherited.iter().map(|&(_, commit)| commit).collect();
-        match os::publish(&name.index(folder), &IndexHeader::blank(uid, name, &commits), false) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-            published => return published.at(&name.index(folder)).map(|()| (name, inherited)),
-        }
-    }
+    /// The bytes that were written since the last check of memory.
+    unchecked: usize,
+    /// The size of the heap when every stage was last emptied.
+    emptied_at: u64,
 }
 
 impl Writer {
     /// Env `i` of `envs` is recorded as `first_env + i`.
-    pub fn open(folder: &Path, seat: Seat, envs: usize, first_env: u32) -> Result<Writer> {
-        Writer::open_on(folder, seat, envs, first_env, |files| Box::new(files))
+    pub fn open(folder: &Path, claim: Claim, envs: usize, first_env: u32) -> Result<Writer> {
+        Writer::open_on(folder, claim, envs, first_env, |files| Box::new(files))
     }
 
     /// As `open`, with `disk` put between the writer and its files.
     pub fn open_on(
         folder: &Path,
-        seat: Seat,
+        claim: Claim,
         envs: usize,
         first_env: u32,
         disk: impl FnOnce(Files) -> Box<dyn Disk>,
     ) -> Result<Writer> {
         let description = Description::read(folder)?;
-        let (name, inherited) = claim(folder, description.uid, seat)?;
+        let (name, inherited) = claim.take(folder, description.uid)?;
         let mut paths = name.parts(folder, &description.layout);
-        let fields = &description.layout.fields;
-        let compressed = fields.iter().any(|field| matches!(field.place, Place::Heap { codec: Codec::Lz4, .. }));
-        let packers = vec![Packer::default(); if compressed { fields.len() } else { 0 }];
-        let stage = |parts| Stage { parts: vec![Vec::new(); parts], packers: packers.clone(), ..Stage::default() };
+        let encoder = |place| {
+            if let Place::Heap { offset, codec } = place { Some((offset, codec::encoder(codec))) } else { None }
+        };
+        let encoders = || description.layout.fields.iter().filter_map(|field| encoder(field.place)).collect();
+        let stage = |parts| Stage { parts: vec![Vec::new(); parts], encoders: encoders(), ..Stage::default() };
         let stages = (0..envs).map(|_| stage(paths.len())).collect();
         paths.push(name.index(folder));
         let files = Files::open(&paths)?;
         // This syncs the folder, and with it the names of the data files.
         roster::enrol(folder, name)?;
-        let committer = ManuallyDrop::new(Committer::start(disk(files), paths, index::header_size(name.attempt))?);
+        let committer = Owned::new(Committer::start(disk(files), paths, index::header_size(name.attempt))?);
         Ok(Writer {
             folder: folder.to_owned(),
             description,
@@ -112,12 +85,12 @@ impl Writer {
             next_id: inherited.iter().map(|(_, commit)| commit.next_id).max().unwrap_or(0),
             inherited,
             committer,
-            generation: os::generation(),
             commit: Commit::default(),
             first_env,
             stages,
             staged: 0,
-            room: Room::default(),
+            unchecked: MEMORY_CHECK_INTERVAL,
+            emptied_at: 0,
         })
     }
 
@@ -140,7 +113,7 @@ impl Writer {
 
     /// Shortens an episode of this share that is no longer open from `length` steps to `keep`. 0 drops it.
     pub fn trim(&mut self, id: u64, length: u64, keep: u64) -> Result<()> {
-        self.admit(&[])?;
+        committer(&self.committer)?.check()?;
         if keep > length || id >= self.next_id {
             fail!(Invalid, "cannot trim episode {id} from {length} steps to {keep}");
         }
@@ -149,27 +122,26 @@ impl Writer {
         }
         self.commit.steps -= (length - keep) as i64;
         let record = Record { id, timestep: keep, kind: Record::TRIM, task: -1, ..Record::default() };
-        append(&self.committer, &mut self.commit, record, &[])
+        append(committer(&self.committer)?, &mut self.commit, record, &[])
     }
 
     /// Makes every row durable. Open episodes read as cut until more of them is committed.
     pub fn flush(&mut self) -> Result<()> {
-        self.admit(&[])?;
-        (0..self.stages.len()).try_for_each(|env| self.emit(env))?;
-        self.committer.flush()?;
-        if (Name { attempt: self.name.attempt + 1, ..self.name }).index(&self.folder).exists() {
-            fail!(
-                Busy,
-                "another run has taken over writing {}; this one's later steps are ignored",
-                self.folder.display()
-            );
-        }
-        Ok(())
+        committer(&self.committer)?.check()?;
+        self.emit_all()?;
+        committer(&self.committer)?.flush()?;
+        check_not_fenced(&self.folder, self.name)
     }
 
     /// Whether this is a forked child's copy, which must leave the files alone.
     pub fn is_forked(&self) -> bool {
-        self.generation != os::generation()
+        self.committer.get().is_none()
+    }
+
+    fn emit_all(&mut self) -> Result<()> {
+        (0..self.stages.len()).try_for_each(|env| self.emit(env))?;
+        self.emptied_at = self.commit.heap;
+        Ok(())
     }
 
     fn emit(&mut self, env: usize) -> Result<()> {
@@ -179,19 +151,21 @@ impl Writer {
         if rows == 0 {
             return Ok(());
         }
-        for field in &layout.fields {
-            let Place::Heap { offset, .. } = field.place else { continue };
+        let heap_start = self.commit.heap;
+        for (offset, encoder) in &stage.encoders {
             for row in stage.parts[0].chunks_exact_mut(layout.row_size) {
-                let start = bytemuck::pod_read_unaligned::<u64>(&row[offset..offset + 8]) + self.commit.heap;
-                row[offset..offset + 8].copy_from_slice(&start.to_le_bytes());
+                let bytes = &mut row[*offset..][..HEAP_REF_BYTES];
+                let reference = encoder.relocate(bytemuck::pod_read_unaligned(bytes), heap_start);
+                bytes.copy_from_slice(bytemuck::bytes_of(&reference));
             }
         }
         self.commit.rows += rows;
         self.commit.heap += stage.parts.get(1 + layout.planes.len()).map_or(0, Vec::len) as u64;
         self.commit.steps += rows as i64 - i64::from(stage.record.timestep == 0);
-        let appended = append(&self.committer, &mut self.commit, stage.record, &stage.parts);
+        let appended = append(committer(&self.committer)?, &mut self.commit, stage.record, &stage.parts);
         stage.record.timestep += rows;
-        stage.packers.iter_mut().for_each(Packer::restart);
+        stage.encoders.iter_mut().for_each(|(_, encoder)| encoder.written(heap_start));
+        self.unchecked += stage.size;
         self.staged -= std::mem::take(&mut stage.size);
         for part in &mut stage.parts {
             part.clear();
@@ -199,6 +173,14 @@ impl Writer {
         }
         appended
     }
+}
+
+#[inline]
+fn committer(committer: &Owned<Committer>) -> Result<&Committer> {
+    let Some(committer) = committer.get() else {
+        fail!(Busy, "a DatasetWriter belongs to the process that made it: open another with append=True");
+    };
+    Ok(committer)
 }
 
 fn append(committer: &Committer, commit: &mut Commit, mut record: Record, data: &[Vec<u8>]) -> Result<()> {
@@ -212,16 +194,21 @@ fn append(committer: &Committer, commit: &mut Commit, mut record: Record, data: 
 impl Sink for Writer {
     #[inline]
     fn admit(&mut self, _envs: &[usize]) -> Result<()> {
-        if self.is_forked() {
-            fail!(Busy, "a DatasetWriter belongs to the process that made it: open another with append=True");
+        committer(&self.committer)?.check()?;
+        if self.unchecked >= MEMORY_CHECK_INTERVAL {
+            let row: usize =
+                self.layout().fields.iter().filter(|field| !field.variable).map(|field| field.size()).sum();
+            os::check_memory(2 * BUDGET + 8 * row, "a writer")?;
+            self.unchecked = 0;
         }
-        self.committer.check()
+        Ok(())
     }
 
     fn begin(&mut self, env: usize, tag: &Tag) {
         let id = tag.id.unwrap_or(self.next_id);
         assert!(id < MAX_ID, "episode ids are checked where they come in");
         self.next_id = self.next_id.max(id + 1);
+        self.stages[env].encoders.iter_mut().for_each(|(_, encoder)| encoder.restart());
         self.stages[env].record = Record {
             id,
             seed: tag.seed.unwrap_or(0),
@@ -243,6 +230,7 @@ impl Sink for Writer {
         racy::prefetch_after(rows.as_ptr_range().end, row.len());
         let (header, row) = (Header(bytemuck::pod_read_unaligned(&row[..8])), &mut rows[start..]);
         let fields = if outside.is_empty() { &[] } else { layout.fields.as_slice() };
+        let mut encoders = stage.encoders.iter_mut();
         for (index, field) in fields.iter().enumerate() {
             match field.place {
                 Place::Plane { plane } => {
@@ -251,13 +239,10 @@ impl Sink for Writer {
                     outside[plane].resize(end, 0);
                     size += field.stride();
                 }
-                Place::Heap { offset, codec } => {
+                Place::Heap { offset, .. } => {
                     let heap = &mut outside[layout.planes.len()];
-                    let before = heap.len();
-                    let reference = match codec {
-                        Codec::Raw => packing::append(heap, value(index)),
-                        Codec::Lz4 => stage.packers[index].append(heap, value(index), &mut self.room),
-                    };
+                    let (before, (_, encoder)) = (heap.len(), encoders.next().expect("each has an encoder"));
+                    let reference = encoder.append(heap, value(index), self.commit.heap);
                     row[offset..offset + HEAP_REF_BYTES].copy_from_slice(bytemuck::bytes_of(&reference));
                     size += heap.len() - before;
                 }
@@ -278,6 +263,9 @@ impl Sink for Writer {
             self.stages[env].record.end = end.unwrap_or(End::Cut) as u8;
             self.emit(env)?;
         }
+        if self.commit.heap - self.emptied_at > FURTHEST_BASE / 2 {
+            self.emit_all()?;
+        }
         if self.staged > BUDGET {
             let least = self.staged / self.stages.len() / 2;
             (0..self.stages.len())
@@ -287,8 +275,13 @@ impl Sink for Writer {
     }
 
     fn cut(&mut self, env: usize) -> Result<()> {
-        self.admit(&[])?;
+        committer(&self.committer)?.check()?;
         self.emit(env)
+    }
+
+    #[inline]
+    fn may_wait(&self, _envs: &[usize], bytes: usize) -> bool {
+        self.committer.get().is_some_and(|committer| committer.may_wait(self.staged + bytes))
     }
 }
 
@@ -296,9 +289,7 @@ impl Drop for Writer {
     /// Keeps what it can. Only `flush` reports an error.
     fn drop(&mut self) {
         if !self.is_forked() {
-            let _ = (0..self.stages.len()).try_for_each(|env| self.emit(env));
-            // SAFETY: it is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.committer) };
+            let _ = self.emit_all();
         }
     }
 }

@@ -58,6 +58,13 @@ pub fn start_writeback(file: &File, offset: u64, size: usize) {
     unsafe { libc::sync_file_range(file.as_raw_fd(), offset as _, size as _, libc::SYNC_FILE_RANGE_WRITE) };
 }
 
+/// Gives back the disk space of a file's first `size` bytes, where the file system can.
+pub fn discard(file: &File, size: u64) {
+    let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
+    // SAFETY: the descriptor is open.
+    unsafe { libc::fallocate(file.as_raw_fd(), mode, 0, size as libc::off_t) };
+}
+
 /// Waits until mapped bytes are in memory, and enters them in the page table.
 pub fn populate(start: *const u8, size: usize) {
     advise(start, size, libc::MADV_POPULATE_READ);

@@ -7,19 +7,24 @@ mod map;
 #[cfg(any(test, not(target_os = "linux")))]
 #[cfg_attr(target_os = "linux", allow(dead_code))]
 mod portable;
+mod read_ahead;
+pub mod threads;
 
 use std::fs::{File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 
-pub use fork::{ByteLocks, generation};
+pub use fork::{ByteLocks, Owned, generation};
 #[cfg(target_os = "linux")]
 pub use linux::*;
-pub use map::SharedMap;
+pub use map::{Map, SharedMap, may_map_more};
 #[cfg(not(target_os = "linux"))]
 pub use portable::*;
+pub use read_ahead::{Region, Regions, Warmth};
 use tempfile::NamedTempFile;
+
+use crate::error::fail;
 
 /// Random reads from pages of this size miss the TLB far less often.
 pub const HUGE_PAGE: usize = 2 << 20;
@@ -78,6 +83,65 @@ pub fn table<T>(count: usize) -> Vec<T> {
         prefer_huge_pages(table.as_ptr().cast(), count * size_of::<T>());
     }
     table
+}
+
+/// Fails if `bytes` more cannot be allocated now. Collections that then grow within them do not abort the process.
+pub fn check_memory(bytes: usize, purpose: &str) -> crate::Result<()> {
+    // Below this, the allocator has what is asked for in hand, or the interpreter is about to fail as well.
+    const SMALL: usize = 1 << 20;
+    if bytes >= SMALL && memmap2::MmapMut::map_anon(bytes).is_err() {
+        fail!(Memory, "there is no memory for the {bytes} bytes that {purpose} needs");
+    }
+    Ok(())
+}
+
+/// Adds `size` zeros, or fails where `Vec::resize` would abort.
+pub fn extend_with_zeros(bytes: &mut Vec<u8>, size: usize) -> crate::Result<&mut [u8]> {
+    if bytes.try_reserve(size).is_err() {
+        fail!(Memory, "there is no memory for {} bytes", bytes.len() + size);
+    }
+    bytes.resize(bytes.len() + size, 0);
+    Ok(bytes)
+}
+
+/// Runs `job` while no other process runs one for this folder.
+pub fn in_turn<T>(folder: &Path, job: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    use std::os::fd::AsRawFd;
+    let folder = File::open(folder)?;
+    // SAFETY: the descriptor is open.
+    let flock = |operation| check(unsafe { libc::flock(folder.as_raw_fd(), operation) });
+    while let Err(error) = flock(libc::LOCK_EX) {
+        if error.kind() != io::ErrorKind::Interrupted {
+            return Err(error);
+        }
+    }
+    let outcome = job();
+    // A child that was forked meanwhile has the descriptor too, so closing it would not be enough.
+    flock(libc::LOCK_UN).and(outcome)
+}
+
+/// Whether a file has another name, or is a link to one.
+pub fn is_linked(path: &Path) -> bool {
+    std::fs::symlink_metadata(path).is_ok_and(|file| file.is_symlink() || file.nlink() > 1)
+}
+
+/// What tells a file from one that takes its name later, for as long as it is open or mapped.
+pub fn identity(path: &Path) -> io::Result<(u64, u64)> {
+    std::fs::metadata(path).map(|file| (file.dev(), file.ino()))
+}
+
+pub fn read_at(file: &File, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+    file.read_exact_at(bytes, offset)
+}
+
+pub fn write_at(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
+    file.write_all_at(bytes, offset)
+}
+
+/// Makes a file's contents durable. Writing to a file that was deleted succeeds and keeps nothing, so that fails here.
+pub fn sync_data(file: &File) -> io::Result<()> {
+    file.sync_data()?;
+    if file.metadata()?.nlink() == 0 { Err(io::Error::from_raw_os_error(libc::ENOENT)) } else { Ok(()) }
 }
 
 /// A hidden file beside `path`, to be renamed to it.

@@ -50,6 +50,8 @@ pub fn reserve(mut file: &File, size: u64) -> io::Result<()> {
 
 pub fn start_writeback(_file: &File, _offset: u64, _size: usize) {}
 
+pub fn discard(_file: &File, _size: u64) {}
+
 pub fn populate(start: *const u8, size: usize) {
     super::will_need(start, size);
 }

@@ -2,13 +2,11 @@
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use serde_json::{Value, json};
 
-use super::Home;
 use super::geometry::HEADER_BYTES;
 use crate::error::{At, fail};
 use crate::layout::Layout;
@@ -30,6 +28,22 @@ mod word {
     pub const DIRTY_IN: usize = 5;
     pub const CLEARS: usize = 6;
     pub const NEXT_EPISODE: usize = 8;
+    /// These two only spare readers a look at every lane, and mean nothing once all writers are gone.
+    pub const CHANGES: usize = 9;
+    pub const FURTHEST: usize = 10;
+}
+
+/// Where a ring lives.
+#[derive(Clone, Copy)]
+pub enum Home<'a> {
+    Memory,
+    /// This file, which is made if it does not exist.
+    File(&'a Path),
+    /// Where `Ring::address` said.
+    Existing {
+        path: &'a Path,
+        uid: u64,
+    },
 }
 
 pub struct Backing {
@@ -46,8 +60,8 @@ pub fn describe(layout: &Layout, about: &str, capacity: u64, lanes: usize) -> Ve
 }
 
 fn write_header(file: &File, uid: u64, description: &[u8], in_file: bool) -> io::Result<()> {
-    file.write_all_at(bytemuck::bytes_of(&[MAGIC, VERSION, uid, description.len() as u64, in_file.into()]), 0)?;
-    file.write_all_at(description, HEADER_BYTES as u64)
+    os::write_at(file, 0, bytemuck::bytes_of(&[MAGIC, VERSION, uid, description.len() as u64, in_file.into()]))?;
+    os::write_at(file, HEADER_BYTES as u64, description)
 }
 
 /// Makes the file appear whole, with all its blocks, unless someone else just did.
@@ -82,7 +96,7 @@ fn difference(name: &str, stored: &Value, wanted: &Value) -> Option<String> {
 fn check(file: &File, path: &Path, description: &[u8], size: usize) -> Result<()> {
     let (shown, found) = (path.display(), file.metadata().at(path)?.len());
     let mut header = [0u64; HEADER_BYTES / 8];
-    if file.read_exact_at(bytemuck::bytes_of_mut(&mut header), 0).is_err() || header[word::MAGIC] != MAGIC {
+    if os::read_at(file, 0, bytemuck::bytes_of_mut(&mut header)).is_err() || header[word::MAGIC] != MAGIC {
         fail!(Format, "{shown} exists and is not a rollstore replay buffer");
     }
     if header[word::VERSION] != VERSION {
@@ -93,7 +107,7 @@ fn check(file: &File, path: &Path, description: &[u8], size: usize) -> Result<()
         );
     }
     let mut stored = vec![0; header[word::DESCRIPTION_BYTES].min(MAX_DESCRIPTION_BYTES) as usize];
-    let read = file.read_exact_at(&mut stored, HEADER_BYTES as u64);
+    let read = os::read_at(file, HEADER_BYTES as u64, &mut stored);
     if read.is_err() || stored != description {
         let parsed = serde_json::from_slice(&stored).ok().zip(serde_json::from_slice(description).ok());
         match parsed.and_then(|(stored, wanted)| difference("", &stored, &wanted)) {
@@ -108,7 +122,7 @@ fn check(file: &File, path: &Path, description: &[u8], size: usize) -> Result<()
         fail!(
             Format,
             "{shown} was not closed before the machine restarted or the file was copied here, so any of its rows \
-             may be torn: delete it to start again"
+             may be torn. If it is a copy, open the original where it was written, close() it, and copy it again"
         );
     }
     Ok(())
@@ -144,7 +158,7 @@ impl Backing {
         };
         if let Home::Existing { uid, .. } = home {
             let mut found = [0; 8];
-            let read = opened.as_ref().is_ok_and(|file| file.read_exact_at(&mut found, word::UID as u64 * 8).is_ok());
+            let read = opened.as_ref().is_ok_and(|file| os::read_at(file, word::UID as u64 * 8, &mut found).is_ok());
             if !read || u64::from_le_bytes(found) != uid {
                 let reason =
                     "the buffer is gone: one without a path can be opened only while its creator lives and keeps it";
@@ -169,9 +183,7 @@ impl Backing {
     /// `count` words from the byte `offset`, a multiple of 8.
     #[inline]
     pub fn words(&self, offset: usize, count: usize) -> &[AtomicU64] {
-        // SAFETY: the map is aligned and lives as long as `self`, and everyone changes it only through atomics.
-        let all = unsafe { std::slice::from_raw_parts(self.base().cast::<AtomicU64>(), self.map.size() / 8) };
-        &all[offset / 8..][..count]
+        &self.map.words()[offset / 8..][..count]
     }
 
     /// Backs the surroundings of a byte that has been written with one huge page.
@@ -182,6 +194,7 @@ impl Backing {
         }
     }
 
+    #[inline]
     fn word(&self, index: usize) -> &AtomicU64 {
         &self.words(index * 8, 1)[0]
     }
@@ -200,6 +213,14 @@ impl Backing {
 
     pub fn next_episode(&self) -> &AtomicU64 {
         self.word(word::NEXT_EPISODE)
+    }
+
+    pub fn changes(&self) -> &AtomicU64 {
+        self.word(word::CHANGES)
+    }
+
+    pub fn furthest(&self) -> &AtomicU64 {
+        self.word(word::FURTHEST)
     }
 
     pub fn locks(&self) -> Result<ByteLocks> {

@@ -1,20 +1,27 @@
 //! A replay buffer in shared memory or in a file, with one lane for each env and one writer for each lane.
 
+mod candidates;
 mod file;
 mod geometry;
 pub mod protocol;
+#[allow(unsafe_code)]
 mod view;
 mod writer;
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{
+    AtomicU64,
+    Ordering::{Acquire, Relaxed, Release},
+};
 
+pub use self::candidates::Candidates;
 use self::file::Backing;
+pub use self::file::Home;
 pub use self::geometry::MAX_LANES;
 use self::geometry::{CONTROL_WORDS, Geometry, RECORD_WORDS};
 use self::protocol::Lane;
-pub use self::view::{LaneState, RingView};
+pub use self::view::{LaneState, LaneView, RingView};
 pub use self::writer::Writer;
 use crate::Result;
 use crate::layout::Layout;
@@ -23,19 +30,8 @@ pub struct Ring {
     layout: Arc<Layout>,
     geometry: Geometry,
     backing: Backing,
-}
-
-/// Where a ring lives.
-#[derive(Clone, Copy)]
-pub enum Home<'a> {
-    Memory,
-    /// This file, which is made if it does not exist.
-    File(&'a Path),
-    /// Where [`Ring::address`] said.
-    Existing {
-        path: &'a Path,
-        uid: u64,
-    },
+    /// The highest head when this was opened. A file that was written by release 0.1.0 does not say.
+    furthest_at_open: u64,
 }
 
 /// The words that describe a lane. Only its writer changes them, except for `floor`.
@@ -55,7 +51,11 @@ impl Ring {
         let description = file::describe(&layout, about, capacity, lanes);
         let geometry = Geometry::new(&layout, capacity, lanes, description.len())?;
         let backing = Backing::open(home, uid, &description, geometry.size)?;
-        Ok(Ring { layout: Arc::new(layout), geometry, backing })
+        let mut ring = Ring { layout: Arc::new(layout), geometry, backing, furthest_at_open: 0 };
+        if ring.in_file() {
+            ring.furthest_at_open = (0..lanes).map(|lane| ring.control(lane).lane.readable().end).max().unwrap_or(0);
+        }
+        Ok(ring)
     }
 
     pub fn layout(&self) -> &Arc<Layout> {
@@ -87,12 +87,23 @@ impl Ring {
             let control = self.control(lane);
             control.floor.fetch_max(control.lane.readable().end.saturating_sub(1), Relaxed);
         }
-        self.backing.clears().fetch_add(1, Relaxed);
+        self.backing.clears().fetch_add(1, Release);
+        self.backing.changes().fetch_add(1, Release);
+    }
+
+    /// If there are too many lanes to look at each, a number that grows after every change.
+    pub fn changes(&self) -> Option<u64> {
+        (self.lanes() > view::FEW_LANES).then(|| self.backing.changes().load(Acquire))
+    }
+
+    /// The highest head of any lane.
+    fn furthest(&self) -> u64 {
+        self.backing.furthest().load(Acquire).max(self.furthest_at_open)
     }
 
     /// How often it has been cleared.
     pub fn clears(&self) -> u64 {
-        self.backing.clears().load(Relaxed)
+        self.backing.clears().load(Acquire)
     }
 
     #[inline]

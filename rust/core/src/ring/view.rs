@@ -4,17 +4,20 @@
 //! then the code must merely stay within the map and come to an end.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
-
-use rand::RngExt;
 
 use super::Ring;
 use crate::episode::{End, Episode};
 use crate::error::fail;
 use crate::layout::{Field, Header, Layout, Place};
-use crate::source::{Blob, Rng, Row, STEP_ID_BITS, Span, Spot, View};
+use crate::os::{self, Region};
+use crate::row::{Address, Row, Run};
+use crate::view::{STEP_ID_BITS, Span, Spot, View};
 use crate::{Result, racy};
 
+/// A view reads the states of up to this many lanes at once. Of more, it reads each when it is needed.
+pub(super) const FEW_LANES: usize = 64;
 /// A step's id is its lane above this many bits of its position.
 const POSITION_BITS: u32 = STEP_ID_BITS - super::MAX_LANES.ilog2();
 /// Further than this, an episode's end is looked up in the records instead of the rows.
@@ -30,56 +33,65 @@ pub struct LaneState {
     lap: u64,
 }
 
-/// The rows that each lane had when this was made. A track is a lane.
+impl LaneState {
+    /// The position of the row that a slot of the lane holds.
+    #[inline]
+    pub fn position_in(&self, slot: u64, capacity: u64) -> u64 {
+        if self.lap + slot < self.oldest { self.lap + slot + capacity } else { self.lap + slot }
+    }
+}
+
+/// A track is a lane.
 pub struct RingView<'a> {
+    pub ring: &'a Ring,
+    /// The state of each lane, if there are few.
+    held: Vec<LaneState>,
+}
+
+/// One lane at one moment.
+#[derive(Clone, Copy)]
+pub struct LaneView<'a> {
     ring: &'a Ring,
-    pub lanes: Vec<LaneState>,
-    /// The candidates in the lanes before each, then the total.
-    starts: Vec<u64>,
+    track: usize,
+    pub state: LaneState,
 }
 
 impl Ring {
+    #[inline]
     pub fn view(&self) -> RingView<'_> {
-        let (mut lanes, mut starts) = (Vec::with_capacity(self.lanes()), Vec::with_capacity(self.lanes() + 1));
-        let (capacity, mut total) = (self.lane_capacity(), 0);
-        for lane in 0..self.lanes() {
-            let control = self.control(lane);
-            let Range { start, end } = control.lane.readable();
-            // A damaged file can hold any numbers.
-            let head = end.min(1 << POSITION_BITS);
-            let oldest = start.max(control.floor.load(Relaxed)).clamp(head.saturating_sub(capacity), head);
-            lanes.push(LaneState {
-                oldest,
-                head,
-                cut: control.cut_at.load(Relaxed) == head,
-                lap: oldest - oldest % capacity,
-            });
-            starts.push(total);
-            total += (head - oldest).saturating_sub(1);
-        }
-        starts.push(total);
-        RingView { ring: self, lanes, starts }
+        let held = if self.lanes() > FEW_LANES { 0 } else { self.lanes() };
+        RingView { ring: self, held: (0..held).map(|lane| self.lane(lane).state).collect() }
+    }
+
+    #[inline(always)]
+    pub fn lane(&self, track: usize) -> LaneView<'_> {
+        let (control, capacity) = (self.control(track), self.lane_capacity());
+        let Range { start, end } = control.lane.readable();
+        // A damaged file can hold any numbers.
+        let head = end.min(1 << POSITION_BITS);
+        let oldest = start.max(control.floor.load(Relaxed)).max(head.saturating_sub(capacity)).min(head);
+        let (cut, lap) = (control.cut_at.load(Relaxed) == head, oldest - oldest % capacity.max(1));
+        LaneView { ring: self, track, state: LaneState { oldest, head, cut, lap } }
     }
 
     /// How many steps it holds.
     pub fn steps(&self) -> u64 {
-        let view = self.view();
-        let in_lane = |(lane, state): (usize, &LaneState)| {
-            let episodes = view.ordinals(lane, state.oldest);
-            (state.head - state.oldest).saturating_sub((episodes.end - episodes.start).max(1))
+        let in_lane = |lane: LaneView| {
+            let episodes = lane.ordinals(lane.state.oldest);
+            (lane.state.head - lane.state.oldest).saturating_sub((episodes.end - episodes.start).max(1))
         };
-        view.lanes.iter().enumerate().map(in_lane).sum()
+        (0..self.lanes()).map(|lane| in_lane(self.lane(lane))).sum()
     }
 
     /// Every episode that has a step left, lane by lane.
     pub fn episodes(&self) -> Vec<Episode> {
         let (view, mut episodes) = (self.view(), Vec::new());
-        for lane in 0..self.lanes() {
-            view.spans_from(lane, 0, |mut span, ordinal| {
+        for lane in (0..self.lanes()).map(|lane| view.lane(lane)) {
+            lane.spans_from(0, |mut span, ordinal| {
                 // Its beginning may be overwritten while it is summed; then the rest is summed again.
                 while span.first < span.last {
-                    let episode = view.episode(&span, ordinal);
-                    let intact_from = self.control(lane).lane.intact_from();
+                    let episode = view.episode(&span, lane.header(span.last), ordinal);
+                    let intact_from = self.control(lane.track).lane.intact_from();
                     if intact_from <= span.first {
                         return episodes.push(episode);
                     }
@@ -89,38 +101,44 @@ impl Ring {
         }
         episodes
     }
+
+    #[inline]
+    fn address_of(&self, slot: u64) -> Address {
+        Address(self.backing.base()).plus(self.geometry.rows + slot as usize * self.layout.row_size)
+    }
 }
 
-impl RingView<'_> {
+impl LaneView<'_> {
     #[inline]
-    fn slot_in_lane(&self, spot: Spot) -> u64 {
-        let (offset, capacity) = (spot.at.wrapping_sub(self.lanes[spot.track].lap), self.ring.lane_capacity());
+    fn slot(&self, at: u64) -> u64 {
+        let (offset, capacity) = (at.wrapping_sub(self.state.lap), self.ring.lane_capacity());
         let slot = offset.min(offset.wrapping_sub(capacity));
-        if slot < capacity { slot } else { spot.at % capacity }
+        if slot < capacity { slot } else { at % capacity }
     }
 
     #[inline]
-    fn row_in(&self, slot: u64) -> Row {
-        Row(self.ring.backing.base()).plus(self.ring.geometry.rows + slot as usize * self.ring.layout.row_size)
+    fn header(&self, at: u64) -> Header {
+        let address = self.ring.address_of(self.track as u64 * self.ring.lane_capacity() + self.slot(at));
+        // SAFETY: the slot is in the ring, which this borrows.
+        unsafe { Row::at(address) }.header()
     }
 
-    #[inline]
-    fn header(&self, track: usize, at: u64) -> Header {
-        // SAFETY: the row is in the ring, which this view borrows.
-        unsafe { self.row_in(self.slot(Spot { track, at })).header() }
+    /// The oldest row that is left of an episode.
+    pub fn beginning(&self, ordinal: u64) -> Spot {
+        Spot { track: self.track, at: self.origin(ordinal).clamp(self.state.oldest, self.state.head) }
     }
 
-    /// The first row of a lane's episode. A record that was written after this view gives the head or more.
-    fn origin(&self, lane: usize, ordinal: u64) -> u64 {
-        self.ring.record(lane, ordinal)[0].load(Relaxed)
+    /// The first row of an episode. A record that was written after this view gives the head or more.
+    fn origin(&self, ordinal: u64) -> u64 {
+        self.ring.record(self.track, ordinal)[0].load(Relaxed)
     }
 
-    /// A lane's episodes, from the one that holds row `at` to the newest.
-    fn ordinals(&self, lane: usize, at: u64) -> Range<u64> {
-        let head = self.lanes[lane].head;
-        let mut end = self.ring.control(lane).episodes.load(Acquire);
+    /// The episodes, from the one that holds row `at` to the newest.
+    pub fn ordinals(&self, at: u64) -> Range<u64> {
+        let head = self.state.head;
+        let mut end = self.ring.control(self.track).episodes.load(Acquire);
         let mut low = end.saturating_sub(self.ring.geometry.records);
-        while end > low && self.origin(lane, end - 1) >= head {
+        while end > low && self.origin(end - 1) >= head {
             end -= 1;
         }
         // What is sought is mostly near the end, so gallop back from there.
@@ -128,7 +146,7 @@ impl RingView<'_> {
         while high - low > 1 {
             let middle = high - stride.min((high - low) / 2);
             // An old record may have been replaced by one from after this view.
-            if !(at + 1..head).contains(&self.origin(lane, middle)) {
+            if !(at + 1..head).contains(&self.origin(middle)) {
                 low = middle;
             } else {
                 (high, stride) = (middle, stride.saturating_mul(4));
@@ -139,8 +157,8 @@ impl RingView<'_> {
 
     /// The episode that starts at `origin`, as far as `last`, whose header is given.
     #[inline]
-    fn span_to(&self, track: usize, origin: u64, last: u64, header: Header, followed: bool) -> Span {
-        let lane = &self.lanes[track];
+    fn span_to(&self, origin: u64, last: u64, header: Header, followed: bool) -> Span {
+        let (lane, track) = (&self.state, self.track);
         Span {
             track,
             origin,
@@ -152,29 +170,68 @@ impl RingView<'_> {
         }
     }
 
-    fn recorded_span(&self, lane: usize, ordinal: u64, end: u64) -> Option<Span> {
-        let (LaneState { oldest, head, .. }, followed) = (self.lanes[lane], ordinal + 1 < end);
-        let (origin, after) =
-            (self.origin(lane, ordinal), if followed { self.origin(lane, ordinal + 1) } else { head });
+    fn recorded_span(&self, ordinal: u64, end: u64) -> Option<Span> {
+        let (LaneState { oldest, head, .. }, followed) = (self.state, ordinal + 1 < end);
+        let (origin, after) = (self.origin(ordinal), if followed { self.origin(ordinal + 1) } else { head });
         let has_step = after <= head && origin.max(oldest).saturating_add(1) < after && (after < head || !followed);
-        has_step.then(|| self.span_to(lane, origin, after - 1, self.header(lane, after - 1), followed))
+        has_step.then(|| self.span_to(origin, after - 1, self.header(after - 1), followed))
     }
 
-    /// Visits a lane's episodes with their ordinals, from the one that holds row `at`.
-    pub fn spans_from(&self, lane: usize, at: u64, mut visit: impl FnMut(Span, u64)) {
-        let ordinals = self.ordinals(lane, at.max(self.lanes[lane].oldest));
+    /// Visits the episodes with their ordinals, from the one that holds row `at`.
+    pub fn spans_from(&self, at: u64, mut visit: impl FnMut(Span, u64)) {
+        let ordinals = self.ordinals(at.max(self.state.oldest));
         for ordinal in ordinals.clone() {
-            if let Some(span) = self.recorded_span(lane, ordinal, ordinals.end) {
+            if let Some(span) = self.recorded_span(ordinal, ordinals.end) {
                 visit(span, ordinal);
             }
         }
     }
 
-    fn episode(&self, span: &Span, ordinal: u64) -> Episode {
+    /// As [`View::span`].
+    #[inline]
+    pub fn span(&self, at: u64, reach: u64) -> Option<Span> {
+        if at < self.state.oldest || at + 1 >= self.state.head {
+            return None;
+        }
+        if reach > NEAR {
+            let ordinals = self.ordinals(at);
+            let span = self.recorded_span(ordinals.start, ordinals.end).filter(|_| !ordinals.is_empty());
+            return span.filter(|span| (span.first..span.last).contains(&at));
+        }
+        // From the furthest row, hop back over the episodes that began after `at`.
+        let (mut last, mut followed) = ((at + reach).min(self.state.head - 1), false);
+        while last > at {
+            let header = self.header(last);
+            let origin = last.checked_sub(header.timestep())?;
+            if origin <= at {
+                return Some(self.span_to(origin, last, header, followed));
+            }
+            (last, followed) = (origin - 1, true);
+        }
+        None
+    }
+}
+
+impl<'a> RingView<'a> {
+    #[inline(always)]
+    pub fn lane(&self, track: usize) -> LaneView<'a> {
+        match self.held.get(track) {
+            Some(&state) => LaneView { ring: self.ring, track, state },
+            None => self.ring.lane(track),
+        }
+    }
+
+    /// The slots of `count` rows from `row` on, in the plane of `field`.
+    fn plane(&self, row: Row, count: usize, field: &Field) -> &'a [AtomicU64] {
+        let Place::Plane { plane } = field.place else { return &[] };
+        let slot = (row.address().0.addr() - self.ring.address_of(0).0.addr()) / self.ring.layout.row_size;
+        self.ring.backing.words(self.ring.geometry.planes[plane] + slot * field.stride(), count * field.stride() / 8)
+    }
+
+    fn episode(&self, span: &Span, last: Header, ordinal: u64) -> Episode {
         let [_, id, seed, task, policy] =
             std::array::from_fn(|word| self.ring.record(span.track, ordinal)[word].load(Relaxed));
-        let (last, sum) =
-            (self.header(span.track, span.last), |field| self.total(span.track, span.first + 1..span.last + 1, field));
+        let sum = |field| self.total(span.track, span.first + 1..span.last + 1, field);
         Episode {
             id,
             first_step: self.step_id(Spot { track: span.track, at: span.first }),
@@ -192,135 +249,91 @@ impl RingView<'_> {
     }
 }
 
-// SAFETY: every address is made from a slot below the ring's capacity, and `blob` limits a stored length.
+// SAFETY: every row is made from a lane below the ring's count and a slot below its capacity.
 unsafe impl View for RingView<'_> {
     #[inline]
     fn layout(&self) -> &Layout {
         &self.ring.layout
     }
 
-    fn as_ring(&self) -> Option<&RingView<'_>> {
-        Some(self)
-    }
-
     #[inline]
-    fn candidates(&self) -> u64 {
-        self.starts[self.lanes.len()]
-    }
-
-    #[inline]
-    fn candidate(&self, index: u64) -> Spot {
-        let track = self.starts[1..self.lanes.len()].partition_point(|&start| start <= index);
-        Spot { track, at: self.lanes[track].oldest + (index - self.starts[track]) }
-    }
-
-    #[inline]
-    fn find_candidates(&self, indices: &[u64], spots: &mut Vec<Spot>) {
-        match self.lanes[..] {
-            [LaneState { oldest, .. }] => {
-                spots.extend(indices.iter().map(|index| Spot { track: 0, at: oldest + index }))
-            }
-            _ => spots.extend(indices.iter().map(|&index| self.candidate(index))),
-        }
-    }
-
-    fn random_beginnings(&self, rng: &mut Rng, count: usize, spots: &mut Vec<Spot>) {
-        let mut total = 0;
-        let in_lane = |(lane, state): (usize, &LaneState)| {
-            let ordinals = self.ordinals(lane, state.oldest);
-            total += ordinals.end - ordinals.start;
-            (total, ordinals.end)
-        };
-        let ends: Vec<(u64, u64)> = self.lanes.iter().enumerate().map(in_lane).collect();
-        for _ in (0..count).take_while(|_| total > 0) {
-            let index = rng.random_range(0..total);
-            let track = ends.partition_point(|&(end, _)| end <= index);
-            let (origin, lane) = (self.origin(track, ends[track].1 - (ends[track].0 - index)), &self.lanes[track]);
-            spots.push(Spot { track, at: origin.clamp(lane.oldest, lane.head) });
-        }
-    }
-
-    #[inline]
-    fn span(&self, Spot { track, at }: Spot, reach: u64) -> Option<Span> {
-        let lane = &self.lanes[track];
-        if at < lane.oldest || at + 1 >= lane.head {
-            return None;
-        }
-        if reach > NEAR {
-            let ordinals = self.ordinals(track, at);
-            let span = self.recorded_span(track, ordinals.start, ordinals.end).filter(|_| !ordinals.is_empty());
-            return span.filter(|span| (span.first..span.last).contains(&at));
-        }
-        // From the furthest row, hop back over the episodes that began after `at`.
-        let (mut last, mut followed) = ((at + reach).min(lane.head - 1), false);
-        while last > at {
-            let header = self.header(track, last);
-            let origin = last.checked_sub(header.timestep())?;
-            if origin <= at {
-                return Some(self.span_to(track, origin, last, header, followed));
-            }
-            (last, followed) = (origin - 1, true);
-        }
-        None
+    fn span(&self, spot: Spot, reach: u64) -> Option<Span> {
+        self.lane(spot.track).span(spot.at, reach)
     }
 
     fn spans(&self, mut visit: impl FnMut(Span)) {
-        (0..self.lanes.len()).for_each(|lane| self.spans_from(lane, 0, |span, _| visit(span)));
+        (0..self.ring.lanes()).for_each(|lane| self.lane(lane).spans_from(0, |span, _| visit(span)));
     }
 
     fn successor(&self, span: &Span, reach: u64) -> Option<Span> {
-        self.span(Spot { track: span.track, at: span.last + 1 }, reach).filter(|next| next.origin > span.last)
+        self.lane(span.track).span(span.last + 1, reach).filter(|next| next.origin > span.last)
     }
 
     #[inline]
     fn extent(&self, track: usize) -> Range<u64> {
-        self.lanes[track].oldest..self.lanes[track].head
+        let LaneState { oldest, head, .. } = self.lane(track).state;
+        oldest..head
     }
 
     #[inline]
-    fn runs(&self, track: usize, rows: Range<u64>, mut visit: impl FnMut(Row, usize)) {
-        let (capacity, slot) = (self.ring.lane_capacity(), self.slot_in_lane(Spot { track, at: rows.start }));
+    fn runs<'view>(&'view self, track: usize, rows: Range<u64>, mut visit: impl FnMut(Run<'view>)) {
+        let (capacity, slot) = (self.ring.lane_capacity(), self.lane(track).slot(rows.start));
         let (count, first) = (rows.end - rows.start, track as u64 * capacity);
         assert!(count <= capacity);
-        visit(self.row_in(first + slot), count.min(capacity - slot) as usize);
+        // SAFETY: neither run leaves the lane.
+        let run = |slot, count| unsafe { Run::at(self.ring.address_of(slot), count as usize, self.layout().row_size) };
+        visit(run(first + slot, count.min(capacity - slot)));
         if count > capacity - slot {
-            visit(self.row_in(first), (count - (capacity - slot)) as usize);
+            visit(run(first, count - (capacity - slot)));
         }
     }
 
     #[inline]
-    fn stretches(&self, count: u64) -> impl Fn(Spot) -> Option<Row> {
-        let (lanes, capacity) = (&self.lanes[..], self.ring.lane_capacity());
-        let (rows, row_size) = (self.row_in(0), self.ring.layout.row_size);
+    fn stretches<'view>(&'view self, count: u64) -> impl Fn(Spot) -> Option<Row<'view>> {
+        let (ring, held, capacity) = (self.ring, &self.held[..], self.ring.lane_capacity());
+        let (rows, row_size) = (ring.address_of(0), ring.layout.row_size);
         move |Spot { track, at }| {
-            let LaneState { oldest, head, lap, .. } = lanes[track];
+            let LaneState { oldest, head, lap, .. } =
+                held.get(track).copied().unwrap_or_else(|| ring.lane(track).state);
             if !(oldest..head).contains(&at) || count > head - at {
                 return None;
             }
             let slot = (at - lap).min((at - lap).wrapping_sub(capacity));
-            (slot + count <= capacity).then(|| rows.plus((track as u64 * capacity + slot) as usize * row_size))
+            let address = rows.plus((track as u64 * capacity + slot) as usize * row_size);
+            // SAFETY: the rows do not leave the lane.
+            (slot + count <= capacity).then(|| unsafe { Row::at(address) })
         }
     }
 
-    fn blob(&self, row: Row, field: &Field) -> Option<Blob<'_>> {
-        let Place::Plane { plane } = field.place else { return None };
-        let slot = row.0.addr().checked_sub(self.row_in(0).0.addr())? / self.ring.layout.row_size;
-        let start =
-            self.ring.backing.words(self.ring.geometry.planes[plane] + slot * field.stride(), field.stride() / 8);
-        let start = start.as_ptr().cast::<u8>();
-        // SAFETY: a variable value's slot starts with a word for its length, and has room for the longest after it.
-        let variable = || unsafe { (start.add(8), (racy::word(start) as usize).min(field.size())) };
-        let (start, size) = if field.variable { variable() } else { (start, field.size()) };
-        Some(Blob { start, size, base: &[] })
+    #[inline]
+    fn read_blob(&self, row: Row, field: &Field, value: &mut [u8]) -> Result<()> {
+        racy::load(self.plane(row, 1, field), value);
+        Ok(())
     }
 
+    fn read_variable(&self, row: Row, field: &Field, heap: &mut Vec<u8>) -> Result<()> {
+        let (words, start) = (self.plane(row, 1, field), heap.len());
+        let size = (words[0].load(Relaxed) as usize).min(field.size());
+        racy::load(&words[1..], &mut os::extend_with_zeros(heap, size)?[start..]);
+        Ok(())
+    }
+
+    fn regions<'view>(&'view self, row: Row, count: usize, field: &Field, mut visit: impl FnMut(Region<'view>)) {
+        if !field.variable {
+            visit(Region::of(self.plane(row, count, field)));
+        }
+    }
+
+    /// A clear counts too: it may have taken away an episode that a window was to run on into.
     #[inline]
     fn intact(&self, spot: Spot) -> bool {
-        self.ring.control(spot.track).lane.intact_from() <= spot.at
+        let control = self.ring.control(spot.track);
+        control.lane.intact_from().max(control.floor.load(Relaxed)) <= spot.at
     }
 
     fn all_intact(&self) -> bool {
-        self.lanes.iter().enumerate().all(|(track, lane)| self.intact(Spot { track, at: lane.oldest }))
+        let is_intact = |(track, lane): (usize, &LaneState)| self.intact(Spot { track, at: lane.oldest });
+        !self.held.is_empty() && self.held.iter().enumerate().all(is_intact)
     }
 
     #[inline]
@@ -331,30 +344,24 @@ unsafe impl View for RingView<'_> {
     #[inline]
     fn spot(&self, step_id: u64) -> Result<Spot> {
         let spot = Spot { track: (step_id >> POSITION_BITS) as usize, at: step_id & ((1 << POSITION_BITS) - 1) };
-        if self.lanes.get(spot.track).is_none_or(|lane| spot.at + 1 >= lane.head) {
+        if spot.track >= self.ring.lanes() || spot.at + 1 >= self.lane(spot.track).state.head {
             fail!(Invalid, "step_id: expected an id from a batch of this buffer, got {}", step_id as i64);
         }
         Ok(spot)
     }
 
     fn episode_id(&self, spot: Spot) -> u64 {
-        self.ring.record(spot.track, self.ordinals(spot.track, spot.at).start)[1].load(Relaxed)
+        self.ring.record(spot.track, self.lane(spot.track).ordinals(spot.at).start)[1].load(Relaxed)
     }
 
     fn slots(&self) -> u64 {
-        self.ring.lane_capacity() * self.lanes.len() as u64
+        self.ring.lane_capacity() * self.ring.lanes() as u64
     }
 
     #[inline]
-    fn slot(&self, spot: Spot) -> u64 {
-        spot.track as u64 * self.ring.lane_capacity() + self.slot_in_lane(spot)
-    }
-
-    #[inline]
-    fn spot_in(&self, slot: u64) -> Spot {
+    fn slot(&self, Spot { track, at }: Spot) -> u64 {
         let capacity = self.ring.lane_capacity();
-        let (track, slot) = ((slot / capacity) as usize, slot % capacity);
-        let at = self.lanes[track].lap + slot;
-        Spot { track, at: if at < self.lanes[track].oldest { at + capacity } else { at } }
+        let held = self.held.get(track).map(|&state| LaneView { ring: self.ring, track, state });
+        track as u64 * capacity + held.map_or_else(|| at % capacity, |lane| lane.slot(at))
     }
 }

@@ -14,7 +14,8 @@ use crate::{Result, racy};
 /// The lock on byte `i` of the file is the claim on lane `i`. This one keeps claims apart from marking it clean.
 const GATE: std::ops::Range<u64> = super::MAX_LANES as u64..super::MAX_LANES as u64 + 1;
 
-/// On its first lap, a lane asks for a huge page each time it has written this much. It saves 500 page faults and
+/// On its first lap, a lane asks for a huge page each time it has written this much, or a quarter.
+/// It saves 500 page faults and
 /// speeds up sampling, while a lane that is hardly used takes hardly any memory.
 const HUGE_PAGE_INTERVAL: usize = 64 << 10;
 
@@ -34,13 +35,15 @@ pub struct Writer {
     ring: Arc<Ring>,
     locks: Option<ByteLocks>,
     cursors: Vec<Option<Cursor>>,
+    /// The highest position that it has published.
+    furthest: u64,
     generation: u64,
 }
 
 impl Writer {
     pub fn new(ring: Arc<Ring>) -> Writer {
         let cursors = vec![None; ring.lanes()];
-        Writer { ring, locks: None, cursors, generation: os::generation() }
+        Writer { ring, locks: None, cursors, furthest: 0, generation: os::generation() }
     }
 
     pub fn ring(&self) -> &Arc<Ring> {
@@ -59,6 +62,7 @@ impl Writer {
             return Ok(());
         }
         (0..self.cursors.len()).try_for_each(|lane| self.cut(lane))?;
+        self.settle();
         self.cursors.fill(None);
         let backing = &self.ring.backing;
         let locks = self.locks.take();
@@ -108,6 +112,7 @@ impl Writer {
             // Whatever episode an earlier writer left open is over.
             self.cut(lane)?;
         }
+        self.settle();
         Ok(())
     }
 
@@ -118,13 +123,13 @@ impl Writer {
 }
 
 fn growth_after(ring: &Ring, position: u64) -> u64 {
-    let next = position + HUGE_PAGE_INTERVAL.div_ceil(ring.layout.bytes_per_row()) as u64;
     let last = ring.lane_capacity() - 1;
+    let next = position + (HUGE_PAGE_INTERVAL.div_ceil(ring.layout.bytes_per_row()) as u64).min(last.div_ceil(4));
     if position < last { next.min(last) } else { u64::MAX }
 }
 
 #[cold]
-fn grow(Ring { layout, geometry, backing }: &Ring, index: usize) {
+fn grow(Ring { layout, geometry, backing, .. }: &Ring, index: usize) {
     backing.make_huge(geometry.rows + index * layout.row_size);
     for (start, field) in geometry.planes.iter().zip(layout.planes.iter().map(|&field| &layout.fields[field])) {
         if !field.variable {
@@ -136,7 +141,7 @@ fn grow(Ring { layout, geometry, backing }: &Ring, index: usize) {
 }
 
 #[inline(never)]
-fn write_planes<'a>(Ring { layout, geometry, backing }: &Ring, index: usize, value: impl Fn(usize) -> &'a [u8]) {
+fn write_planes<'a>(Ring { layout, geometry, backing, .. }: &Ring, index: usize, value: impl Fn(usize) -> &'a [u8]) {
     for (&start, &number) in geometry.planes.iter().zip(&layout.planes) {
         let (field, bytes) = (&layout.fields[number], value(number));
         let words = backing.words(start + index * field.stride(), field.stride() / 8);
@@ -196,8 +201,24 @@ impl Sink for Writer {
     /// An episode's first row is published only here, with its second, so every episode has a step.
     #[inline]
     fn stepped(&mut self, lane: usize, _end: Option<End>) -> Result<()> {
-        self.ring.control(lane).lane.publish(self.cursor(lane).position);
+        let position = self.cursor(lane).position;
+        self.ring.control(lane).lane.publish(position);
+        self.furthest = self.furthest.max(position);
         Ok(())
+    }
+
+    #[inline]
+    fn settle(&mut self) {
+        // Readers of a few lanes look at each.
+        if self.cursors.len() > super::view::FEW_LANES {
+            self.ring.backing.furthest().fetch_max(self.furthest, Release);
+            self.ring.backing.changes().fetch_add(1, Release);
+        }
+    }
+
+    #[inline]
+    fn may_wait(&self, lanes: &[usize], _bytes: usize) -> bool {
+        self.ring.in_file() && lanes.first().is_some_and(|&lane| self.cursors[lane].is_none())
     }
 
     fn cut(&mut self, lane: usize) -> Result<()> {

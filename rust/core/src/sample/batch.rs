@@ -9,12 +9,12 @@ const ALIGNMENT: usize = 64;
 const SPARE_BLOCKS: usize = 4;
 
 /// Blocks of batches that were dropped. Using one again saves the page faults and the zeroing of new memory.
-pub type Pool = Arc<Mutex<Vec<Vec<u8>>>>;
+pub type Spares = Arc<Mutex<Vec<Vec<u8>>>>;
 
 pub struct Block {
     start: *mut u8,
     size: usize,
-    owner: Option<(Vec<u8>, Pool)>,
+    owner: Option<(Vec<u8>, Spares)>,
 }
 
 // SAFETY: the block is the only way to its bytes.
@@ -31,7 +31,7 @@ impl Block {
         Block { start, size, owner: None }
     }
 
-    fn take(pool: &Pool, size: usize) -> Result<Block> {
+    fn take(pool: &Spares, size: usize) -> Result<Block> {
         // The pool is never waited for: after a fork its lock may be held by a thread that no longer exists.
         let spare = pool.try_lock().ok().and_then(|mut spares| spares.pop());
         let wanted = size.saturating_add(ALIGNMENT);
@@ -83,13 +83,21 @@ pub struct Batch {
     room: usize,
     /// The cells in each window.
     pub length: usize,
+    /// The length of each window, when they are whole episodes.
+    pub(super) lengths: Vec<usize>,
     /// The variable values.
     pub heap: Vec<u8>,
 }
 
 impl Batch {
     /// An empty batch with room for `room` windows, in `lent` if that is large enough.
-    pub(super) fn new(widths: &[Width], room: usize, length: usize, pool: &Pool, lent: Option<Block>) -> Result<Batch> {
+    pub(super) fn new(
+        widths: &[Width],
+        room: usize,
+        length: usize,
+        pool: &Spares,
+        lent: Option<Block>,
+    ) -> Result<Batch> {
         let mut size = 0usize;
         let place = |width: &Width| {
             let window = width.bytes.saturating_mul(if width.per_cell { length } else { 1 });
@@ -100,7 +108,7 @@ impl Batch {
         };
         let columns = widths.iter().map(place).collect();
         let block = lent.filter(|block| block.size >= size).map_or_else(|| Block::take(pool, size), Ok)?;
-        Ok(Batch { block, size, columns, windows: 0, room, length, heap: Vec::new() })
+        Ok(Batch { block, size, columns, windows: 0, room, length, lengths: Vec::new(), heap: Vec::new() })
     }
 
     pub fn offset(&self, column: usize) -> usize {
@@ -135,21 +143,44 @@ impl Batch {
         &mut self.room(column)[filled * window..][..count * window]
     }
 
-    /// An empty batch whose room is the `count` windows of this one from `first` on.
-    ///
-    /// # Safety
-    /// This batch outlives it, and nothing else uses those windows meanwhile.
-    pub(super) unsafe fn part(&self, first: usize, count: usize) -> Batch {
-        assert!(first + count <= self.room);
-        // SAFETY: the caller's promise, and a batch reaches its bytes only within its room.
-        let block = unsafe { Block::lent(self.block.start, self.size) };
-        let columns = self.columns.iter().map(|&(start, window)| (start + first * window, window)).collect();
-        Batch { block, size: self.size, columns, windows: 0, room: count, length: self.length, heap: Vec::new() }
+    /// Every column's room for the next `count` windows, and the heap.
+    pub(super) fn vacancies(&mut self, count: usize) -> (Vec<&mut [u8]>, &mut Vec<u8>) {
+        assert!(self.windows + count <= self.room);
+        // SAFETY: as in `room`, and columns do not overlap.
+        let vacancy = |&(start, window): &(usize, usize)| unsafe {
+            std::slice::from_raw_parts_mut(self.block.start.add(start + self.windows * window), count * window)
+        };
+        (self.columns.iter().map(vacancy).collect(), &mut self.heap)
+    }
+
+    /// Has `fill` add the next windows through several smaller batches, of these sizes, which it fills completely.
+    pub(super) fn in_parts(
+        &mut self,
+        sizes: impl Iterator<Item = usize>,
+        fill: impl FnOnce(&mut [Batch]) -> Result<()>,
+    ) -> Result<()> {
+        let mut end = self.windows;
+        let part = |room: usize| {
+            let columns = self.columns.iter().map(|&(start, window)| (start + end * window, window)).collect();
+            end += room;
+            assert!(end <= self.room);
+            // SAFETY: the parts do not overlap, each reaches only its room, and all are dropped before this returns.
+            let block = unsafe { Block::lent(self.block.start, self.size) };
+            Batch { block, columns, windows: 0, room, lengths: Vec::new(), heap: Vec::new(), ..*self }
+        };
+        let mut parts: Vec<Batch> = sizes.map(part).collect();
+        fill(&mut parts)?;
+        assert!(parts.iter().all(|part| part.windows == part.room));
+        self.windows = end;
+        Ok(())
     }
 
     /// Removes a window by moving the last into its place.
     pub(super) fn swap_remove(&mut self, index: usize) {
         self.windows -= 1;
+        if !self.lengths.is_empty() {
+            self.lengths.swap_remove(index);
+        }
         for column in 0..self.columns.len() {
             let ((_, window), last) = (self.columns[column], self.windows);
             self.room(column).copy_within(last * window..(last + 1) * window, index * window);
@@ -157,8 +188,9 @@ impl Batch {
     }
 
     /// Gives the windows another length, cutting them or padding them with zeros.
-    pub(super) fn resize(&mut self, widths: &[Width], length: usize, pool: &Pool) -> Result<()> {
-        let mut resized = Batch::new(widths, self.room, length, pool, None)?;
+    pub(super) fn resize(&mut self, widths: &[Width], length: usize) -> Result<()> {
+        let pool = self.block.owner.as_ref().map(|(_, pool)| pool.clone()).unwrap_or_default();
+        let mut resized = Batch::new(widths, self.room, length, &pool, None)?;
         for column in 0..self.columns.len() {
             let (from, to) = (self.columns[column].1, resized.columns[column].1);
             let target = resized.vacancy(column, self.windows);
@@ -167,7 +199,8 @@ impl Batch {
                 new[..from.min(to)].copy_from_slice(&old[..from.min(to)]);
             }
         }
-        *self = Batch { windows: self.windows, heap: std::mem::take(&mut self.heap), ..resized };
+        let (lengths, heap) = (std::mem::take(&mut self.lengths), std::mem::take(&mut self.heap));
+        *self = Batch { windows: self.windows, lengths, heap, ..resized };
         Ok(())
     }
 }

@@ -1,37 +1,28 @@
-//! Batches from any source: pick steps (the order), lay a window round each, and gather the columns.
+//! Batches from any source. An *order* chooses steps, a *window* lies around each, and each *column* reads some of its
+//! rows into one array.
+//!
+//! `fill` is the one loop: it has `pick` turn an order's proposals into rows, and `gather` copy from them.
 
+#[allow(unsafe_code)]
 mod batch;
-mod cells;
+mod batches;
 mod column;
-mod descent;
-mod draw;
-mod engine;
-mod feed;
 mod fill;
 mod gather;
-mod interior;
-mod large;
-mod paging;
-mod pass;
-mod powers;
-mod priorities;
-mod probes;
+pub mod order;
+mod pick;
+mod prefetch;
 mod read;
-mod round;
 mod sampler;
-mod starts;
+mod spec;
 mod statistics;
-mod threads;
-mod tour;
-pub mod tree;
 mod window;
 
 pub use batch::{Batch, Block};
-pub use column::{Column, Tap, Value};
-pub use engine::{Order, Position, Share, Spec, Stream};
-pub use priorities::SavedPriorities;
+pub use column::{Anchor, Column, Pad, Reads, Value};
+pub use order::SavedPriorities;
 pub use read::read;
 pub use sampler::Sampler;
+pub use spec::{Input, OrderKind, Position, Spec, Stream};
 pub use statistics::{Moments, statistics};
-pub use threads::dismiss_helpers;
 pub use window::Shape;

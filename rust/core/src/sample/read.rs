@@ -2,15 +2,15 @@
 
 use std::cell::Cell;
 
-use super::batch::{Batch, Pool};
-use super::cells::Cells;
-use super::column::{Column, Tap, Value};
-use super::gather::Plan;
-use super::paging::{Regions, Warmth};
+use super::batch::{Batch, Spares};
+use super::column::Column;
+use super::gather::{Cells, Gather, add_rows, add_values};
 use super::window::Window;
 use crate::Result;
 use crate::error::fail;
-use crate::source::{Source, Spot, View, with_view};
+use crate::os::{Regions, Warmth};
+use crate::source::{Source, with_view};
+use crate::view::{Spot, View};
 
 /// Steps are read in chunks of about this many stored bytes, and no more than `CHUNK_STEPS`.
 const CHUNK_BYTES: usize = 4 << 20;
@@ -22,41 +22,25 @@ thread_local! {
 
 /// A batch of the `count` steps that `step_id` names. A step that a ring no longer has is [`crate::Error::Empty`].
 pub fn read(source: &Source, columns: &[Column], count: usize, step_id: impl Fn(usize) -> u64) -> Result<Batch> {
-    let as_stored =
-        |column: &Column| matches!(column.value, Value::Field { tap: Tap::Before | Tap::After | Tap::Last, .. });
-    if !columns.iter().all(as_stored) {
+    if !columns.iter().all(|column| column.reads().is_some() && matches!(column.extent(1), (0, 0 | 1))) {
         fail!(Invalid, "only a sampler derives values from the stored ones");
     }
-    let plan = Plan::new(source.layout(), columns.into(), 1, 1.0, 0)?;
-    let mut batch = Batch::new(&plan.widths, count, 1, &Pool::default(), None)?;
-    let chunk = (CHUNK_BYTES / plan.cell_size().max(source.layout().row_size)).clamp(256, CHUNK_STEPS);
-    let (mut cells, mut regions, mut scratch, mut warmth) =
-        (Cells::default(), Regions::default(), Vec::new(), WARMTH.get());
+    let gather = Gather::new(source.layout(), columns.into(), 1.0, 0)?;
+    let mut batch = Batch::new(&gather.widths, count, 1, &Spares::default(), None)?;
+    let step_bytes = gather.cell_size().max(source.layout().row_size);
+    let (chunk, mut warmth) = ((CHUNK_BYTES / step_bytes).clamp(256, CHUNK_STEPS), WARMTH.get());
     while batch.windows < count {
         let (start, end) = (batch.windows, count.min(batch.windows + chunk));
-        with_view!(source, |view| {
+        with_view!(&source.view(), |view| {
+            let mut cells = Cells::default();
             let runs = lay(view, &mut cells, start..end, &step_id)?;
             // Advice on a long run costs next to nothing, whereas finding out by faults that it was needed costs a lot.
-            let long = (end - start) * plan.cell_size().max(view.layout().row_size) >= runs << 16;
+            let long = (end - start) * step_bytes >= runs << 16;
             warmth.watch(runs, |cold| {
                 if source.on_disk() && (cold || long) {
-                    for piece in &cells.pieces {
-                        regions.add_rows(
-                            view,
-                            piece.span.track,
-                            piece.at..piece.at + piece.count as u64 + 1,
-                            &plan.outside,
-                        );
-                    }
-                    regions.request(false);
-                    if !plan.outside.is_empty() {
-                        cells.rows[Cells::PADDING..]
-                            .iter()
-                            .for_each(|&row| regions.add_values(view, row, &plan.outside));
-                        regions.request(false);
-                    }
+                    request(view, &cells, &gather.blobs);
                 }
-                plan.gather(view, &cells, &[], &mut batch, &mut scratch)
+                gather.append(view, cells.of(view), &[], &mut batch)
             })?;
             if !cells.pieces.iter().all(|piece| view.intact(Spot { track: piece.span.track, at: piece.at })) {
                 fail!(Empty, "the steps were overwritten while they were read");
@@ -67,15 +51,24 @@ pub fn read(source: &Source, columns: &[Column], count: usize, step_id: impl Fn(
     Ok(batch)
 }
 
+fn request<'view>(view: &'view impl View, cells: &Cells<'view>, blobs: &[usize]) {
+    let mut regions = Regions::default();
+    for piece in &cells.pieces {
+        add_rows(&mut regions, view, piece.span.track, piece.at..piece.at + piece.count as u64 + 1, blobs);
+    }
+    regions.request(false);
+    cells.rows().iter().for_each(|&row| add_values(&mut regions, view, row, blobs));
+    regions.request(false);
+}
+
 /// Resolves steps into cells, and returns how many runs of consecutive ids they make.
-fn lay(
-    view: &impl View,
-    cells: &mut Cells,
+fn lay<'view>(
+    view: &'view impl View,
+    cells: &mut Cells<'view>,
     range: std::ops::Range<usize>,
     step_id: impl Fn(usize) -> u64,
 ) -> Result<usize> {
     let (mut index, mut runs) = (range.start, 0);
-    cells.clear();
     while index < range.end {
         let mut id = step_id(index);
         let mut left =

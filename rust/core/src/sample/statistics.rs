@@ -63,7 +63,7 @@ pub fn statistics(
     mut go_on: impl FnMut() -> bool,
 ) -> Result<Vec<Moments>> {
     columns.iter().try_for_each(|column| column.check(source.layout()))?;
-    let sizes: Vec<usize> = columns.iter().map(|column| column.size(source.layout(), 1)).collect();
+    let sizes: Vec<usize> = columns.iter().map(|column| column.size(source.layout())).collect();
     let mut all: Vec<_> =
         columns.iter().zip(&sizes).map(|(column, size)| Moments::new(size / column.dtype.size())).collect();
     let (chunk, mut wide) = (CHUNK_BYTES.div_ceil(sizes.iter().sum::<usize>().max(1)), Vec::new());

@@ -1,18 +1,16 @@
-//! What a sampler takes round each step, and so which steps can be drawn.
+//! What a sampler takes around each step, and so which steps can be drawn.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
-use serde::Deserialize;
-
-use super::column::{Column, Tap, Value};
+use super::column::{Anchor, Column, Value};
 use crate::layout::{Header, Layout, Role};
-use crate::source::{Span, Spot, View};
+use crate::view::{Span, Spot, View};
 
 /// A reach beyond the end of any episode.
 pub const WHOLE_EPISODE: u64 = 1 << 48;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {
     Step,
     /// A slice within one episode.
@@ -40,10 +38,10 @@ impl Shape {
 pub struct Window {
     pub shape: Shape,
     pub n_step: u64,
-    /// The rows before `obs` that a stack takes.
+    /// The most rows that any column needs before a step's own, and after it.
     pub history: u64,
+    pub ahead: u64,
     pub needs_next_obs: bool,
-    pub needs_next_step: bool,
     pub needs_first_row: bool,
     pub needs_ending: bool,
     /// How many rows after a window's first are enough to judge it and gather it.
@@ -56,28 +54,29 @@ impl Window {
         shape: Shape::Step,
         n_step: 1,
         history: 0,
+        ahead: 1,
         needs_next_obs: false,
-        needs_next_step: false,
         needs_first_row: false,
         needs_ending: false,
         reach: 1,
     };
 
-    pub fn new(shape: Shape, n_step: u32, stack: u32, columns: &[Column], layout: &Layout) -> Window {
-        let any = |wanted: &dyn Fn(Value) -> bool| columns.iter().any(|column| wanted(column.value));
-        let is_obs = |field: usize| layout.fields[field].role == Role::Obs;
-        let needs_next_step = any(&|value| matches!(value, Value::Field { tap: Tap::Next, .. } | Value::HasNext));
-        let needs_ending = any(&|value| matches!(value, Value::ToGo { .. }));
-        let length = shape.length().filter(|_| !needs_ending);
+    pub fn new(shape: Shape, n_step: u32, columns: &[Column], layout: &Layout) -> Window {
+        let n_step = u64::from(n_step);
+        let widest = |(history, ahead): (u64, u64), (before, after)| (history.max(before), ahead.max(after));
+        let (history, ahead) = columns.iter().map(|column| column.extent(n_step)).fold((0, n_step), widest);
+        let from = |column: &Column, anchor| column.reads().is_some_and(|reads| reads.anchor == anchor);
+        let is_obs = |column: &Column| column.field().is_some_and(|field| layout.fields[field].role == Role::Obs);
+        let needs_ending = columns.iter().any(|column| matches!(column.value, Value::ToGo { .. }));
         Window {
             shape,
-            n_step: n_step.into(),
-            history: if columns.iter().any(|column| column.is_stacked(layout)) { u64::from(stack) - 1 } else { 0 },
-            needs_next_obs: any(&|value| matches!(value, Value::Field { field, tap: Tap::Last } if is_obs(field))),
-            needs_next_step,
-            needs_first_row: any(&|value| matches!(value, Value::Field { tap: Tap::First, .. })),
+            n_step,
+            history,
+            ahead,
+            needs_next_obs: columns.iter().any(|column| is_obs(column) && from(column, Anchor::Last)),
+            needs_first_row: columns.iter().any(|column| from(column, Anchor::First)),
             needs_ending,
-            reach: length.map_or(WHOLE_EPISODE, |length| length - 1 + u64::from(n_step) + u64::from(needs_next_step)),
+            reach: shape.length().filter(|_| !needs_ending).map_or(WHOLE_EPISODE, |length| length - 1 + ahead),
         }
     }
 
@@ -90,7 +89,7 @@ impl Window {
     /// The rows of such a window at `spot`, from the header of its last.
     #[inline]
     pub fn interior_span(&self, Spot { track, at }: Spot, header: Header) -> Span {
-        let (first, last) = (at - self.history, at + self.reach);
+        let (first, last) = (at.saturating_sub(self.history), at + self.reach);
         let (origin, unknown_start) = (last.saturating_sub(header.timestep()), header.unknown_start());
         Span { track, origin, first, last, ended: false, unknown_start, open_ended: false }
     }
@@ -114,32 +113,53 @@ impl Window {
             true if span.open_ended && self.needs_next_obs => self.n_step,
             true => 0,
             false if self.needs_ending || self.shape == Shape::Episode => span.last,
-            false => self.n_step - 1 + u64::from(self.needs_next_step),
+            false => self.ahead - 1,
         };
         let first = self.first_step(span);
         first..span.last.saturating_sub(lost).max(first)
     }
 
-    /// The steps of an episode at which a window can start.
+    /// The steps of an episode at which a window can start. `after` is as [`Window::steps_after`], up to its argument.
     #[inline]
-    pub fn starts(&self, view: &impl View, span: &Span) -> Range<u64> {
+    fn starts(&self, span: &Span, after: impl FnOnce(u64) -> u64) -> Range<u64> {
         let Range { start, end } = self.steps(span);
         let end = match self.shape {
             Shape::Step | Shape::Pad(_) => end,
             Shape::Episode => end.min(start + 1),
             Shape::Inside(length) => end.saturating_sub(u64::from(length) - 1),
-            Shape::Cross(length) => {
-                let wanted = u64::from(length) - 1;
-                (end + self.steps_after(view, *span, wanted)).saturating_sub(wanted)
-            }
+            Shape::Cross(length) => (end + after(u64::from(length) - 1)).saturating_sub(u64::from(length) - 1),
         };
         start..end.max(start)
+    }
+
+    /// Visits each episode that `spans` gives, in order, with the steps at which a window can start.
+    pub fn each_episode(
+        &self,
+        view: &impl View,
+        spans: impl FnOnce(&mut dyn FnMut(Span)),
+        mut visit: impl FnMut(&Span, Range<u64>),
+    ) {
+        if !matches!(self.shape, Shape::Cross(_)) {
+            return spans(&mut |span| visit(&span, self.starts(&span, |_| 0)));
+        }
+        let (mut all, mut after) = (Vec::new(), HashMap::new());
+        spans(&mut |span| all.push(span));
+        // From the back, what can be taken after an episode follows from what can be taken after the next.
+        for span in all.iter().rev() {
+            if let Some(next) = self.continuation(view, span) {
+                let later = after.get(&(next.track, next.origin)).copied().unwrap_or(0);
+                after.insert((span.track, span.origin), self.steps(&next).end - next.first + later);
+            }
+        }
+        let after = |span: &Span| after.get(&(span.track, span.origin)).copied().unwrap_or(0);
+        all.iter().for_each(|span| visit(span, self.starts(span, |wanted| after(span).min(wanted))));
     }
 
     /// The episode of a step, if a window can start there.
     #[inline]
     pub fn admit(&self, view: &impl View, spot: Spot) -> Option<Span> {
-        view.span(spot, self.reach).filter(|span| self.starts(view, span).contains(&spot.at))
+        let starts = |span: &Span| self.starts(span, |wanted| self.steps_after(view, *span, wanted));
+        view.span(spot, self.reach).filter(|span| starts(span).contains(&spot.at))
     }
 
     /// The episode that a slice can run on into without skipping a step.

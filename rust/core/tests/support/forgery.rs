@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use rollstore_core::dataset::index::{COMMIT_BYTES, COMMIT_OFFSETS, Commit, RECORD_BYTES, header_size};
-use rollstore_core::dataset::{Seat, Writer};
+use rollstore_core::dataset::{Claim, Writer};
 
 use crate::support;
 
@@ -16,7 +16,7 @@ impl Original {
     /// Writes a compressed dataset with episodes in several extents and a trim.
     pub fn write(folder: &Path) -> Original {
         support::create(folder, true);
-        let mut intake = support::intake(Writer::open(folder, Seat::NewSeries, 1, 0).unwrap());
+        let mut intake = support::intake(Writer::open(folder, Claim::NewSeries, 1, 0).unwrap());
         for number in 0..9 {
             support::add(&mut intake, number).unwrap();
             if number % 4 == 0 {

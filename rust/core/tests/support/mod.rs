@@ -7,10 +7,12 @@ use std::sync::Arc;
 use rollstore_core::Result;
 use rollstore_core::dataset::{Dataset, Description, Snapshot, Writer};
 use rollstore_core::dtype::Dtype;
-use rollstore_core::intake::{Column, Intake, Steps};
+use rollstore_core::intake::Intake;
 use rollstore_core::layout::{Field, Layout, Medium, Role};
-use rollstore_core::sample::{self, Batch, Tap, Value};
-use rollstore_core::source::{Source, View};
+use rollstore_core::sample::{self, Anchor, Batch, Reads, Value};
+use rollstore_core::source::Source;
+use rollstore_core::steps::{Steps, Values};
+use rollstore_core::view::View;
 
 const IMAGE: usize = 1024;
 
@@ -40,11 +42,11 @@ pub fn intake(writer: Writer) -> Intake<Writer> {
 }
 
 /// Step `number` goes from an image of that value to the next, pays it, and ends an episode if it is 2 modulo 3.
-pub fn add(intake: &mut Intake<Writer>, number: u8) -> Result<bool> {
+pub fn add(intake: &mut Intake<Writer>, number: u8) -> Result<()> {
     let (obs, next_obs, reward) = ([number; IMAGE], [number + 1; IMAGE], f64::from(number).to_le_bytes());
     let (terminated, text) = ([u8::from(number % 3 == 2)], number.to_string());
-    let column = |data| Column { data, ends: &[] };
-    let text = Column { data: text.as_bytes(), ends: &[text.len()] };
+    let column = |data| Values { data, ends: &[] };
+    let text = Values { data: text.as_bytes(), ends: &[text.len()] };
     let after = [column(&next_obs), column(&reward), column(&terminated), column(&[0]), text];
     intake.add(&[0], Steps { count: 1, before: &[column(&obs)], after: &after })
 }
@@ -56,7 +58,10 @@ pub fn read_all(folder: &Path) -> Result<(Arc<Snapshot>, Batch)> {
     assert_eq!(dataset.episodes().map(|episode| episode.length).sum::<u64>(), snapshot.steps());
     let fields = dataset.layout().fields.iter().enumerate();
     let columns: Vec<_> = fields
-        .map(|(field, of)| sample::Column { value: Value::Field { field, tap: Tap::After }, dtype: of.dtype })
+        .map(|(field, of)| sample::Column {
+            value: Value::Field { field, reads: Reads::one(Anchor::Step, 1) },
+            dtype: of.dtype,
+        })
         .collect();
     let steps = snapshot.steps() as usize;
     Ok((snapshot, sample::read(&Source::Dataset(dataset), &columns, steps, |index| index as u64)?))

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::column::{Column, Tap, Value};
-use super::window::Window;
 use crate::layout::{HEADER_BYTES, HEAP_REF_BYTES, Layout, Place};
+use crate::sample::column::Column;
+use crate::sample::window::Window;
 
 const LINE: usize = 64;
 /// No more than this many for a window. The processor's own prefetcher follows on from there.
@@ -15,7 +15,7 @@ pub fn probes(layout: &Layout, window: &Window, columns: &[Column]) -> Vec<usize
     let (rows @ 1.., length) = (window.interior_rows(), window.shape.length().unwrap_or(0) as usize) else {
         return Vec::new();
     };
-    let (history, n_step) = (window.history as usize, window.n_step as usize);
+    let history = window.history as usize;
     let in_row =
         |row: usize, bytes: &Range<usize>| row * layout.row_size + bytes.start..row * layout.row_size + bytes.end;
     let mut read = vec![in_row(rows - 1, &(0..HEADER_BYTES))];
@@ -25,15 +25,14 @@ pub fn probes(layout: &Layout, window: &Window, columns: &[Column]) -> Vec<usize
             Some((Place::Heap { offset, .. }, _)) => offset..offset + HEAP_REF_BYTES,
             _ => continue,
         };
-        let ahead = match column.value {
-            Value::Field { tap: Tap::Before, .. } => 0..1,
-            Value::Field { tap: Tap::After, .. } => 1..2,
-            Value::Field { tap: Tap::Last, .. } => n_step..n_step + 1,
-            Value::Field { tap: Tap::Next, .. } => n_step + 1..n_step + 2,
-            _ => 1..n_step + 1,
+        let (before, after) = column.extent(window.n_step);
+        // A field that is read from one row skips those between it and the step's own.
+        let first = match column.reads() {
+            Some(reads) if reads.offsets.len() == 1 && before == 0 => history + after as usize,
+            Some(_) => history - before as usize,
+            None => history + 1,
         };
-        let first = ahead.start + if column.is_stacked(layout) { 0 } else { history };
-        let own = (first..rows.min(history + ahead.end + length - 1)).take(MOST * LINE / HEADER_BYTES);
+        let own = (first..rows.min(history + after as usize + length)).take(MOST * LINE / HEADER_BYTES);
         read.extend(own.map(|row| in_row(row, &bytes)));
     }
     read.sort_unstable_by_key(|bytes| bytes.start);

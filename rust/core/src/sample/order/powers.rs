@@ -4,7 +4,7 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 
-use crate::wide::widest;
+use crate::simd::widest;
 
 const FRACTION_BITS: u32 = 52;
 const BIAS: u64 = 1023;

@@ -40,7 +40,7 @@ impl Least {
     }
 }
 
-pub struct Tree {
+pub struct SumTree {
     /// Untouched pages cost nothing, so neither do leaves that were never set.
     memory: MmapMut,
     /// The first node of each level, from the leaves to the single node at the top, and then the end.
@@ -57,8 +57,8 @@ fn sum(node: &Node) -> f64 {
     ((node[0] + node[4]) + (node[2] + node[6])) + ((node[1] + node[5]) + (node[3] + node[7]))
 }
 
-impl Tree {
-    pub fn new(leaves: usize) -> Result<Tree> {
+impl SumTree {
+    pub fn new(leaves: usize) -> Result<SumTree> {
         let (mut levels, mut entries) = (vec![0], leaves.max(1).next_multiple_of(BLOCK));
         while entries > 1 {
             entries = entries.div_ceil(ARITY);
@@ -70,7 +70,7 @@ impl Tree {
         };
         os::prefer_huge_pages(memory.as_ptr(), size);
         let blocks = vec![Least::default(); leaves.div_ceil(BLOCK)];
-        Ok(Tree { memory, levels, blocks, least: Least::default(), stale: Vec::new() })
+        Ok(SumTree { memory, levels, blocks, least: Least::default(), stale: Vec::new() })
     }
 
     #[inline]
@@ -146,7 +146,7 @@ mod tests {
     fn agrees_with_a_list() {
         let mut rng = rand_xoshiro::Xoshiro256PlusPlus::seed_from_u64(0);
         for leaves in [1, 7, 513, 5000] {
-            let (mut tree, mut list) = (Tree::new(leaves).unwrap(), vec![0.0; leaves]);
+            let (mut tree, mut list) = (SumTree::new(leaves).unwrap(), vec![0.0; leaves]);
             for _ in 0..300 {
                 for _ in 0..rng.random_range(1..60) {
                     let leaf = rng.random_range(0..leaves);

@@ -58,7 +58,7 @@ pub fn part(total: u64, index: u64, parts: u64) -> Range<u64> {
 /// The numbers are cut into blocks, and the blocks shuffled by `key`. A rank takes one stretch of that sequence,
 /// and goes through it a group at a time, shuffling each by `salt`. So ranks that share only the key never overlap.
 #[derive(Clone)]
-pub struct Tour {
+pub struct Shuffle {
     block_bits: u32,
     blocks: Permutation,
     stretch: Range<u64>,
@@ -76,12 +76,12 @@ struct Group {
     firsts: Arc<[u64]>,
 }
 
-impl Tour {
+impl Shuffle {
     /// `block` is a power of two.
-    pub fn new(total: u64, block: u64, group: u64, key: u64, salt: u64, stretch: Range<u64>) -> Tour {
+    pub fn new(total: u64, block: u64, group: u64, key: u64, salt: u64, stretch: Range<u64>) -> Shuffle {
         let blocks = Permutation::new(total / block, key);
         let current = Group { positions: 0..0, shuffle: blocks, firsts: Arc::default() };
-        Tour { block_bits: block.ilog2(), blocks, stretch, group, key, salt, current }
+        Shuffle { block_bits: block.ilog2(), blocks, stretch, group, key, salt, current }
     }
 
     pub fn count(&self) -> u64 {
@@ -155,10 +155,10 @@ mod tests {
         for (total, block, group, ranks) in [(0, 1, 9, 1), (1, 1, 9, 2), (1000, 1, u64::MAX, 3), (5003, 16, 128, 2)] {
             let mut seen = Vec::new();
             for rank in 0..ranks {
-                let mut tour = Tour::new(total, block, group, 7, rank, part(total, rank, ranks));
-                let numbers: Vec<u64> = (0..tour.count()).map(|position| tour.get(position)).collect();
+                let mut shuffle = Shuffle::new(total, block, group, 7, rank, part(total, rank, ranks));
+                let numbers: Vec<u64> = (0..shuffle.count()).map(|position| shuffle.get(position)).collect();
                 let mut first_group = numbers[..numbers.len().min(group as usize)].to_vec();
-                let mut announced: Vec<u64> = tour.blocks_of(0).into_iter().flatten().collect();
+                let mut announced: Vec<u64> = shuffle.blocks_of(0).into_iter().flatten().collect();
                 first_group.sort_unstable();
                 announced.sort_unstable();
                 assert_eq!(first_group, announced);

@@ -3,14 +3,11 @@
 //! Touching a mapped row that is not in memory waits for one read. Telling the kernel about a whole batch first lets
 //! the disk work on all of them at once, but costs more than the gather itself when they are in memory already.
 
-use std::ops::Range;
+use std::marker::PhantomData;
 use std::time::{Duration, Instant};
 
-use super::threads;
-use crate::layout::Place;
-use crate::os::{self, DiskReads};
-use crate::racy;
-use crate::source::{Blob, Row, View};
+use super::{DiskReads, threads};
+use crate::{os, racy};
 
 /// A gather that took less than this waited for no disk.
 const QUICK: Duration = Duration::from_micros(60);
@@ -51,32 +48,38 @@ impl Warmth {
     }
 }
 
-/// Mapped bytes that are about to be read.
-#[derive(Default)]
-pub struct Regions(Vec<(Row, usize)>);
+/// Some mapped bytes.
+#[derive(Clone, Copy)]
+pub struct Region<'map> {
+    start: *const u8,
+    size: usize,
+    map: PhantomData<&'map ()>,
+}
 
-impl Regions {
-    /// Adds some rows, with their slots in the planes among `fields`. Nothing is read.
-    pub fn add_rows(&mut self, view: &impl View, track: usize, rows: Range<u64>, fields: &[usize]) {
-        let layout = view.layout();
-        view.runs(track, rows, |first, count| {
-            self.0.push((first, count * layout.row_size));
-            for field in fields.iter().map(|&field| &layout.fields[field]).filter(|field| !field.variable && count > 0)
-            {
-                if let Place::Plane { .. } = field.place {
-                    self.0.extend(view.blob(first, field).map(|blob| (Row(blob.start), count * field.stride())));
-                }
-            }
-        });
+// SAFETY: its bytes are only touched.
+unsafe impl Send for Region<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Region<'_> {}
+
+impl<'map> Region<'map> {
+    pub fn of<T>(items: &'map [T]) -> Region<'map> {
+        Region { start: items.as_ptr().cast(), size: size_of_val(items), map: PhantomData }
     }
 
-    /// Adds a row's values for those of `fields` that cannot be found without reading the row.
-    pub fn add_values(&mut self, view: &impl View, row: Row, fields: &[usize]) {
-        for field in fields.iter().map(|&field| &view.layout().fields[field]) {
-            if let (Place::Heap { .. }, Some(Blob { start, size, base })) = (field.place, view.blob(row, field)) {
-                self.0.extend([(Row(start), size), (Row(base.as_ptr()), base.len())]);
-            }
-        }
+    /// # Safety
+    /// The bytes stay readable for `'map`.
+    pub unsafe fn at(start: *const u8, size: usize) -> Region<'map> {
+        Region { start, size, map: PhantomData }
+    }
+}
+
+/// Mapped bytes that are about to be read.
+#[derive(Default)]
+pub struct Regions<'map>(Vec<Region<'map>>);
+
+impl<'map> Regions<'map> {
+    pub fn add(&mut self, region: Region<'map>) {
+        self.0.extend((region.size > 0).then_some(region));
     }
 
     /// Starts reading them all, and with `wait` also maps them. Then forgets them.
@@ -84,7 +87,7 @@ impl Regions {
         self.merge();
         self.advise();
         if wait {
-            self.0.iter().for_each(|&(start, size)| os::populate(start.0, size));
+            self.0.iter().for_each(|region| os::populate(region.start, region.size));
         }
         self.0.clear();
     }
@@ -94,23 +97,22 @@ impl Regions {
     pub fn request_scattered(&mut self) {
         self.merge();
         // SAFETY: each region has a readable byte.
-        let map = |index: usize| unsafe { racy::touch(self.0[index].0.0) };
+        let map = |index: usize| unsafe { racy::touch(self.0[index].start) };
         threads::run_beside(|| self.advise(), self.0.len(), &map);
         self.0.clear();
     }
 
     fn advise(&self) {
-        self.0.iter().for_each(|&(start, size)| os::will_need(start.0, size));
+        self.0.iter().for_each(|region| os::will_need(region.start, region.size));
     }
 
     fn merge(&mut self) {
-        self.0.retain(|&(_, size)| size > 0);
-        self.0.sort_unstable();
-        self.0.dedup_by(|(start, size), (before, merged)| {
-            let distance = start.0.addr() - before.0.addr();
-            let near = distance <= *merged + PAGE;
+        self.0.sort_unstable_by_key(|region| region.start);
+        self.0.dedup_by(|next, merged| {
+            let distance = next.start.addr() - merged.start.addr();
+            let near = distance <= merged.size + PAGE;
             if near {
-                *merged = (*merged).max(distance + *size);
+                merged.size = merged.size.max(distance + next.size);
             }
             near
         });

@@ -17,6 +17,7 @@ import numpy as np
 import psutil
 import ray
 import torch
+from rollstore.collection.ray_engine import desk, driver
 
 import rollstore as rs
 from benches import machine
@@ -25,7 +26,6 @@ from benches.machine import MB
 from benches.results import Figure, Target
 from benches.rollout import Job
 from benches.tables import number
-from rollstore.collection.ray_engine import desk, driver
 from rollstore.storage import replica
 
 _LOCAL = "the local engine"

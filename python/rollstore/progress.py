@@ -1,5 +1,6 @@
 """The progress bar of all long work."""
 
+import sys
 from typing import Any
 
 from tqdm import tqdm
@@ -10,4 +11,6 @@ class _Bar(tqdm):  # type: ignore[type-arg]
 
 
 def progress_bar(name: str, total: int | None, shown: bool, unit: str = "step") -> "tqdm[Any]":
+    """With `shown`, it is drawn on a terminal or in a notebook, and never into a file or a pipe."""
+    shown = shown and sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in type(sys.stderr).__module__)
     return _Bar(desc=name, total=total, unit=unit, unit_scale=unit != "episode", disable=not shown, dynamic_ncols=True)

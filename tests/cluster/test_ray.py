@@ -1,6 +1,7 @@
 """`engine="ray"` on real Ray. The bodies marked `on_cluster` run in a network namespace, and share one cluster."""
 
 import errno
+import io
 import os
 import signal
 import subprocess
@@ -16,6 +17,7 @@ import psutil
 import pytest
 from cluster_envs import Walk, assert_same, committed, gate, held, still, wait_until
 from ray_host import Host, far_node, on_cluster
+from tqdm import tqdm
 
 import rollstore as rs
 from optional import need, unavailable
@@ -37,14 +39,18 @@ def host():
 
 def hurry(monkeypatch, stream="0"):
     """Small pieces, sent often. Returns the list to which the size of each is added."""
-    from rollstore.collection.ray_engine import driver
-    from rollstore.storage.replica import Receiver
+    from rollstore.collection.workers import ray_proxy
 
     monkeypatch.setenv("ROLLSTORE_RAY_STREAM", stream)
-    for name, value in {"REPORT_SECONDS": 0.1, "SEND_SECONDS": 0.1, "PIECE_BYTES": 100_000}.items():
-        monkeypatch.setattr(driver, name, value)
-    sizes, append = [], Receiver.append
-    monkeypatch.setattr(Receiver, "append", lambda self, piece: (sizes.append(piece.size), append(self, piece)))
+    monkeypatch.setattr(ray_proxy, "REPORT_SECONDS", 0.1)
+    monkeypatch.setattr(ray_proxy, "PACE", ray_proxy.PACE._replace(send_seconds=0.1, piece_bytes=100_000))
+    sizes, take = [], ray_proxy.Proxy._take
+
+    def counted(proxy, response):
+        sizes.extend([response.payload.size] if isinstance(response.payload, np.ndarray) else [])
+        return take(proxy, response)
+
+    monkeypatch.setattr(ray_proxy.Proxy, "_take", counted)
     return sizes
 
 
@@ -99,21 +105,20 @@ def test_a_network_is_sent_once_and_one_bar_counts_for_all(tmp_path, monkeypatch
     import ray
     import torch
 
-    from rollstore.collection.progress import ProgressBar
+    from rollstore.collection import shares
 
     class Actor(torch.nn.Linear):
         def forward(self, obs):
             return torch.distributions.Normal(super().forward(obs), 0.3)
 
-    puts, put, latest = [], ray.put, {}
+    puts, put, bar = [], ray.put, tqdm(file=io.StringIO())
     monkeypatch.setattr(ray, "put", lambda value: (puts.append(value), put(value))[1])
     run = partial(collect, "Pendulum-v1", Actor(3, 1), steps=900, workers=2, num_envs=4)
     theirs = run(tmp_path / "local")
-    monkeypatch.setattr(ProgressBar, "report", lambda bar, share, progress: latest.update({(bar, share): progress}))
+    monkeypatch.setattr(shares, "progress_bar", lambda *_: bar)
     assert_same(run(tmp_path / "ray", engine="ray"), theirs)
     assert len(puts) == 1
-    assert len({bar for bar, _ in latest}) == 1
-    assert [progress.steps for progress in latest.values()] == [450, 450]
+    assert bar.n == 900
 
 
 @on_cluster
@@ -142,27 +147,28 @@ def test_a_killed_worker_is_retried_from_what_it_committed(tmp_path, monkeypatch
 
 @either_way
 @on_cluster
-def test_two_live_attempts_at_a_share_store_each_episode_once(tmp_path, monkeypatch, stream):
+def test_an_attempt_that_was_given_up_and_lives_on_stores_nothing_twice(tmp_path, monkeypatch, stream):
     import ray
 
-    from rollstore.collection.ray_engine import driver, task
+    from rollstore.collection.workers import ray_proxy
 
-    def submit(running, options, brief, job, shares):
-        twin.append(partial(ray.remote(task.work).options(num_cpus=0).remote, running._address, brief, job, 0, *shares))
-        original(running, options, brief, job, shares)
+    def lose_touch(proxy, response):
+        if not survivors and held(tmp_path) and len(committed(tmp_path / "out/data")):
+            survivors.append(proxy._actor)
+            raise ray_proxy._Lost
+        return take(proxy, response)
 
-    def start_twin():
-        all_held(tmp_path, 1)
-        twin.append(twin[0]())  # It began last, so Ray's own attempt is dismissed, and its retry dismisses this one.
+    def open_gate():
         wait_until(lambda: len(held(tmp_path)) > 1)
         (tmp_path / "go").touch()
 
     hurry(monkeypatch, stream)
-    twin, original = [], driver._Run.submit
-    monkeypatch.setattr(driver._Run, "submit", submit)
+    survivors, take, kill = [], ray_proxy.Proxy._take, ray.kill
+    monkeypatch.setattr(ray_proxy.Proxy, "_take", lose_touch)
+    monkeypatch.setattr(ray, "kill", lambda actor: actor in survivors or kill(actor))
     run = partial(collect, partial(Walk, gate(tmp_path)), still, tmp_path / "out/data", episodes=120, workers=1)
-    data = meanwhile(start_twin, partial(run, engine="ray"))
-    ray.wait(twin[1:])
+    data = meanwhile(open_gate, partial(run, engine="ray"))
+    kill(survivors[0])
     assert_complete(data, tmp_path)
     assert_same(rs.Dataset(tmp_path / "out/data"), data)
 
@@ -257,11 +263,11 @@ def test_errors_and_warnings_arrive_and_the_steps_before_them_are_kept(tmp_path,
 
 @on_cluster
 def test_a_worker_that_hangs_or_always_dies_is_an_error(tmp_path, monkeypatch):
-    from rollstore.collection.ray_engine import driver
+    from rollstore.collection.workers import ray_proxy
 
-    monkeypatch.setattr(driver, "GRACE_SECONDS", 1.0)
+    monkeypatch.setattr(ray_proxy, "GRACE_SECONDS", 1.0)
     run = partial(collect, policy=still, steps=1000, workers=1, engine="ray")
-    with pytest.raises(rs.WorkerError, match=r"(?s)in env 0: it timed out.*in wait_until"):
+    with pytest.raises(rs.WorkerError, match=r"(?s)timed out in env 0.*in wait_until"):
         run(partial(Walk, gate(tmp_path)), path=tmp_path / "hung", step_timeout=1)
     wait_until(lambda: not psutil.pid_exists(held(tmp_path)[0]), 60)
     monkeypatch.setenv("RAY_TASK_MAX_RETRIES", "0")
@@ -271,19 +277,21 @@ def test_a_worker_that_hangs_or_always_dies_is_an_error(tmp_path, monkeypatch):
 
 @on_cluster
 def test_a_worker_waits_for_a_slow_driver_and_a_full_disk_there_is_raised(tmp_path, monkeypatch):
-    from rollstore.collection.ray_engine import driver
-    from rollstore.storage.replica import Receiver
+    from rollstore.collection.workers import ray_proxy
 
     def count(env):
         (tmp_path / "steps").write_text(str(env.steps))
 
-    def stall(receiver, piece):
+    def stall(proxy, response):
+        if response.payload is None:
+            return take(proxy, response)
         wait_until(lambda: time.time() - (tmp_path / "steps").stat().st_mtime > 1)
         raise OSError(errno.ENOSPC, "No space left on device")
 
     hurry(monkeypatch, "1")
-    monkeypatch.setattr(driver, "BACKLOG_BYTES", 10_000)
-    monkeypatch.setattr(Receiver, "append", stall)
+    take = ray_proxy.Proxy._take
+    monkeypatch.setattr(ray_proxy, "PACE", ray_proxy.PACE._replace(backlog_bytes=10_000))
+    monkeypatch.setattr(ray_proxy.Proxy, "_take", stall)
     with pytest.raises(OSError, match="No space left"):
         collect(partial(Walk, count), still, tmp_path / "data", steps=10**9, workers=1, engine="ray")
     assert len(rs.Dataset(tmp_path / "data")) == 0
@@ -329,7 +337,112 @@ def test_without_ray_the_error_says_what_to_install(tmp_path, monkeypatch):
 @pytest.mark.parametrize("resources", [2, {"GPU": "half"}, {"CPU": -1}, {"CPU": float("nan")}, {1: 1}])
 def test_bad_resources_are_refused_before_ray_starts(resources):
     need("ray")
-    from rollstore.collection.ray_engine import make_engine
-
     with pytest.raises((TypeError, ValueError), match="resources: expected"):
-        make_engine(resources)
+        rs.evaluate(Walk, None, episodes=1, engine="ray", resources=resources)
+
+
+def buffer_of(num_envs):
+    return rs.ReplayBuffer(100_000, Walk.observation_space, Walk.action_space, num_envs=num_envs)
+
+
+def by_seed(source):
+    """Each episode's values, whatever order they arrived in."""
+    episodes = (source.episode(position) for position in range(len(source.episodes["id"])))
+    return {episode["seed"]: {key: episode[key] for key in episode if key != "id"} for episode in episodes}
+
+
+def assert_true_steps(source):
+    for episode in by_seed(source).values():
+        at = episode["next_obs"]["at"]
+        assert at.tolist() == [[episode["seed"] % 1000, t + 1] for t in range(len(at))]
+        assert (episode["obs"]["at"] + [0, 1] == at).all() and (episode["reward"] == at[:, 1]).all()
+
+
+@pytest.mark.parametrize("kind", ["buffer", "path", "writer"])
+@on_cluster
+def test_a_collector_on_ray_stores_what_local_workers_do(tmp_path, kind):
+    def run(engine):
+        path, weight = tmp_path / engine, np.zeros(1, np.float32)
+        into = {"buffer": lambda: buffer_of(5), "path": lambda: path}.get(
+            kind, lambda: rs.DatasetWriter(path, Walk.observation_space, Walk.action_space, num_envs=5, info=["t"])
+        )()
+        options = {"workers": 2, "num_envs": 5, "seed": 1, "info": ["t"] * (kind != "buffer")}
+        with rs.Collector(Walk, lambda obs: still(obs) + weight, into, engine=engine, **options) as collector:
+            for quota in ({"steps": 3}, {"steps": 101}, {"episodes": 7}, {"episodes": [1, 0, 2, 0, 1]}, {"steps": 9}):
+                weight += 0.125
+                assert collector.collect(**quota).steps
+            collector.reset()
+            collector.collect(tasks=[{"k": k} for k in range(3)])
+        if kind == "writer":
+            into.close()
+        return by_seed(into if kind == "buffer" else rs.Dataset(path)), collector.totals
+
+    (ours, totals), (theirs, expected) = run("ray"), run("local")
+    np.testing.assert_equal(ours, theirs)
+    np.testing.assert_equal(totals.episodes, expected.episodes)
+    assert totals.steps == expected.steps
+
+
+@on_cluster
+def test_background_actors_on_ray_keep_the_ratio_and_get_weights_that_are_put_once(monkeypatch):
+    import ray
+
+    buffer, puts, put = buffer_of(4), [], ray.put
+    with rs.Collector(Walk, still, buffer, workers=2, engine="ray") as collector:
+        sampler = rs.Sampler(buffer, 32, device=None)
+        collector.start(samples_per_insert=8, warmup=100)
+        for _ in range(200):
+            sampler.sample()
+        time.sleep(0.5)
+        assert 896 <= len(buffer) <= 900 + 4 * 64 + 16 + 8
+        monkeypatch.setattr(ray, "put", lambda value: (puts.append(value), put(value))[1])
+        collector.update_policy(lambda obs: still(obs) + 1)
+        wait_until(lambda: max(sampler.sample()["action"].max() for _ in range(50)) == 1)
+        assert len(puts) == 1
+        assert collector.stop().steps == len(buffer)
+    assert_true_steps(buffer)
+
+
+@on_cluster
+def test_a_learner_goes_on_when_a_node_is_lost_and_its_worker_starts_elsewhere(tmp_path):
+    def mark(env):
+        time.sleep(0.001)
+        if env.steps == 5:
+            (tmp_path / f"{'far' if os.environ.get('FAR') else 'near'}-{os.getpid()}").touch()
+
+    buffer = buffer_of(3)
+    (tmp_path / "hidden").mkdir()
+    with far_node(tmp_path / "hidden") as kill:
+        collector = rs.Collector(partial(Walk, mark), still, buffer, workers=3, engine="ray")
+        sampler = rs.Sampler(buffer, 64, device=None)
+        collector.start(samples_per_insert=16, warmup=300)
+        wait_until(lambda: sampler.sample() and len(held(tmp_path)) == 3)
+        kill()
+    with collector:
+        before = len(buffer)
+        for _ in range(500):  # There is no room for the third worker.
+            sampler.sample()
+        assert len(buffer) > before + 1500 and len(held(tmp_path, "far")) == 1
+        with far_node(tmp_path / "hidden"):
+            wait_until(lambda: sampler.sample() and len(held(tmp_path, "far")) == 2)
+            collector.stop()
+            total = len(buffer)
+            assert collector.collect(steps=90).steps == 90 and len(buffer) == total + 90 == collector.totals.steps
+            collector.close()
+    table = buffer.episodes
+    assert len(set(table["seed"])) == len(table["seed"]) and (table["end"] == "cut").sum() <= 4
+    assert_true_steps(buffer)
+
+
+@on_cluster
+def test_a_call_is_completed_by_the_successor_of_a_killed_worker(tmp_path):
+    def kill():
+        wait_until(lambda: len(held(tmp_path)) == 2 and len(buffer) == 120)
+        os.kill(held(tmp_path)[0], signal.SIGKILL)
+        (tmp_path / "go").touch()
+
+    buffer = buffer_of(2)
+    with rs.Collector(partial(Walk, gate(tmp_path)), still, buffer, workers=2, engine="ray") as collector:
+        assert meanwhile(kill, partial(collector.collect, steps=300)).steps == len(buffer) == 300
+    assert len(by_seed(buffer)) == len(buffer.episodes["id"])
+    assert_true_steps(buffer)

@@ -7,7 +7,8 @@ import pytest
 from toy_envs import Count, check_episodes, children, jobs, varied, varied_env, zeros
 
 import rollstore as rs
-from rollstore.collection import WorkerError, episodes
+from rollstore.collection import WorkerError
+from rollstore.collection.loop import episodes
 
 both = pytest.mark.parametrize("workers", [0, 2])
 

@@ -13,13 +13,8 @@ import pytest
 from toy_envs import Count, check_episodes, is_gone, jobs, same_steps, varied, varied_env, wait_until, zeros
 
 import rollstore as rs
-from rollstore.collection.options import parse
-from rollstore.collection.quotas import split_steps
-from rollstore.collection.seat import seats
-from rollstore.collection.seeds import Seeds
-from rollstore.collection.share import Job, Share, run_share
-from rollstore.collection.sinks import TargetSink
-from rollstore.policies.adapters import as_policy
+from rollstore.collection.loop.output import TargetOutput
+from rollstore.collection.resume import split_steps
 from rollstore.storage.folder import is_dataset
 
 
@@ -159,14 +154,7 @@ def test_a_killed_run_is_completed(tmp_path, workers, unit, how):
 
 def test_a_surplus_that_was_never_trimmed(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(TargetSink, "trim", lambda *args: None)
+        patch.setattr(TargetOutput, "trim", lambda *args: None)
         untrimmed = run(tmp_path / "a", lambda: Count(9), steps=30, num_envs=8)
     assert len(untrimmed) > 30
     assert run(tmp_path / "a", lambda: Count(9), steps=30, resume=True).episodes["length"].tolist() == [9, 9, 9, 3]
-
-
-def test_an_attempt_that_is_overtaken_before_its_first_step_duplicates_nothing(tmp_path):
-    path, options = tmp_path / "data", parse({"seed": 0, "num_envs": 4})
-    job, share = Job((as_policy(zeros),), options, Seeds(0), episodes=20), Share(seats(varied_env, options, 1)[0])
-    run_share(job, share, path, create=lambda layout: run(path, episodes=7), report=lambda progress: None)
-    assert same_steps(rs.Dataset(path), run(tmp_path / "unbroken", episodes=20))

@@ -17,7 +17,7 @@ from toy_envs import Count, check_episodes, children, same_steps, varied_env, ze
 
 import rollstore as rs
 from rollstore.collection import WorkerError
-from rollstore.collection.processes import launch, pool
+from rollstore.collection.workers import fork, processes
 
 
 @pytest.fixture(autouse=True)
@@ -105,7 +105,7 @@ def test_a_worker_that_ignores_the_request_to_end_is_killed(tmp_path, monkeypatc
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         time.sleep(1000)
 
-    monkeypatch.setattr(pool, "GRACE_SECONDS", 0.5)
+    monkeypatch.setattr(processes, "GRACE_SECONDS", 0.5)
     with pytest.raises(WorkerError, match="timed out"):
         run(tmp_path, failing_in_env_3(deaf), steps=10**9, step_timeout=1)
 
@@ -145,7 +145,8 @@ def test_a_process_with_threads_is_not_forked_and_gets_the_same_data(tmp_path):
     thread = threading.Thread(target=stop.wait)
     thread.start()
     try:
-        assert not launch.can_fork()
+        with fork.forking() as can_fork:
+            assert not can_fork
         assert same_steps(usual, run(tmp_path, "Toy-v0", steps=300, num_envs=4))
     finally:
         stop.set()
@@ -184,7 +185,11 @@ def test_a_script_without_a_main_guard_and_with_its_own_modules(tmp_path):
 
 AFTER_TRAINING = """
 import os, threading, numpy as np, torch, rollstore as rs, toy_envs
-from rollstore.collection.processes import launch
+from rollstore.collection.workers.fork import forking
+
+def can_fork():
+    with forking() as possible:
+        return possible
 
 def train():
     big = torch.ones(600, 600, requires_grad=True)
@@ -198,7 +203,7 @@ def policy(obs):
     return np.full((len(obs), 1), torch.get_num_threads() / 4 - (pooled > 0))
 
 train()
-print(launch.can_fork() or torch.cuda.is_available(), flush=True)
+print(can_fork() or torch.cuda.is_available(), flush=True)
 seen = lambda fields, infos: os.write(1, b"%a " % fields["action"].item())
 rs.evaluate(toy_envs.Count(1), policy, episodes=2, workers=2, on_step=seen)
 print(train())
@@ -207,7 +212,11 @@ print(train())
 
 AFTER_SAMPLING = """
 import os, rollstore as rs, toy_envs
-from rollstore.collection.processes import launch
+from rollstore.collection.workers.fork import forking
+
+def can_fork():
+    with forking() as possible:
+        return possible
 
 env = toy_envs.Count(50)
 buffer = rs.ReplayBuffer(100, env.observation_space, env.action_space)
@@ -215,7 +224,7 @@ rs.Collector(env, None, buffer).collect(steps=80)
 sampler = rs.Sampler(buffer, 4096, device=None)
 for _ in range(2):
     sampler.sample()
-    print(len(os.listdir("/proc/self/task")) > 1 or len(os.sched_getaffinity(0)) == 1, launch.can_fork())
+    print(len(os.listdir("/proc/self/task")) > 1 or len(os.sched_getaffinity(0)) == 1, can_fork())
 """
 
 

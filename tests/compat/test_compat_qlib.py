@@ -307,7 +307,7 @@ def test_a_plain_env_without_tasks():
 
 
 def test_an_endless_episode_draws_a_warning(monkeypatch):
-    monkeypatch.setattr("rollstore.collection.episodes.SUSPICIOUS_LENGTH", 100)
+    monkeypatch.setattr("rollstore.collection.loop.episodes.SUSPICIOUS_LENGTH", 100)
     with pytest.warns(UserWarning, match="without ending"):
         collector_for(Pool([300])).collect(n_step=1)
 

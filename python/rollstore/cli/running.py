@@ -77,7 +77,7 @@ def collect(
     rollstore collect Pendulum-v1 data/mixed --policy runs/sac --steps 8e4 --policy random --steps 2e4
     rollstore collect my_envs:make data/maze --env-kwargs size=9 --policy my_agents:greedy --episodes 500
     """
-    from rollstore.collection.summary import summarize
+    from rollstore.collection.stats import summarize
 
     if not steps and given["episodes"] is None and given["tasks"] is None:
         raise click.UsageError("expected a quota: --steps, --episodes or --tasks")

@@ -2,133 +2,160 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import os
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
-from rollstore.collection.crews import Crew
-from rollstore.collection.marks import ALLOWANCE, ASKED, NUM_ENVS, POLICY_VERSION, STEPS, STOP
-from rollstore.collection.station import PAUSE_SECONDS
-from rollstore.collection.stats import Tally
-from rollstore.policies.base import Policy
+from rollstore.collection.episode_log import Totals
+from rollstore.collection.stats import Counters
+from rollstore.collection.workers.group import WorkerGroup, combined
+from rollstore.collection.workers.messages import Request
+from rollstore.collection.workers.worker import WAIT_SECONDS
+from rollstore.errors import NothingToSample
+from rollstore.policies import noise
 from rollstore.storage.access import draw_hooks
 
 _POLL_SECONDS = 0.02
-_ANSWER_SECONDS = 0.25  # How long `tally` waits for an actor that is in the middle of a step.
+_ANSWER_SECONDS = 0.25  # How long `counters` waits for an actor to report.
 
 
 class Background:
     """Lives from `Collector.start` to `Collector.stop`.
 
-    The rate limit cannot deadlock. Before the learner waits for steps it allows the actors more than
-    it waits for, and when its sampler finds nothing to draw it allows them another round.
+    The rate limit cannot deadlock. Before the learner waits for steps it allows the actors more than it waits for, and
+    when its sampler finds nothing to draw it allows them another round.
+
+    Args:
+        totals: The collector's, and those since the start. Both get all that the actors report.
     """
 
-    def __init__(self, crew: Crew, buffer: Any, samples_per_insert: float | None, warmup: int | None) -> None:
-        crew.prepare()
-        self._crew, self._buffer, self._marks = crew, buffer, crew.marks
-        self._ratio, self._warmup = samples_per_insert, warmup
-        self._lock = threading.RLock()  # A prefetching sampler calls from a thread of its own.
-        self._tally = Tally()
+    def __init__(
+        self, group: WorkerGroup, buffer: Any, totals: tuple[Totals, Totals], ratio: float | None, warmup: int | None
+    ) -> None:
+        self._group, self._buffer, self._totals, self._ratio, self._warmup = group, buffer, totals, ratio, warmup
+        self._lock = threading.RLock()  # Samplers may call from several threads.
         self._error: BaseException | None = None
-        self._stopped = False
-        self._began = self._polled = time.perf_counter()
-        self._num_envs: int = sum(marks[NUM_ENVS] for marks in self._marks)
-        self._steps_before = self._steps()
+        self._stopped, self._pid = False, os.getpid()
+        self._counted = self._polled = time.perf_counter()
+        self._num_envs, self._steps_before = group.num_envs(), group.steps()
         self._due: float | None = None  # The actors' steps that the samples drawn so far call for.
-        for marks in self._marks:
-            marks[STOP] = marks[ASKED] = marks[POLICY_VERSION] = 0
-            marks[ALLOWANCE] = -1 if samples_per_insert is None or warmup is None else self._steps_before + warmup
-        crew.start()
-        if buffer is not None:
-            draw_hooks(buffer).append(self._before_sampling)
 
-    def publish(self, policy: Policy) -> None:
-        """Hand the actors a copy of `policy`."""
+    def start(self) -> None:
+        if self._ratio is not None and self._warmup is not None:
+            self._group.allow(self._steps_before + self._warmup)
+        self._group.start(Request(self._group.next_id))
+        if self._buffer is not None:
+            draw_hooks(self._buffer).append(self._before_sampling)
+        if self._group.config.options.noise is not None:
+            noise.ON_CHANGE.append(self._send_noise)
+
+    def update_policy(self) -> None:
         with self._lock:
-            self._poll(0)
-            self._crew.publish(policy)
+            self._poll()
+            with self._guard(passing=TypeError):  # A policy that cannot be pickled is refused, and the old one stays.
+                self._group.update(policy=True)
 
-    def tally(self) -> Tally:
+    def counters(self) -> Counters:
         """Ask the actors for their counts, and return the sum since the start."""
         with self._lock:
-            self._poll(0)
-            for marks in self._marks:
-                marks[ASKED] += 1
-            silent, deadline = set(range(len(self._marks))), time.perf_counter() + _ANSWER_SECONDS
-            while silent and (left := deadline - time.perf_counter()) > 0:
-                silent -= self._poll(left)
-            self._tally.total = time.perf_counter() - self._began
-            return self._tally.copy()
+            self._poll()
+            with self._guard():
+                self._group.request_counters(_ANSWER_SECONDS)
+            self._count()
+            return self._totals[1].snapshot()
 
-    def stop(self) -> tuple[Tally, BaseException | None]:
+    def stop(self) -> tuple[Counters, BaseException | None]:
         """Stop the actors. Return the counts since the start, and any error that has not been raised yet."""
         with self._lock:
-            self._stopped = True
-            if self._buffer is not None:
-                draw_hooks(self._buffer).remove(self._before_sampling)
-            for marks in self._marks:
-                marks[STOP] = 1
-            error = None
+            self._stopped, error = True, None
+            for hooks, hook in ((noise.ON_CHANGE, self._send_noise), (self._hooks(), self._before_sampling)):
+                if hook in hooks:
+                    hooks.remove(hook)  # type: ignore[arg-type]
             try:
-                self._add(self._crew.join())
+                if self._error is None:
+                    with self._guard():
+                        self._group.stop()
             except BaseException as failure:
                 error = failure
-            self._crew.salvage()
-            self._tally.steps = self._steps() - self._steps_before
-            self._tally.total = time.perf_counter() - self._began
-            return self._tally, error
+            self._count()
+            return self._totals[1].snapshot(), error
 
-    def _steps(self) -> int:
-        return sum([marks[STEPS] for marks in self._marks])
+    def _hooks(self) -> list[Any]:
+        return [] if self._buffer is None else draw_hooks(self._buffer)
 
-    def _add(self, answers: list[tuple[int, Tally]]) -> set[int]:
-        for _, tally in answers:
-            self._tally.add(tally, among=len(self._marks))
-        return {number for number, _ in answers}
+    @contextlib.contextmanager
+    def _guard(self, passing: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+        """After an exception the actors are ended, and each later call raises."""
+        try:
+            yield
+        except BaseException as error:
+            if type(error) is not passing:
+                interrupted = RuntimeError("the background actors were interrupted: call stop(), and start() again")
+                self._error = error if isinstance(error, Exception) else interrupted
+                self._group.abort()
+            raise
 
-    def _poll(self, wait: float) -> set[int]:
+    def _count(self) -> None:
+        counters, now = combined(self._group.take_counters()), time.perf_counter()
+        counters.total, self._counted = now - self._counted, now
+        for totals in self._totals:
+            totals.add(counters)
+
+    def _poll(self) -> None:
         if self._error is not None:
             raise self._error
         self._polled = time.perf_counter()
-        try:
-            return self._add(self._crew.poll(wait))
-        except Exception as error:
-            self._error = error
-            raise
-        except BaseException:
-            self._error = RuntimeError("the background actors were interrupted: call stop(), and start() again")
-            raise
+        with self._guard():
+            self._group.poll(0)
+        if self._polled - self._counted > 1:
+            self._count()
+            self._send_noise()
+
+    def _send_noise(self) -> None:
+        """And the hooks, if they have changed."""
+        if os.getpid() == self._pid:
+            with self._lock:
+                if not self._stopped and self._error is None:
+                    with self._guard():
+                        self._group.update(policy=False)
 
     def _check(self) -> None:
         if self._error is not None or time.perf_counter() - self._polled > _POLL_SECONDS:
             with self._lock:
                 if not self._stopped:
-                    self._poll(0)
+                    self._poll()
 
     def _before_sampling(self, rows: int, deadline: float) -> None:
         self._check()
+        group = self._group
         if self._ratio is None:
             if rows and self._warmup is not None:
-                self._wait_for(self._steps_before + self._warmup)
+                self._wait_for(self._steps_before + self._warmup, deadline)
         elif not rows:
-            self._allow(self._steps() + self._num_envs)
+            group.allow(group.steps() + self._num_envs)
         else:
             with self._lock:
                 if self._due is None:
-                    self._due = self._steps() if self._warmup is None else self._steps_before + self._warmup
-                needed = self._due
-                self._due += rows / self._ratio
+                    self._due = group.steps() if self._warmup is None else self._steps_before + self._warmup
+                needed, share = self._due, rows / self._ratio
+                self._due += share
                 # The actors may run a little ahead, so that the two sides work at the same time.
-                self._allow(self._due + 2 * self._num_envs + 4 * rows / self._ratio)
-            self._wait_for(needed)
+                group.allow(math.ceil(self._due + group.lead * self._num_envs + 4 * share))
+            try:
+                self._wait_for(needed, deadline)
+            except NothingToSample:
+                with self._lock:
+                    self._due -= share
+                raise
 
-    def _allow(self, steps: float) -> None:
-        for marks in self._marks:
-            marks[ALLOWANCE] = max(marks[ALLOWANCE], math.ceil(steps))
-
-    def _wait_for(self, steps: float) -> None:
-        while self._steps() < steps and not self._stopped:
-            time.sleep(PAUSE_SECONDS)
+    def _wait_for(self, steps: float, deadline: float) -> None:
+        while self._group.steps() < steps and not self._stopped:
+            if time.monotonic() >= deadline:
+                missing = math.ceil(steps - self._group.steps())
+                raise NothingToSample(f"warmup or samples_per_insert waits for {missing:,} more of the actors' steps")
+            time.sleep(WAIT_SECONDS)
             self._check()

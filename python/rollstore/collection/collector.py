@@ -3,34 +3,36 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import os
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gymnasium import Space
+from typing_extensions import Self, Unpack
 
+from rollstore.arguments import real_number, whole_number
 from rollstore.collection.background import Background
-from rollstore.collection.crews import Crew, LocalCrew
-from rollstore.collection.layout import Blueprint, check_free
-from rollstore.collection.marks import NUM_ENVS
-from rollstore.collection.options import RolloutOptions, check_quota, count, episode_quota, parse
-from rollstore.collection.plans import check_counts
-from rollstore.collection.seat import seats
-from rollstore.collection.sinks import check_info, check_room, check_target
-from rollstore.collection.station import Folder, Order
-from rollstore.collection.stats import Labels, Stats, Tally
-from rollstore.collection.tasks import TaskFeed
-from rollstore.collection.worker_crew import WorkerCrew
+from rollstore.collection.envs.make import divide
+from rollstore.collection.envs.status import NUM_ENVS, STEPS
+from rollstore.collection.episode_log import Totals
+from rollstore.collection.loop.new_dataset import NewDataset, check_free
+from rollstore.collection.loop.output import Lanes, Series, check_info, check_room, check_target
+from rollstore.collection.loop.quotas import check_counts
+from rollstore.collection.options import Engine, Options, RolloutOptions, check_quota, episode_quota, parse
+from rollstore.collection.shares import TaskFeed, deal_tasks
+from rollstore.collection.stats import Counters, Labels, Stats
+from rollstore.collection.workers import engines
+from rollstore.collection.workers.group import combined
+from rollstore.collection.workers.local import LocalGroup
+from rollstore.collection.workers.messages import Request, WorkerConfig
 from rollstore.policies.adapters import as_policy
+from rollstore.storage.access import close_hooks
 from rollstore.storage.buffer import ReplayBuffer
 from rollstore.storage.folder import locate
 from rollstore.storage.shares import reserve_series
 from rollstore.storage.writer import DatasetWriter
-
-if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
 
 
 class Collector:
@@ -42,6 +44,9 @@ class Collector:
         policy: None for random actions, a function of a batch of observations, a `torch.nn.Module`, a
             checkpoint's path or a `Policy`. Each call uses its weights as they are then.
         into: A `ReplayBuffer`, a `DatasetWriter`, the path of a new dataset, or None to store nothing.
+        engine: Where the workers run: on this machine, or on a Ray cluster.
+        resources: What each worker asks of the Ray cluster.
+        keep_episodes: `totals.episodes` has only the newest so many, while counts and summaries cover all.
         num_envs: The total over all workers. By default that of `into`, or else one for each worker.
         workers: The number of processes, each with its own envs and a copy of the policy. 0 stays in this one.
         seed: Fixes every episode's reset seed, `Context.rng` and torch's draws. Drawn if not given.
@@ -55,44 +60,51 @@ class Collector:
         reward_metric: Reduces a vector return to one number.
         env_kwargs: Keywords for `gymnasium.make`, or for the function that makes an env.
         step_timeout: The seconds after which a worker that is stuck in one step counts as hung. None waits for ever.
+        autoreset: "next_step", "same_step" or "disabled", for a vector env that does not say.
+        action_mask: Take the legal actions from ``env.action_masks()``, or from ``action_mask`` in the info or the
+            observation. They go to `Context.action_mask`, bind random actions, and are stored as that extra.
     """
 
-    def __init__(self, env: Any, policy: Any, into: Any = None, **rollout: Unpack[RolloutOptions]) -> None:
+    def __init__(
+        self,
+        env: Any,
+        policy: Any,
+        into: Any = None,
+        *,
+        engine: Engine = "local",
+        resources: Mapping[str, float] | None = None,
+        keep_episodes: int | None = None,
+        **rollout: Unpack[RolloutOptions],
+    ) -> None:
         options, adapted = parse(rollout), as_policy(policy)
+        make_group, workers = engines.choose(engine, options.workers, resources), max(1, options.workers)
+        self._is_local = make_group is LocalGroup
+        self._keep = None if keep_episodes is None else whole_number("keep_episodes", keep_episodes)
         self._buffer = into if isinstance(into, ReplayBuffer) else None
-        self._blueprint = None
-        room = getattr(into, "num_envs", None)
-        if isinstance(into, (str, os.PathLike)):
-            metadata = {"policies": [{"name": adapted.name}], "seed": options.seed}
-            self._blueprint = Blueprint(locate(into), metadata, options.info)
-            check_free(self._blueprint.path, "to add to it, pass a DatasetWriter made with append=True")
-            into = Folder(self._blueprint.path)
-        elif into is not None:
-            check_target(into)
-            check_info(into, options.info)
-            if options.workers and isinstance(into, DatasetWriter):
-                into = Folder(*reserve_series(into))
-            else:
-                check_room(into, options.num_envs or options.workers)
-            if options.workers and self._buffer is not None:
-                self._buffer.close()  # The workers are to write these envs.
-            elif options.workers and not isinstance(into, Folder):
-                raise TypeError("into: expected the buffer itself when there are workers, got a handle")
-        places = seats(env, options, max(1, options.workers), by_default=room and max(room, options.workers))
-        create = self._blueprint.create if self._blueprint else lambda layout: None
-        self._crew: Crew = (
-            WorkerCrew(places, adapted, into, options, create)
-            if options.workers
-            else LocalCrew(places[0], adapted, into, options, create)
-        )
-        self._num_envs: int = sum(marks[NUM_ENVS] for marks in self._crew.marks)
-        self._seed = options.seed
         self._labels = Labels(options.seed, [adapted.name], options.reward_metric, options.info)
-        self._totals = Tally()
+        self._totals = Totals(self._keep, options.reward_metric)
         self._feed: TaskFeed | None = None
         self._background: Background | None = None
         self._last_background: Stats | None = None
-        self._closed = False
+        self._closed, self._turn, self._pid = False, 0, os.getpid()
+        room = getattr(into, "num_envs", None)
+        envs = divide(env, options.num_envs, workers, options.env_kwargs, room and max(room, workers))
+        destination = _destination(into, options, adapted.name, is_local=self._is_local)
+        self._new = destination if isinstance(destination, NewDataset) else None
+        self._group = make_group(WorkerConfig((adapted,), options, workers), envs, destination)
+        try:
+            self._spaces = self._group.call("describe")[0].spaces
+            self._num_envs = self._group.num_envs()
+            if room is not None and not isinstance(destination, Series):
+                check_room(into, self._num_envs)
+        except BaseException:
+            self._group.abort()
+            self._group.close()
+            raise
+        if self._buffer is not None and not self._is_local:
+            release, hooks = weakref.WeakMethod(self._release), close_hooks(self._buffer)
+            hooks.append(hook := lambda: (release() or (lambda: None))())
+            weakref.finalize(self, lambda: hooks.remove(hook) if hook in hooks else None)
 
     @property
     def num_envs(self) -> int:
@@ -102,25 +114,24 @@ class Collector:
     @property
     def observation_space(self) -> Space[Any]:
         """One env's observation space."""
-        return self._crew.layout.observation_space
+        return self._spaces.observation_space
 
     @property
     def action_space(self) -> Space[Any]:
         """One env's action space."""
-        return self._crew.layout.action_space
+        return self._spaces.action_space
 
     @property
     def seed(self) -> int:
         """The seed, also when it was drawn."""
-        return self._seed
+        return self._group.config.options.seed
 
     @property
     def totals(self) -> Stats:
         """The statistics of everything that this collector has done."""
-        totals = self._totals.copy()
         if self._background is not None:
-            totals.add(self._background.tally())
-        return Stats(totals, self._labels)
+            self._background.counters()
+        return Stats(self._totals.snapshot(), self._labels)
 
     def collect(
         self,
@@ -130,7 +141,6 @@ class Collector:
         tasks: Iterable[Any] | None = None,
         random: bool = False,
         render: float | None = None,
-        _until: Callable[[], bool] | None = None,
     ) -> Stats:
         """Collect some more, and return the statistics of this call. An error or Ctrl-C cuts the open episodes.
 
@@ -144,33 +154,82 @@ class Collector:
             render: Render after each step, and wait this many seconds.
         """
         began = perf_counter()
+        if type(steps) is not int or steps < 0 or episodes is not None or tasks is not None:
+            check_quota(steps, episodes, tasks)
+            steps, episodes = None if steps is None else whole_number("steps", steps), episode_quota(episodes)
+            if isinstance(episodes, tuple):
+                check_counts(episodes, self._num_envs)
+        return self._collect(Request(0, steps, episodes, tasks, random, render), began)
+
+    def _collect(self, request: Request, began: float) -> Stats:
         if self._closed or self._background is not None:
             raise self._unavailable()
-        if _until is None:
-            check_quota(steps, episodes, tasks)
-        quota = episode_quota(episodes)
-        if isinstance(quota, tuple):
-            check_counts(quota, self._num_envs)
-        if render is not None:
-            render = _delay(render)
-        if tasks is not None and not (self._feed is not None and self._feed.continues(tasks)):
-            self._feed = TaskFeed(tasks)
-        feed = None if tasks is None else self._feed
-        order = Order(self._crew.next_id, None if steps is None else count("steps", steps), quota, feed, random, render)
+        group = self._group
+        if request.render is not None:
+            request.render = _delay(request.render)
+        if request.tasks is not None:
+            if self._feed is None or not self._feed.continues(request.tasks):
+                self._feed = TaskFeed(request.tasks)
+            request.tasks = self._feed
         try:
-            tally = self._crew.fulfil(order, _until)
+            if self._is_local and not isinstance(request.episodes, tuple):
+                request.first_id = group.next_id
+                group.run(((request,),))
+                counters = group.take_counters()[0]
+            else:
+                counters = self._share_out(request)
         except BaseException:
-            self._totals.add(self._crew.salvage())
+            group.abort()
+            self._totals.add(combined(group.take_counters()))
             raise
-        tally.total = perf_counter() - began
-        self._totals.add(tally)
-        return Stats(tally, self._labels)
+        counters.total = perf_counter() - began
+        self._totals.add(counters)
+        return Stats(counters, self._labels)
+
+    def _share_out(self, request: Request) -> Counters:
+        group, workers = self._group, self._group.config.workers
+        group.update(policy=True)
+        if request.steps is not None:
+            return self._take_steps(request, request.steps)
+        dealt, first_id = deal_tasks(request.tasks, request.episodes, workers, lazily=False), group.next_id
+        group.run([[dataclasses.replace(request, first_id=first_id, tasks=tasks)] for tasks in dealt])
+        return combined(group.take_counters())
+
+    def _take_steps(self, request: Request, steps: int) -> Counters:
+        """Give each env the same share of the steps. A worker whose tasks run out leaves its rest to the others."""
+        group, workers = self._group, self._group.config.workers
+        group.tasks = iter(request.tasks or ())
+        request = dataclasses.replace(request, tasks=None, asks=request.tasks is not None)
+        owners = [number for number, status in enumerate(group.statuses) for _ in range(status[NUM_ENVS])]
+        while steps and owners:
+            each, more = divmod(steps, len(owners))
+            quotas = [0] * workers
+            for env, owner in enumerate(owners):
+                quotas[owner] += each + ((env - self._turn) % len(owners) < more)
+            self._turn += more
+            group.prepare()
+            before = [status[STEPS] for status in group.statuses]
+            group.run([[dataclasses.replace(request, first_id=group.next_id, steps=quota)] for quota in quotas])
+            taken = [status[STEPS] - earlier for status, earlier in zip(group.statuses, before, strict=True)]
+            owners, steps = [owner for owner in owners if taken[owner] == quotas[owner]], steps - sum(taken)
+        return combined(group.take_counters())
+
+    def _call(self, method: str) -> None:
+        try:
+            self._group.call(method)
+        except BaseException:
+            self._group.abort()
+            raise
+
+    def _release(self) -> None:
+        if not self._closed and self._background is None:
+            self._call("release")
 
     def reset(self) -> None:
         """Cut the open episodes, so that every env starts a new one, and go back to the top of a list of tasks."""
         if self._closed or self._background is not None:
             raise self._unavailable()
-        self._crew.reset()
+        self._call("cut")
         if self._feed is not None and self._feed.can_rewind():
             self._feed = None
 
@@ -188,59 +247,67 @@ class Collector:
         """
         if self._closed or self._background is not None:
             raise self._unavailable()
-        if samples_per_insert is not None and not 0 < samples_per_insert < math.inf:
-            raise ValueError(f"samples_per_insert: expected a positive number, got {samples_per_insert}")
+        if samples_per_insert is not None:
+            samples_per_insert = real_number("samples_per_insert", samples_per_insert, positive=True)
         if self._buffer is None and (samples_per_insert is not None or warmup is not None):
             raise ValueError("into: expected a ReplayBuffer, whose samplers samples_per_insert and warmup hold back")
-        warmup = None if warmup is None else count("warmup", warmup)
-        self._background = Background(self._crew, self._buffer, samples_per_insert, warmup)
+        warmup = None if warmup is None else whole_number("warmup", warmup)
+        try:
+            self._group.update(policy=True)
+            self._group.call("describe")  # Workers that have failed are replaced.
+            totals = self._totals, Totals(self._keep, self._labels.reward_metric)
+            self._background = Background(self._group, self._buffer, totals, samples_per_insert, warmup)
+            self._background.start()
+        except BaseException:
+            self._background = None
+            self._group.abort()
+            raise
 
     def update_policy(self, policy: Any) -> None:
         """Act with `policy` from now on. Background actors get a whole copy of it between two of their steps."""
         if self._closed:
             raise self._unavailable()
         adapted = as_policy(policy)
-        if self._background is None:
-            self._crew.use(adapted)
-        else:
-            self._background.publish(adapted)
+        self._group.use(adapted)
+        if self._background is not None:
+            self._background.update_policy()
         self._labels = dataclasses.replace(self._labels, policies=[adapted.name])
 
     def stats(self) -> Stats:
         """Return the background actors' statistics since the latest `start`."""
         if self._background is not None:
-            return Stats(self._background.tally(), self._labels)
-        return self._last_background or Stats(Tally(), self._labels)
+            return Stats(self._background.counters(), self._labels)
+        return self._last_background or Stats(Counters(), self._labels)
 
     def stop(self) -> Stats:
         """Stop the background actors after their current step, and return `stats()`. Episodes stay open."""
         if self._background is not None:
             background, self._background = self._background, None
-            tally, error = background.stop()
-            self._totals.add(tally)
-            self._last_background = Stats(tally, self._labels)
+            counters, error = background.stop()
+            self._last_background = Stats(counters, self._labels)
             if error is not None:
                 raise error
         return self.stats()
 
     def close(self) -> None:
         """Stop, cut the open episodes, and close the envs and the dataset that this collector made."""
-        if self._closed:
+        if self._closed or os.getpid() != self._pid:  # A forked child leaves its parent's workers alone.
             return
         try:
             self.stop()
         finally:
             self._closed = True
-            self._crew.close()
-        if self._blueprint is not None:
-            self._blueprint.create(self._crew.layout)  # For a collector that never took a step.
+            self._group.close()
+        if self._new is not None:
+            self._new.create(self._spaces)  # For a collector that never took a step.
+        self._group.warn_of_unseen_infos()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind is not None:
-            self._blueprint = None  # Leave no empty dataset in the way of the next try.
+            self._new = None  # Leave no empty dataset in the way of the next try.
         self.close()
 
     def _unavailable(self) -> RuntimeError:
@@ -251,9 +318,31 @@ class Collector:
         )
 
 
+def collect_until(collector: Collector, until: Callable[[], bool], **arguments: Any) -> Stats:
+    """As `collect` without a quota, until `until()` is true after a step. For a collector without workers."""
+    return collector._collect(Request(until=until, **arguments), perf_counter())
+
+
+def _destination(into: Any, options: Options, policy: str, *, is_local: bool) -> Any:
+    """What a `WorkerGroup` takes for the user's `into`."""
+    if isinstance(into, (str, os.PathLike)):
+        check_free(locate(into), "to add to it, pass a DatasetWriter made with append=True")
+        return NewDataset(locate(into), {"policies": [{"name": policy}], "seed": options.seed}, options.info)
+    if into is None:
+        return None
+    check_target(into)
+    check_info(into, options.info)
+    if isinstance(into, DatasetWriter) and not is_local:
+        path, number = reserve_series(into)
+        return Series(path, into.info, number, is_own=False)
+    check_room(into, options.num_envs or options.workers)
+    if is_local:
+        return into
+    if not isinstance(into, ReplayBuffer):
+        raise TypeError("into: expected the buffer itself when there are workers, got a handle")
+    into.close()  # The workers are to write these envs.
+    return Lanes(into)
+
+
 def _delay(render: float) -> float | None:
-    if isinstance(render, bool):
-        return 0.0 if render else None
-    if not render >= 0:
-        raise ValueError(f"render: expected a delay in seconds that is not negative, got {render}")
-    return render
+    return (0.0 if render else None) if isinstance(render, bool) else real_number("render", render)

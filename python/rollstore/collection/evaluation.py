@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
+from typing_extensions import Unpack
 
-from rollstore.collection import engines, quotas
-from rollstore.collection.options import RolloutOptions, check_quota, episode_quota, parse
-from rollstore.collection.progress import ProgressBar
-from rollstore.collection.seat import seats
-from rollstore.collection.seeds import Seeds
-from rollstore.collection.share import Job, Share
-from rollstore.collection.stats import Labels, Stats, Tally
+from rollstore.collection.envs.make import divide
+from rollstore.collection.options import Engine, RolloutOptions, check_quota, episode_quota, parse
+from rollstore.collection.shares import deal_tasks, expected_episodes, run_once
+from rollstore.collection.stats import Labels, Stats
+from rollstore.collection.workers import engines
+from rollstore.collection.workers.group import combined
+from rollstore.collection.workers.local import LocalGroup
+from rollstore.collection.workers.messages import Request, WorkerConfig
 from rollstore.extras import require
 from rollstore.policies.adapters import as_policy
 from rollstore.storage.folder import locate
-
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from typing_extensions import Unpack
 
 
 def evaluate(
@@ -36,7 +32,7 @@ def evaluate(
     tasks: Iterable[Any] | None = None,
     video: str | os.PathLike[str] | None = None,
     progress: bool = False,
-    engine: engines.EngineName = "local",
+    engine: Engine = "local",
     resources: Mapping[str, float] | None = None,
     **rollout: Unpack[RolloutOptions],
 ) -> Stats:
@@ -58,23 +54,18 @@ def evaluate(
         raise ValueError("expected a quota: episodes or tasks")
     check_quota(None, episodes, tasks)
     options, quota = parse({"deterministic": True, **rollout}), episode_quota(episodes)
-    run, shares = engines.choose(engine, options.workers, resources), max(1, options.workers)
+    make_group, shares = engines.choose(engine, options.workers, resources), max(1, options.workers)
     if video is not None:
         require("imageio", "video")
         require("imageio_ffmpeg", "video")
         if isinstance(env, (str, EnvSpec)):
             options = dataclasses.replace(options, env_kwargs={"render_mode": "rgb_array", **options.env_kwargs})
     folder = None if video is None else locate(video)
-    job = Job((as_policy(policy),), options, Seeds(options.seed, evaluating=True), episodes=quota, video=folder)
-    places = seats(env, options, shares)
-    with contextlib.closing(
-        ProgressBar("evaluate", quotas.expected_episodes(quota, tasks), "episodes", show=progress)
-    ) as bar:
-        dealt = quotas.deal_tasks(tasks, quota, shares, lazily=run is engines.in_this_process)
-        work = [Share(seat, tasks=dealt[seat.number]) for seat in places]
-        results = run(job, work, None, create=lambda layout: None, report=bar.report)
-    tally = Tally()
-    for result in results:
-        tally.add(result.tally, among=shares)
-    tally.total = time.perf_counter() - began
-    return Stats(tally, Labels(options.seed, [job.policies[0].name], options.reward_metric, options.info))
+    config = WorkerConfig((as_policy(policy),), options, shares, once=True, evaluating=True, video=folder)
+    group = make_group(config, divide(env, options.num_envs, shares, options.env_kwargs), None)
+    dealt = deal_tasks(None if tasks is None else enumerate(tasks), quota, shares, lazily=make_group is LocalGroup)
+    requests = [[Request(episodes=quota, tasks=own)] for own in dealt]
+    run_once(group, requests, "evaluate" if progress else None, expected_episodes(quota, tasks), "episode")
+    counters = combined(group.take_counters())
+    counters.total = time.perf_counter() - began
+    return Stats(counters, Labels(options.seed, [config.policies[0].name], options.reward_metric, options.info))

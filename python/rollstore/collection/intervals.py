@@ -38,10 +38,22 @@ class Summary(NamedTuple):
 def summarize_values(values: NDArray[Any]) -> Summary:
     """Summarize one value an episode."""
     n = len(values)
-    mean = float(np.mean(values)) if n else math.nan
+    return _summary(n, float(np.mean(values)) if n else math.nan, float(np.std(values, ddof=1)) if n > 1 else 0.0)
+
+
+def merge(first: Summary, second: Summary) -> Summary:
+    """The summary of two groups of episodes together, by Chan's formula."""
+    if not (first.count and second.count):
+        return first if first.count else second
+    n, shift = first.count + second.count, second.mean - first.mean
+    squares = sum(part.std**2 * (part.count - 1) for part in (first, second) if part.count > 1)
+    squares += shift**2 * first.count * second.count / n
+    return _summary(n, first.mean + shift * second.count / n, math.sqrt(squares / (n - 1)))
+
+
+def _summary(n: int, mean: float, std: float) -> Summary:
     if n < 2:
         return Summary(n, mean, math.nan, math.nan, math.nan)
-    std = float(np.std(values, ddof=1))
     margin = _student(n - 1) * std / math.sqrt(n)
     return Summary(n, mean, std, mean - margin, mean + margin)
 

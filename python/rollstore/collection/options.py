@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import numbers
+import math
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict, get_args
 
 import numpy as np
 
+from rollstore.arguments import info_keys, real_number, whole_number
 from rollstore.policies.noise import Noise
 
 Fields = dict[str, Any]
 InfoKeys = tuple[str, ...] | bool
+Autoreset = Literal["next_step", "same_step", "disabled"]
+Engine = Literal["local", "ray"]
 
 
 class RolloutOptions(TypedDict, total=False):
@@ -31,6 +34,8 @@ class RolloutOptions(TypedDict, total=False):
     reward_metric: Callable[[Any], Any]
     env_kwargs: Mapping[str, Any] | None
     step_timeout: float | None
+    autoreset: Autoreset | None
+    action_mask: bool
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,8 @@ class Options:
     reward_metric: Callable[[Any], Any] = np.sum
     env_kwargs: Mapping[str, Any] = field(default_factory=dict)
     step_timeout: float | None = 60.0
+    autoreset: Autoreset | None = None
+    action_mask: bool = False
 
 
 def parse(given: Mapping[str, Any]) -> Options:
@@ -58,12 +65,15 @@ def parse(given: Mapping[str, Any]) -> Options:
         if name not in known:
             raise TypeError(f"unexpected keyword argument {name!r}; the rollout options are {', '.join(known)}")
     values = dict(given)
-    values["seed"] = secrets.randbits(48) if given.get("seed") is None else count("seed", given["seed"])
-    values["workers"] = count("workers", given.get("workers", 0))
+    values["seed"] = secrets.randbits(48) if given.get("seed") is None else whole_number("seed", given["seed"])
+    values["workers"] = whole_number("workers", given.get("workers", 0))
     values["info"] = info_keys(given.get("info", ()))
+    values["autoreset"] = check_autoreset(given.get("autoreset"))
+    if not isinstance(given.get("env_kwargs"), Mapping | None):
+        raise TypeError(f"env_kwargs: expected a dict of keywords, got {given['env_kwargs']!r:.80}")
     values["env_kwargs"] = dict(given.get("env_kwargs") or {})
     if given.get("num_envs") is not None:
-        values["num_envs"] = count("num_envs", given["num_envs"], least=1)
+        values["num_envs"] = whole_number("num_envs", given["num_envs"], least=1)
     options = Options(**values)
     if not isinstance(options.noise, (Noise, type(None))):
         raise TypeError(
@@ -74,22 +84,15 @@ def parse(given: Mapping[str, Any]) -> Options:
         value = getattr(options, name)
         if not callable(value) and (value is not None or name == "reward_metric"):
             raise TypeError(f"{name}: expected a function, got {value!r}")
-    if options.step_timeout is not None and not options.step_timeout > 0:
-        raise ValueError(f"step_timeout: expected a positive number of seconds or None, got {options.step_timeout}")
+    if options.step_timeout not in (None, math.inf):
+        real_number("step_timeout", options.step_timeout, positive=True)
     return options
 
 
-def count(name: str, value: Any, *, least: int = 0) -> int:
-    """Return a whole number. A float such as 1e6 is one."""
-    if type(value) is not int:
-        if isinstance(value, bool) or not isinstance(value, numbers.Real):
-            raise TypeError(f"{name}: expected a whole number, got {value!r}")
-        if not float(value).is_integer():
-            raise ValueError(f"{name}: expected a whole number, got {value!r}")
-        value = int(value)  # type: ignore[call-overload]
-    if value < least:
-        raise ValueError(f"{name}: expected at least {least}, got {value}")
-    return int(value)
+def check_autoreset(mode: Any) -> Autoreset | None:
+    if mode is not None and mode not in get_args(Autoreset):
+        raise ValueError(f"autoreset: expected one of {get_args(Autoreset)} or None, got {mode!r:.80}")
+    return mode  # type: ignore[no-any-return]
 
 
 def episode_quota(episodes: Any) -> int | tuple[int, ...] | None:
@@ -97,8 +100,8 @@ def episode_quota(episodes: Any) -> int | tuple[int, ...] | None:
     if episodes is None:
         return None
     if isinstance(episodes, (list, tuple)) or getattr(episodes, "ndim", 0) == 1:
-        return tuple(count("episodes", each) for each in episodes)
-    return count("episodes", episodes)
+        return tuple(whole_number("episodes", each) for each in episodes)
+    return whole_number("episodes", episodes)
 
 
 def check_quota(steps: Any, episodes: Any, tasks: Any) -> None:
@@ -110,13 +113,3 @@ def check_quota(steps: Any, episodes: Any, tasks: Any) -> None:
             raise ValueError("expected a quota: one of steps, episodes and tasks")
     elif isinstance(tasks, (str, bytes, Mapping)) or not (isinstance(tasks, Iterable) or hasattr(tasks, "__getitem__")):
         raise TypeError(f"tasks: expected an iterable with one item for each episode, got {type(tasks).__name__}")
-
-
-def info_keys(info: Any) -> InfoKeys:
-    """Return True for whole infos, or else the keys wanted."""
-    if info is True:
-        return True
-    keys = (info,) if isinstance(info, str) else tuple(info or ())
-    if not all(isinstance(key, str) for key in keys):
-        raise TypeError(f"info: expected True or the names of info keys, got {info!r}")
-    return keys

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 import gymnasium.vector
 
-from rollstore.collection.envs.autoreset import is_vector
+from rollstore.arguments import info_keys, whole_number
 from rollstore.collection.envs.multi_agent import is_parallel
-from rollstore.collection.options import count, info_keys
-from rollstore.collection.taps import AgentsTap, SingleTap, Tap, VectorTap
+from rollstore.collection.envs.vector_kinds import is_vector
+from rollstore.collection.options import Autoreset, check_autoreset
+from rollstore.collection.recording import AgentsRecording, Recording, SingleRecording, VectorRecording
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -31,6 +32,7 @@ class Recorder:
         episodes: Record only this many: the first to start, so that short ones are not favoured. One that a
             `reset` cuts does not count.
         info: The info keys to store in a new dataset, or True for whole infos.
+        autoreset: "next_step", "same_step" or "disabled", for a vector env that does not say.
     """
 
     def __new__(cls, env: Any, *args: Any, **kwargs: Any) -> Any:
@@ -45,11 +47,13 @@ class Recorder:
         *,
         episodes: int | None = None,
         info: Iterable[str] | bool = (),
+        autoreset: Autoreset | None = None,
     ) -> None:
         if not (hasattr(env, "step") and hasattr(env, "reset")):
             raise TypeError(f"env: expected an env or a vector env to wrap, got {type(env).__name__}")
-        kind = VectorTap if is_vector(env) else AgentsTap if is_parallel(env) else SingleTap
-        self._tap: Tap = kind(env, into, None if episodes is None else count("episodes", episodes), info_keys(info))
+        quota = None if episodes is None else whole_number("episodes", episodes)
+        kind = VectorRecording if is_vector(env) else AgentsRecording if is_parallel(env) else SingleRecording
+        self._recording: Recording = kind(env, into, quota, info_keys(info), check_autoreset(autoreset))
         self._wrap(env)
 
     def _wrap(self, env: Any) -> None:
@@ -58,19 +62,19 @@ class Recorder:
     @property
     def finished(self) -> bool:
         """Whether all of `episodes` have ended. Later steps pass through unrecorded."""
-        return self._tap.finished
+        return self._recording.finished
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
         """Reset the env, and return what it returns."""
-        return self._tap.reset(args, kwargs)
+        return self._recording.reset(args, kwargs)
 
     def step(self, action: Any) -> Any:
         """Step the env, store the step, and return what the env returns."""
-        return self._tap.step(action)
+        return self._recording.step(action)
 
     def close(self, **kwargs: Any) -> None:
         """Cut the open episodes, complete the dataset and close the env. Safe to call twice."""
-        self._tap.close(kwargs)
+        self._recording.close(kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "env":

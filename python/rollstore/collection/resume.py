@@ -1,22 +1,23 @@
-"""Compares a call of `collect` with the dataset that it resumes, and works out what is missing."""
+"""Resuming a dataset: what is missing of the whole, and what counts of each worker's share."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollstore.collection.quotas import split_steps
+from rollstore.collection.envs.batch import Rows
+from rollstore.collection.loop.quotas import Trim
 from rollstore.storage.dataset import Dataset
 
 # The dataset's own setting holds for these where the call leaves them out.
 _STORAGE_DEFAULTS: dict[str, Any] = {"info": [], "dtypes": None, "compress": False}
 
 
-class Earlier:
+class EarlierCall:
     """What an earlier call recorded about itself, and what it committed."""
 
     def __init__(self, path: Path) -> None:
@@ -30,6 +31,7 @@ class Earlier:
         table = data.episodes
         self._ids, self._lengths, self._policies = table["id"].astype(np.int64), table["length"], table["policy"]
         self._finished = table["end"] != "cut"
+        self.episodes = len(self._ids)
 
     def check(self, arguments: Mapping[str, Any], seed: int, env_id: str | None) -> None:
         """Raise if the new arguments would make a different dataset, rather than more or less of the same."""
@@ -82,6 +84,68 @@ class Earlier:
     def has_episodes(self, total: int | None) -> bool:
         """Whether `total` episodes are there, and no fragment."""
         return total is not None and len(self._ids) >= total and bool(self._finished.all())
+
+
+def split_steps(total: int, shares: int, at_least: Sequence[int] | None = None) -> list[int]:
+    """Split `total` as evenly as is possible when each share gets `at_least` what it already has."""
+    floors = list(at_least or [0] * shares)
+    fixed: set[int] = set()
+    while True:
+        free = [share for share in range(shares) if share not in fixed]
+        each, more = divmod(total - sum(floors[share] for share in fixed), len(free))
+        even = {share: each + (rank < more) for rank, share in enumerate(free)}
+        over = {share for share in free if floors[share] > even[share]}
+        if not over:
+            return [even.get(share, floors[share]) for share in range(shares)]
+        fixed |= over
+
+
+class Kept(NamedTuple):
+    """One policy's episodes that stay, the lengths by id of the fragments to replace, and any surplus to trim."""
+
+    ids: Rows
+    tasks: Rows
+    steps: int
+    fragments: Mapping[int, int]
+    trims: Sequence[Trim] = ()
+
+
+NOTHING = Kept(np.zeros(0, np.int64), np.zeros(0, np.int64), 0, {})
+
+
+class ResumeState:
+    """The episode table that earlier attempts at a share have committed, or None if there was no dataset."""
+
+    def __init__(self, table: Mapping[str, Any] | None) -> None:
+        self._ids, self._lengths, self._policies, self._tasks = (
+            NOTHING.ids if table is None else np.asarray(table[key], np.int64)
+            for key in ("id", "length", "policy", "task")
+        )
+        self._cut = NOTHING.ids > 0 if table is None else table["end"] == "cut"
+        self.finished = int(np.count_nonzero(~self._cut))
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def settle(self, policy: int, quota: int | None) -> Kept:
+        """Keep a policy's finished episodes, and its one cut episode too if that completes the quota of steps."""
+        rows = np.flatnonzero(self._policies == policy)
+        rows = rows[np.argsort(self._ids[rows])]
+        cut = self._cut[rows]
+        if quota is not None and self._lengths[rows].sum() == quota and cut.sum() <= 1:
+            return Kept(self._ids[rows], self._tasks[rows], quota, {})
+        fragments = dict(zip(self._ids[rows[cut]].tolist(), self._lengths[rows[cut]].tolist(), strict=True))
+        rows = rows[~cut]
+        steps, trims = int(self._lengths[rows].sum()), []
+        # A worker that is killed between storing a surplus and trimming it leaves too much.
+        for row in rows[::-1]:
+            if quota is None or steps <= quota:
+                break
+            length = int(self._lengths[row])
+            keep = max(0, length - (steps - quota))
+            trims.append((int(self._ids[row]), length, keep))
+            steps -= length - keep
+        return Kept(self._ids[rows], self._tasks[rows], steps, fragments, trims)
 
 
 def as_json(value: Mapping[str, Any] | Sequence[Any] | None) -> Any:

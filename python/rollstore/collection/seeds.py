@@ -32,3 +32,8 @@ class Seeds:
     def generator(self, worker: int, inherited: int = 0) -> np.random.Generator:
         """Return a worker's generator. One that goes on after `inherited` episodes does not repeat itself."""
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(self.evaluating, worker, inherited)))
+
+    def others(self, worker: int, generation: int, *, of_process: bool = False) -> np.random.Generator:
+        """Return what seeds the envs that a worker makes, or the global generators of its process."""
+        key = self.evaluating, worker, generation, 1 + of_process
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))

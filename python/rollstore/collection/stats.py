@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollstore.collection.intervals import Summary, summarize_values
+from rollstore.storage.infos import stack_column
 
 ID, SEED, POLICY, TASK, ENV, TAGS = range(6)
 
@@ -28,7 +29,7 @@ class Ended(NamedTuple):
     infos: list[dict[str, Any]] | None
 
 
-def _joined(parts: Sequence[Ended]) -> Ended:
+def joined(parts: Sequence[Ended]) -> Ended:
     if not parts:
         none = np.zeros(0, np.bool_)
         return Ended(np.zeros((0, TAGS), np.int64), np.zeros(0, np.int64), none, none, np.zeros(0), None, None)
@@ -43,42 +44,40 @@ def _joined(parts: Sequence[Ended]) -> Ended:
 
 
 @dataclass(slots=True)
-class Tally:
-    """The raw counts behind a `Stats`. The four times are in seconds."""
+class Counters:
+    """The raw counts behind a `Stats`. The four times are in seconds.
+
+    Attributes:
+        summaries: Those of all episodes by column, if `ended` has only the newest.
+    """
 
     steps: int = 0
     total: float = 0.0
     env: float = 0.0
     policy: float = 0.0
     reset: float = 0.0
-    ended: list[Ended] = field(default_factory=list)
-    _packed: int = 0
+    ended: Iterable[Ended] = ()
+    summaries: Mapping[str, Summary] | None = None
 
-    def record(self, ended: Ended) -> None:
-        """Keep some episodes. Small arrays cost far more than their contents, so they are joined now and then."""
-        self.ended.append(ended)
-        if len(self.ended) - self._packed >= 256:
-            self.ended[self._packed :] = [_joined(self.ended[self._packed :])]
-            self._packed += 1
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        for name in self.__slots__:
+            setattr(self, name, state[1].get(name))
 
-    def add(self, other: Tally, *, among: int = 1) -> None:
-        """Add the counts of a later run, or of one `among` several workers that ran side by side."""
+    def add(self, other: Counters, *, among: int = 1) -> None:
+        """Add the steps and times of a later run, or of one `among` several workers that ran side by side."""
         self.steps += other.steps
         self.total += other.total / among
         self.env += other.env / among
         self.policy += other.policy / among
         self.reset += other.reset / among
-        for ended in other.ended:
-            self.record(ended)
 
-    def copy(self) -> Tally:
-        """Return a tally that later additions leave alone."""
-        return Tally(self.steps, self.total, self.env, self.policy, self.reset, list(self.ended))
+
+Tally = Counters  # Its name in pickles of release 0.1.0.
 
 
 @dataclass(frozen=True)
 class Labels:
-    """What is needed to present a tally."""
+    """What is needed to present a counters."""
 
     seed: int | None
     policies: Sequence[str]
@@ -90,18 +89,18 @@ class Labels:
 class Stats:
     """The outcome of a run. It prints as a summary per policy."""
 
-    def __init__(self, tally: Tally, labels: Labels) -> None:
-        self._tally, self._labels = tally, labels
+    def __init__(self, tally: Counters, labels: Labels) -> None:
+        self._counters, self._labels = tally, labels
 
     def __reduce__(self) -> tuple[Any, ...]:
         # reward_metric may be a lambda, so the finished table travels in its place.
         labels = Labels(self._labels.seed, self._labels.policies)
-        return Stats, (self._tally, labels), {"episodes": self.episodes}
+        return Stats, (replace(self._counters, ended=()), labels), {"episodes": self.episodes}
 
     @property
     def steps(self) -> int:
         """The number of steps taken, including those of episodes that have not ended."""
-        return self._tally.steps
+        return self._counters.steps
 
     @property
     def seed(self) -> int | None:
@@ -111,22 +110,19 @@ class Stats:
     @property
     def seconds(self) -> dict[str, float]:
         """The ``total`` time, and its parts in ``env``, ``policy`` and ``reset``, averaged over any workers."""
-        tally = self._tally
-        return {"total": tally.total, "env": tally.env, "policy": tally.policy, "reset": tally.reset}
+        counters = self._counters
+        return {"total": counters.total, "env": counters.env, "policy": counters.policy, "reset": counters.reset}
 
     @cached_property
     def episodes(self) -> dict[str, Any]:
         """The episodes that ended, in the order of their ids, with the columns of `Dataset.episodes`."""
-        ended = _joined(self._tally.ended)
+        ended = joined(list(self._counters.ended))
         order = np.argsort(ended.tags[:, ID], kind="stable")
         tags, returns = ended.tags[order], ended.returns[order]
-        metric = self._labels.reward_metric
-        if returns.ndim > 1 and metric is not np.sum:
-            returns = np.array([float(metric(vector)) for vector in returns])
         table = {
             "id": tags[:, ID].copy(),
             "length": ended.lengths[order],
-            "return": _per_episode(returns),
+            "return": per_episode(returns, self._labels.reward_metric),
             "start": np.full(len(order), "reset"),
             "end": np.select([ended.terminated, ended.truncated], ["terminated", "truncated"], "cut")[order],
             "seed": np.maximum(tags[:, SEED], 0).astype(np.uint64),
@@ -136,7 +132,7 @@ class Stats:
             "env": tags[:, ENV].copy(),
         }
         if ended.costs is not None:
-            table["cost"] = _per_episode(ended.costs[order])
+            table["cost"] = per_episode(ended.costs[order])
         if self._labels.info:
             table["info"] = _info_column([(ended.infos or [])[row] for row in order], self._labels.info)
         return table
@@ -145,14 +141,16 @@ class Stats:
         """Return the mean, spread and confidence interval of a column, for all episodes or one policy's."""
         if key not in self.episodes:
             raise KeyError(f"key: expected return, length or, if the env reports one, cost; got {key!r}")
+        if self._counters.summaries is not None and not policy:
+            return self._counters.summaries[key]
         values = self.episodes[key]
         return summarize_values(values if policy is None else values[self.episodes["policy"] == policy])
 
     def __str__(self) -> str:
-        head = f"{_counted(self.steps, 'step')}, {_counted(len(self.episodes['id']), 'episode')}"
-        if (total := self._tally.total) > 0:
+        head = f"{_counted(self.steps, 'step')}, {_counted(self.summary('length').count, 'episode')}"
+        if (total := self._counters.total) > 0:
             head += f" in {total:.2f} s ({self.steps / total:,.0f} steps/s)"
-            if self._tally.env > 0:
+            if self._counters.env > 0:
                 shares = (f"{key} {self.seconds[key] / total:.0%}" for key in ("env", "policy", "reset"))
                 head += f": {', '.join(shares)}"
         lines = [head]
@@ -171,8 +169,13 @@ def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def _per_episode(sums: NDArray[np.float64]) -> NDArray[np.float64]:
-    return sums if sums.ndim == 1 else np.asarray(sums.sum(axis=tuple(range(1, sums.ndim))))
+def per_episode(sums: NDArray[np.float64], metric: Callable[[Any], Any] = np.sum) -> NDArray[np.float64]:
+    """One number for each episode, from sums that may have an agent axis."""
+    if sums.ndim == 1:
+        return sums
+    if metric is np.sum:
+        return np.asarray(sums.sum(axis=tuple(range(1, sums.ndim))))
+    return np.array([float(metric(vector)) for vector in sums])
 
 
 def _info_column(infos: list[dict[str, Any]], keys: tuple[str, ...] | bool) -> Any:
@@ -181,13 +184,20 @@ def _info_column(infos: list[dict[str, Any]], keys: tuple[str, ...] | bool) -> A
     column = {}
     for key in keys:
         given = np.array([key in info for info in infos], np.bool_)
-        values = [info[key] for info in infos if key in info]
-        numeric = all(np.isscalar(value) or isinstance(value, np.ndarray) for value in values)
-        found = np.array(values) if numeric and len({np.shape(value) for value in values}) <= 1 else None
-        if found is None or found.dtype.kind not in "biuf":
-            column[key] = np.fromiter((info.get(key) for info in infos), object, len(infos))
-        else:
-            column[key] = np.zeros((len(infos), *found.shape[1:]), found.dtype)
-            column[key][given] = found
-        column[f"_{key}"] = given
+        column[key], column[f"_{key}"] = stack_column([info[key] for info in infos if key in info], given), given
     return column
+
+
+def summarize(source: Any, *, rates: Sequence[float] = (), reward_metric: Callable[[Any], Any] = np.sum) -> Stats:
+    """Return the `Stats` of a dataset or a buffer. Fragments count as steps, and stay out of the means."""
+    table = {key: column for key, column in source.episodes.items() if key != "info"}
+    whole = np.flatnonzero((table["end"] != "cut") & (table["start"] == "reset"))
+    metadata = getattr(source, "metadata", {})
+    names = [str(policy.get("name", "unnamed")) for policy in metadata.get("policies", ())]
+    names += ["unnamed"] * (int(table["policy"].max(initial=0)) + 1 - len(names))
+    stats = Stats(Counters(len(source)), Labels(metadata.get("seed"), names, rates=rates))
+    stats.episodes = {key: column[whole] for key, column in table.items()}
+    if source.reward_shape and reward_metric is not np.sum:
+        vectors = (source.episode(position)["reward"].sum(axis=0) for position in whole.tolist())
+        stats.episodes["return"] = np.array([float(reward_metric(vector)) for vector in vectors])
+    return stats

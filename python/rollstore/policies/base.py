@@ -21,11 +21,13 @@ class Context:
         envs: The env that each row of the batch comes from, numbered over all workers.
         rng: The generator to draw from, so that a run can be repeated from its seed.
         deterministic: Whether the most likely action is wanted rather than a sample.
+        action_mask: With `action_mask=True`, a row of flags for each env that says which actions are legal.
     """
 
     envs: NDArray[np.int64]
     rng: np.random.Generator
     deterministic: bool = False
+    action_mask: NDArray[np.bool_] | None = None
 
 
 class Policy:
@@ -36,6 +38,7 @@ class Policy:
 
     _may_change_obs = True
     _may_give_extras = True
+    _needs_action_mask = False
 
     @property
     def name(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -9,11 +10,21 @@ import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import ArrayLike
 
-from rollstore.policies.uniform import uniform
+from rollstore.nested import leaves, map_leaves
+from rollstore.policies.base import Context
+from rollstore.policies.uniform import legal, uniform
+
+# Called after an assignment to any noise, so that background actors get the new value.
+ON_CHANGE: list[Callable[[], None]] = []
 
 
 class Noise:
     """Changes a batch of actions after the policy and before clipping."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        for notify in tuple(ON_CHANGE):
+            notify()
 
     def _check(self, space: Space[Any]) -> None:
         """Raise if this noise has no meaning for actions of `space`."""
@@ -21,7 +32,7 @@ class Noise:
     def _initial_state(self, n: int, space: Space[Any]) -> Any:
         return None
 
-    def _apply(self, action: Any, state: Any, space: Space[Any], rng: np.random.Generator) -> tuple[Any, Any]:
+    def _apply(self, action: Any, state: Any, space: Space[Any], context: Context) -> tuple[Any, Any]:
         raise NotImplementedError
 
 
@@ -41,8 +52,8 @@ class GaussianNoise(Noise):
     def _check(self, space: Space[Any]) -> None:
         _check_additive(self, self.sigma, space)
 
-    def _apply(self, action: Any, state: Any, space: Space[Any], rng: np.random.Generator) -> tuple[Any, Any]:
-        return action + rng.standard_normal(action.shape) * self.sigma, None
+    def _apply(self, action: Any, state: Any, space: Space[Any], context: Context) -> tuple[Any, Any]:
+        return action + context.rng.standard_normal(action.shape) * self.sigma, None
 
 
 @dataclass
@@ -76,8 +87,8 @@ class OrnsteinUhlenbeckNoise(Noise):
     def _initial_state(self, n: int, space: Space[Any]) -> Any:
         return np.zeros((n, *(space.shape or ())))
 
-    def _apply(self, action: Any, state: Any, space: Space[Any], rng: np.random.Generator) -> tuple[Any, Any]:
-        kick = rng.standard_normal(action.shape) * self.sigma * self.dt**0.5
+    def _apply(self, action: Any, state: Any, space: Space[Any], context: Context) -> tuple[Any, Any]:
+        kick = context.rng.standard_normal(action.shape) * self.sigma * self.dt**0.5
         state = state * (1 - self.theta * self.dt) + kick
         return action + state, state
 
@@ -86,7 +97,7 @@ class OrnsteinUhlenbeckNoise(Noise):
 class EpsilonGreedy(Noise):
     """Replaces an env's whole action by a uniformly random one, with probability `epsilon`.
 
-    To follow a schedule, assign to `epsilon` between calls of `Collector.collect`.
+    To follow a schedule, assign to `epsilon`, also while background actors run.
     """
 
     epsilon: float = 0.1
@@ -95,11 +106,9 @@ class EpsilonGreedy(Noise):
         if not 0 <= self.epsilon <= 1:
             raise ValueError(f"epsilon: expected a probability from 0 to 1, got {self.epsilon}")
 
-    def _apply(self, action: Any, state: Any, space: Space[Any], rng: np.random.Generator) -> tuple[Any, Any]:
-        from rollstore.nested import leaves, map_leaves
-
+    def _apply(self, action: Any, state: Any, space: Space[Any], context: Context) -> tuple[Any, Any]:
         n = len(next(iter(leaves(action, "action").values())))
-        rows = (rng.random(n) < self.epsilon).nonzero()[0]
+        rows = (context.rng.random(n) < self.epsilon).nonzero()[0]
         if not len(rows):
             return action, None
 
@@ -108,7 +117,9 @@ class EpsilonGreedy(Noise):
             mixed[rows] = drawn
             return mixed
 
-        return map_leaves(replace, action, uniform(space)(rng, len(rows))), None
+        rng, mask = context.rng, context.action_mask
+        drawn = uniform(space)(rng, len(rows)) if mask is None else legal(space, rng, mask[rows])
+        return map_leaves(replace, action, drawn), None
 
 
 def _check_sigma(sigma: ArrayLike) -> None:

@@ -25,9 +25,11 @@ class RandomPolicy(Policy):
         return False
 
     def bind(self, observation_space: Space[Any], action_space: Space[Any]) -> None:
-        self._draw = uniform(action_space)
+        self._space, self._draw = action_space, uniform(action_space)
 
     def act(self, obs: Any, state: Any, context: Context) -> tuple[Any, None, None]:
+        if context.action_mask is not None:
+            return legal(self._space, context.rng, context.action_mask), None, None
         return self._draw(context.rng, len(context.envs)), None, None
 
 
@@ -51,6 +53,16 @@ def uniform(space: Space[Any]) -> Draw:
     if isinstance(space, spaces.Box):
         return _reals(space) if space.low.dtype.kind == "f" else _integers(space, space.low, space.high)
     raise TypeError(f"action: cannot draw random actions from {space}")
+
+
+def legal(space: Any, rng: np.random.Generator, mask: Any) -> Any:
+    """Draw one of the legal actions of a Discrete, MultiDiscrete or MultiBinary space for each row of `mask`."""
+    sizes = getattr(space, "nvec", space.n if isinstance(space, spaces.Discrete) else np.full(space.shape, 2))
+    parts = np.split(np.where(mask, rng.random(mask.shape), -1), np.cumsum(sizes)[:-1], axis=1)
+    if any((part.max(axis=1) < 0).any() for part in parts):
+        raise ValueError("action_mask: expected at least one legal action in an episode that has not ended, got none")
+    chosen = np.stack([part.argmax(axis=1) for part in parts], axis=1).reshape(len(mask), *space.shape)
+    return (chosen + getattr(space, "start", 0)).astype(space.dtype)
 
 
 def _integers(space: Any, low: Any, high: Any) -> Draw:

@@ -2,57 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, overload
+import warnings
+from collections.abc import Mapping, Sequence, Set
+from typing import Any, overload
 
-import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
 from rollstore.collection.envs.base import Infos, Outcome
 from rollstore.collection.envs.batch import Batcher, Rows, flags, put, reals, take
-from rollstore.collection.envs.single import costs_in
+from rollstore.collection.envs.single import costs_in, is_numeric
+from rollstore.collection.envs.vector_kinds import declared_mode
+from rollstore.collection.options import Autoreset
 
-Mode = Literal["NextStep", "SameStep", "Disabled"]
-_FINAL_OBS = ("final_obs", "final_observation")
+_FINAL_OBS = ("final_obs", "final_observation", "terminal_observation")
 _FINAL_KEYS = frozenset(prefix + key for key in (*_FINAL_OBS, "final_info") for prefix in ("", "_"))
+_CURE = 'Pass autoreset="next_step", "same_step" or "disabled" to say'
 
 
-def is_vector(env: Any) -> bool:
-    """Tell a vector env without touching the attributes that wrappers of single envs warn about."""
-    if isinstance(env, gymnasium.Wrapper):
-        env = env.unwrapped
-    return hasattr(env, "single_observation_space") and hasattr(env, "num_envs")
+class AutoresetState:
+    """Where each env of a vector env is in its episode, and how the vector env resets them.
+
+    Attributes:
+        fresh: The env's observation is the first of an episode.
+        ended: It is the last of one.
+    """
+
+    def __init__(self, env: Any, n: int, observations: Batcher, given: Autoreset | None) -> None:
+        known = given or declared_mode(env)
+        self.mode: Autoreset = known or "next_step"
+        self.fresh, self.ended = np.zeros(n, np.bool_), np.zeros(n, np.bool_)
+        self._name, self._observations = type(env).__name__, observations
+        self._is_guess, self._warned = known is None, False
+
+    def was_reset(self, envs: Rows | slice = slice(None)) -> None:
+        self.fresh[envs], self.ended[envs] = True, False
+
+    def forget(self) -> None:
+        self.fresh[:] = self.ended[:] = False
+
+    def read(self, result: Sequence[Any]) -> VectorStep:
+        """Take in what the vector env's `step` returned."""
+        step = VectorStep(result, len(self.fresh), self._observations)
+        if self._is_guess:
+            self._find_out(step)
+        if self.mode != "same_step":
+            self.fresh, self.ended = self.ended, step.done.copy()
+            return step
+        step.same_step, self.fresh = True, step.done.copy()
+        if step.done.any() and step.final_key() is None:
+            step.has_final_obs = False
+            self._warn_once(f"{self._name} gives no final observations, so its episodes have has_final_obs false")
+        return step
+
+    def _find_out(self, step: VectorStep) -> None:
+        if self.ended.any() and (step.done[self.ended].any() or step.reward[self.ended].any()):
+            raise ValueError(
+                f"env: {self._name} does not say how it resets its envs, and does not do so in the step after an "
+                f"episode's last, which has a reward or a flag. {_CURE}"
+            )
+        if step.done.any() and step.final_key() is not None:
+            self.mode, self._is_guess = "same_step", False
+        elif step.done.any():
+            self._warn_once(f"{self._name} does not say how it resets its envs, so it is taken for next_step. {_CURE}")
+
+    def _warn_once(self, message: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(f"env: {message}", stacklevel=1)
 
 
-def mode_of(env: Any) -> Mode:
-    """Return a vector env's mode. The attribute comes first, because some releases share metadata between envs."""
-    mode = getattr(getattr(env, "unwrapped", env), "autoreset_mode", None)
-    if mode is None:
-        mode = getattr(env, "metadata", {}).get("autoreset_mode")
-    if mode is None:
-        return "SameStep" if gymnasium.__version__.startswith("0.") else "NextStep"
-    name: Mode = getattr(mode, "value", mode)
-    if name not in ("NextStep", "SameStep", "Disabled"):
-        raise ValueError(f"env: expected the autoreset mode NextStep, SameStep or Disabled, got {mode!r}")
-    return name
-
-
-def is_envpool(env: Any) -> bool:
-    """EnvPool is seeded when it is made, and a partial reset returns only some rows."""
-    return any(kind.__module__.startswith("envpool") for kind in type(getattr(env, "unwrapped", env)).__mro__)
-
-
-def check_synchronous(env: Any) -> None:
-    """Raise for a vector env whose `step` returns only the envs that are ready."""
-    inner, n = getattr(env, "unwrapped", env), env.num_envs
-    if getattr(inner, "is_async", False) or getattr(inner, "batch_size", n) != n:
-        raise ValueError(f"env: expected a vector env that steps all its {n} envs, got one with a smaller batch_size")
-
-
-def takes_seed_lists(env: Any) -> bool:
-    """Whether the env is made of single envs, each of which can be given its own seed."""
-    return isinstance(getattr(env, "unwrapped", env), (gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv))
+def keys_in(infos: Infos, keys: Set[str]) -> set[str]:
+    """Those of `keys` that any of the infos has."""
+    dicts = infos.raw() if isinstance(infos, VectorInfos) else infos
+    return {key for key in keys if any(key in info for info in dicts)}
 
 
 class VectorInfos(Sequence[dict[str, Any]]):
@@ -79,6 +102,12 @@ class VectorInfos(Sequence[dict[str, Any]]):
             return info["final_info"]
         return {key: value for key, value in info.items() if key not in _FINAL_KEYS}
 
+    def raw(self) -> Sequence[Mapping[str, Any]]:
+        """Dicts that have all keys of these infos, found without a loop over envs where possible."""
+        if isinstance(self._info, Mapping) and (self._final is None or "final_info" not in self._info):
+            return [self._info]
+        return self
+
     def take(self, rows: Rows) -> VectorInfos:
         """Return the infos of some of the rows."""
         return VectorInfos(self._info, self._envs[rows], take(self._final, rows))
@@ -88,6 +117,11 @@ class VectorInfos(Sequence[dict[str, Any]]):
         if not isinstance(self._info, Mapping) or (self._final is not None and "final_info" in self._info):
             return list(self)
         return _pick({key: value for key, value in self._info.items() if key not in _FINAL_KEYS}, self._envs)
+
+
+def per_env(info: Any, n: int) -> Any:
+    """A list that is not one of each env's info, such as PufferLib's averages, says nothing about any."""
+    return info if isinstance(info, Mapping) or len(info) == n else {}
 
 
 def _one(info: Any, env: int) -> dict[str, Any]:
@@ -120,17 +154,22 @@ def _has_rows(column: Any) -> bool:
 class VectorStep:
     """One result of a vector env's `step`."""
 
-    def __init__(self, result: Sequence[Any], n: int, mode: Mode, observations: Batcher) -> None:
+    def __init__(self, result: Sequence[Any], n: int, observations: Batcher) -> None:
         self._cost = None
-        if len(result) == 5:
+        if len(result) == 4:  # Stable-Baselines3's and old Gym's.
+            obs, reward, done, self.info = result
+            timed_out = np.array([bool(info.get("TimeLimit.truncated")) for info in self.info])
+            terminated, truncated = np.logical_and(done, ~timed_out), np.logical_and(done, timed_out)
+        elif len(result) == 5:
             obs, reward, terminated, truncated, self.info = result
         elif len(result) == 6:
             obs, reward, self._cost, terminated, truncated, self.info = result
         else:
-            raise ValueError(f"env.step: expected 5 or 6 values from a vector env, got {len(result)}")
-        self._observations, self._same_step = observations, mode == "SameStep"
+            raise ValueError(f"env.step: expected 4, 5 or 6 values from a vector env, got {len(result)}")
+        self.info = per_env(self.info, n)
+        self._observations, self.same_step, self.has_final_obs = observations, False, True
         self.obs = observations.conform(obs, n)
-        self._reward = reals("reward", reward)
+        self.reward = reals("reward", reward)
         self._agents: dict[str, Any] = {}
         if np.size(terminated) != n and np.shape(terminated)[:1] == (n,):
             terminated, truncated = self._team_flags(terminated, truncated, n)
@@ -147,7 +186,7 @@ class VectorStep:
     def outcome(self, envs: Rows) -> Outcome:
         """Return the steps that `envs` took."""
         next_obs, final = take(self.obs, envs), None
-        if self._same_step and np.count_nonzero(ended := self.done[envs]):
+        if self.same_step and self.has_final_obs and np.count_nonzero(ended := self.done[envs]):
             final = ended
             next_obs = put(next_obs, ended.nonzero()[0], self._final_obs(envs[ended]))
         infos = VectorInfos(self.info, envs, final)
@@ -155,15 +194,17 @@ class VectorStep:
         extras = {} if cost is None else {"cost": cost}
         if self._agents:
             extras.update(take(self._agents, envs))
-        return next_obs, self._reward[envs], self._terminated[envs], self._truncated[envs], extras, infos
+        return next_obs, self.reward[envs], self._terminated[envs], self._truncated[envs], extras, infos
+
+    def final_key(self) -> str | None:
+        """The key under which the info has the final observations of this step."""
+        infos = [self.info] if isinstance(self.info, Mapping) else [self.info[env] for env in self.done.nonzero()[0]]
+        return next((key for key in _FINAL_OBS if all(key in info for info in infos)), None)
 
     def _final_obs(self, envs: Rows) -> Any:
-        infos = [self.info] if isinstance(self.info, Mapping) else [self.info[env] for env in envs]
-        key = next((key for key in _FINAL_OBS if all(key in info for info in infos)), None)
-        if key is None:
-            raise ValueError("env: expected info['final_obs'] when an episode ends under same-step autoreset, got none")
+        key = self.final_key()
         if not isinstance(self.info, Mapping):
-            return self._observations.stack([info[key] for info in infos])
+            return self._observations.stack([self.info[env][key] for env in envs])
         column = self.info[key]
         if isinstance(column, list) or getattr(column, "dtype", None) == np.dtype(object):
             return self._observations.stack([column[env] for env in envs])
@@ -178,7 +219,7 @@ class VectorStep:
         if "cost" not in self.info:
             return None
         given = np.asarray(self.info["_cost"])[envs] if "_cost" in self.info else np.ones(len(envs), np.bool_)
-        if not given.any():
+        if not given.any() or not is_numeric(np.asarray(self.info["cost"])[envs[given]].tolist()):
             return None
         values = reals("cost", np.asarray(self.info["cost"])[envs[given]].tolist())
         return put(np.zeros((len(envs), *values.shape[1:])), given.nonzero()[0], values)

@@ -11,9 +11,8 @@ import numpy as np
 from gymnasium import Space
 from numpy.typing import NDArray
 
-from rollstore.collection import marks
 from rollstore.collection.envs.batch import Rows, batcher
-from rollstore.storage.spaces import check_space
+from rollstore.collection.envs.status import new_status
 
 Infos = Sequence[dict[str, Any]]
 # next_obs, reward (float64), terminated, truncated, extras such as "cost", infos
@@ -30,18 +29,18 @@ class Envs(ABC):
     """Whether envs that are left out of a step stand still. If not, they move on unrecorded."""
     seeded = True
     """Whether `reset` applies its seeds."""
+    gives_final_obs = True
+    """Whether the last step had the true observation of the episodes that it ended."""
     spec: Any = None
     metadata: Mapping[str, Any] = MappingProxyType({})
 
     def __init__(self, num_envs: int, observation_space: Space[Any], action_space: Space[Any]) -> None:
-        check_space("obs", observation_space)
-        check_space("action", action_space)
         self.num_envs = num_envs
         self.observation_space = observation_space
         self.action_space = action_space
         self.observations = batcher("obs", observation_space)
         self.actions = batcher("action", action_space, warn=False)
-        self.marks = marks.private()
+        self.status = new_status()
 
     @property
     def limit(self) -> int | None:
@@ -68,6 +67,14 @@ class Envs(ABC):
     def regroup(self) -> None:
         """Learn that a run begins with no episode open."""
         return
+
+    def forget(self) -> None:
+        """Learn that a call may have been interrupted, so that nothing is known of the envs' state."""
+        return
+
+    def action_masks(self, envs: Rows) -> Sequence[Any] | None:
+        """Return what these envs' own `action_masks` do, if they have that method."""
+        return None
 
     def expect_tasks(self) -> None:
         """Prepare for resets with options, or raise if these envs cannot take any."""

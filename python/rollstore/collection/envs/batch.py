@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
+from rollstore import _core
+from rollstore.arrays import checked_cast, to_numpy
+from rollstore.nested import map_leaves
+
 Rows = NDArray[np.int64]
 
 
-def _map(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    if tree is None:
-        return None
-    if isinstance(tree, dict):
-        return {key: _map(fn, part, *(other[key] for other in others)) for key, part in tree.items()}
-    if isinstance(tree, (tuple, list)):
-        parts = [_map(fn, *group) for group in zip(tree, *others, strict=True)]
-        return type(tree)(*parts) if hasattr(tree, "_fields") else type(tree)(parts)
-    return fn(tree, *others)
+_map = functools.partial(map_leaves, lists=True)
 
 
 def take(batch: Any, rows: Rows) -> Any:
@@ -66,22 +63,20 @@ def widen(batch: Any, n: int) -> Any:
 
 def first(batch: Any) -> Any:
     """Return the first row, without its leading axis."""
+    if type(batch) is tuple:
+        return tuple([part[0] if type(part) is np.ndarray else first(part) for part in batch])
     return _map(lambda leaf: leaf[0], batch)
 
 
-def to_numpy(value: Any) -> Any:
-    """Return arrays for tensors on any device, and for lists, keeping dicts and tuples."""
-    if type(value) is np.ndarray:
-        return value
-    if isinstance(value, dict):
-        return {key: to_numpy(part) for key, part in value.items()}
-    if isinstance(value, tuple):
-        return tuple(to_numpy(part) for part in value)
-    if hasattr(value, "detach"):
-        if str(value.dtype) == "torch.bfloat16":  # NumPy has no such type.
-            value = value.float()
-        return value.numpy(force=True)
-    return np.asarray(value)
+def zeros(space: Space[Any], n: int) -> Any:
+    """Return `n` rows of zeros, or of empty strings."""
+    if isinstance(space, spaces.Dict):
+        return {key: zeros(part, n) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(zeros(part, n) for part in space.spaces)
+    return (
+        np.full(n, "", object) if isinstance(space, spaces.Text) else np.zeros((n, *(space.shape or ())), space.dtype)
+    )
 
 
 def check_rows(name: str, batch: Any, n: int) -> None:
@@ -106,10 +101,9 @@ class Batcher:
         self.shape = tuple(space.shape or ())
         self.dtype = np.dtype(space.dtype)
         self._warn = warn
-        self._bounds: list[NDArray[Any]] | None = None
-        if isinstance(space, spaces.Box) and (np.isfinite(space.low).any() or np.isfinite(space.high).any()):
-            # One number for all dimensions spares NumPy the broadcasting.
-            self._bounds = [np.array(b.flat[0]) if (b == b.flat[0]).all() else b for b in (space.low, space.high)]
+        self._space, self._warned = space, False
+        self._is_box = isinstance(space, spaces.Box)
+        self._bounds = _bounds(space)
 
     def stack(self, values: Sequence[Any]) -> Any:
         """Return a new batch of these single values."""
@@ -138,35 +132,50 @@ class Batcher:
         rows: Sequence[Any] = batch.copy()
         return rows
 
-    def clip(self, batch: Any) -> Any:
-        """Return the batch within the bounds of its Box spaces."""
+    def confine(self, batch: Any, clip: bool) -> Any:
+        """Return actions as the envs are to get them, within a Box's bounds if `clip`. Warn of any others outside."""
         if self._bounds is None:
             return batch
-        return np.minimum(np.maximum(batch, self._bounds[0]), self._bounds[1])
+        confined, outside, is_nan = _core.confine(batch, self._bounds[0], self._bounds[1], clip and self._is_box)
+        if (is_nan or (outside and not self._is_box)) and not self._warned:
+            self._warned = True
+            got = next((row for row in confined if not self._space.contains(row)), confined)
+            warnings.warn(
+                f"{self.name}: expected values in {self._space}, got {got}. The env gets them as they are", stacklevel=2
+            )
+        return confined
 
     def _cast(self, batch: NDArray[Any]) -> NDArray[Any]:
-        if batch.dtype.kind not in "biuf":
-            raise ValueError(f"{self.name}: expected {self.dtype} values, got {batch.dtype}: {batch.ravel()[:3]}")
-        if self.dtype.kind == "f":
-            cast = batch.astype(self.dtype)
-            if self._warn and not np.array_equal(cast, batch, equal_nan=True):
-                self._warn = False
-                warnings.warn(
-                    f"{self.name}: {batch.dtype} values are rounded to the space's {self.dtype}", stacklevel=2
-                )
-            return cast
-        with np.errstate(invalid="ignore"):
-            cast = batch.astype(self.dtype)
-        if not np.array_equal(cast, batch):
-            raise ValueError(
-                f"{self.name}: expected {self.dtype} values, got {batch[cast != batch][0]} ({batch.dtype})"
-            )
+        if not self._warn and self.dtype.kind == "f" and batch.dtype.kind in "biuf":
+            return batch.astype(self.dtype)
+        cast, rounded = checked_cast(self.name, batch, self.dtype)
+        if rounded and self._warn:
+            self._warn = False
+            warnings.warn(f"{self.name}: {batch.dtype} values are rounded to the space's {self.dtype}", stacklevel=2)
         return cast
+
+
+def _bounds(space: Any) -> tuple[NDArray[Any], ...] | None:
+    """The least and the greatest value of each element."""
+    edges: tuple[Any, Any]
+    if isinstance(space, spaces.Box):
+        edges = space.low, space.high
+    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        start = getattr(space, "start", 0)
+        edges = start, start + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
+    elif isinstance(space, spaces.MultiBinary):
+        edges = 0, 1
+    else:
+        return None
+    return tuple(np.full(space.shape or (), edge, space.dtype) for edge in edges)
 
 
 class _Texts(Batcher):
     def __init__(self, name: str) -> None:
-        self.name, self._bounds = name, None
+        self.name = name
+
+    def confine(self, batch: Any, clip: bool) -> Any:
+        return batch
 
     def stack(self, values: Sequence[Any]) -> Any:
         for value in values:
@@ -177,6 +186,18 @@ class _Texts(Batcher):
     def conform(self, batch: Any, n: int) -> Any:
         if isinstance(batch, str) or len(batch) != n:
             raise ValueError(f"{self.name}: expected a sequence of {n} strings, got {batch!r}")
+        return self.stack(batch)
+
+
+class _Objects(_Texts):
+    """Values that have no fixed shape, such as sequences and graphs. They pass through, and cannot be stored."""
+
+    def stack(self, values: Sequence[Any]) -> Any:
+        return np.fromiter(values, object, len(values))
+
+    def conform(self, batch: Any, n: int) -> Any:
+        if len(batch) != n:
+            raise ValueError(f"{self.name}: expected a sequence of {n} values, got {len(batch)}")
         return self.stack(batch)
 
 
@@ -200,8 +221,8 @@ class _Nested(Batcher):
         columns = [part.split(batch[key]) for key, part in self._parts.items()]
         return [self._join(row) for row in zip(*columns, strict=True)]
 
-    def clip(self, batch: Any) -> Any:
-        return self._join([part.clip(batch[key]) for key, part in self._parts.items()])
+    def confine(self, batch: Any, clip: bool) -> Any:
+        return self._join([part.confine(batch[key], clip) for key, part in self._parts.items()])
 
     def _join(self, parts: Sequence[Any]) -> Any:
         return dict(zip(self._parts, parts, strict=True)) if self._named else tuple(parts)
@@ -224,6 +245,8 @@ def batcher(name: str, space: Space[Any], *, warn: bool = True) -> Batcher:
         return _Nested(name, space, warn=warn)
     if isinstance(space, spaces.Text):
         return _Texts(name)
+    if space.shape is None or space.dtype is None:
+        return _Objects(name)
     return Batcher(name, space, warn=warn)
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+import string
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 from gymnasium import Space, spaces
@@ -12,8 +13,13 @@ Reset = Callable[[int | None, Any], tuple[Any, dict[str, Any]]]
 
 
 def current_space(space: Any) -> Any:
-    """Return Gymnasium's equal of an old Gym space. Anything else comes back as it is."""
-    if isinstance(space, Space):
+    """Return Gymnasium's equal of an old Gym space, and Text for another space of strings, such as MiniGrid's mission.
+
+    Anything else comes back as it is.
+    """
+    if getattr(getattr(space, "dtype", None), "kind", None) == "U" and not isinstance(space, spaces.Text):
+        return spaces.Text(1 << 10, min_length=0, charset=string.printable)
+    if isinstance(space, Space) and type(space) not in (spaces.Dict, spaces.Tuple):
         return space
     match type(space).__name__:
         case "Box":
@@ -41,15 +47,21 @@ def split_reset(result: Any, space: Any) -> tuple[Any, dict[str, Any]]:
     return result
 
 
-def wrapped_autoreset(env: Any) -> Literal["NextStep", "SameStep"] | None:
+def wrapped_autoreset(env: Any) -> Literal["next_step", "same_step"] | None:
     """Return the mode in which a wrapper resets this single env, if one does. Releases differ in name and in mode."""
-    while (inner := _wrapped(env)) is not None and inner is not env:
-        if type(env).__name__.endswith("AutoResetWrapper"):
-            return "SameStep"
-        if type(env).__name__ == "Autoreset":
-            return "NextStep"
-        env = inner
+    for layer in list(layers(env))[:-1]:
+        if type(layer).__name__.endswith("AutoResetWrapper"):
+            return "same_step"
+        if type(layer).__name__ == "Autoreset":
+            return "next_step"
     return None
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """An env's wrappers from the outside in, and then the env itself."""
+    yield env
+    while (inner := _wrapped(env)) is not None and inner is not env:
+        yield (env := inner)
 
 
 def _wrapped(env: Any) -> Any:

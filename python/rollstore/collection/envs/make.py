@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import importlib
+import inspect
 import json
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from rollstore.collection.envs.autoreset import is_vector
 from rollstore.collection.envs.base import Envs
+from rollstore.collection.envs.copying import copy_env
 from rollstore.collection.envs.single import SingleEnvs
+from rollstore.collection.envs.status import FIRST_ENV, NUM_ENVS, WorkerStatus
 from rollstore.collection.envs.vector import VectorEnvs
+from rollstore.collection.envs.vector_kinds import describe_vector, is_envpool, is_vector
+from rollstore.collection.options import Options
 
 
 @dataclass(frozen=True)
@@ -26,40 +31,64 @@ class EnvSource:
     Attributes:
         recipe: An id, a spec, a function or an env; or a list of them, one for each env.
         count: The number of envs, or None for as many as one use of the recipe gives.
+        first: The number of its first env in the run, or None if all workers have equally many.
     """
 
     recipe: Any
     count: int | None
     kwargs: Mapping[str, Any]
+    first: int | None = None
 
-    def open(self) -> Envs:
-        """Make the envs. If that fails, those already made are closed."""
-        if isinstance(self.recipe, Envs):
-            return self.recipe
+    def open(
+        self, worker: int, is_repeat: bool, status: WorkerStatus, options: Options, rng: np.random.Generator
+    ) -> Envs:
+        """Make a worker's envs, which will show where they are in `status`. If that fails, those made are closed.
+
+        Args:
+            is_repeat: Another worker, or an earlier run into the same dataset, has used the recipe too.
+        """
         owned: list[Any] = []
         try:
-            return self._open(owned)
+            envs = self.recipe if isinstance(self.recipe, Envs) else self._open(owned, is_repeat, options, rng)
         except BaseException:
             for env in owned:
                 with contextlib.suppress(Exception):
                     env.close()
             raise
+        envs.status = status
+        status[FIRST_ENV], status[NUM_ENVS] = (
+            worker * envs.num_envs if self.first is None else self.first,
+            envs.num_envs,
+        )
+        return envs
 
-    def _open(self, owned: list[Any]) -> Envs:
+    def _open(self, owned: list[Any], is_repeat: bool, options: Options, rng: np.random.Generator) -> Envs:
         def make(recipe: Any, *, again: bool = False) -> Any:
             if _is_env(recipe) and not again:
                 return recipe
-            owned.append(copy.deepcopy(recipe) if _is_env(recipe) else _make(recipe, self.kwargs))
+            seed = int(rng.integers(1 << 30))
+            if _is_env(recipe):
+                owned.append(copy_env(recipe, seed))
+            else:
+                owned.append(
+                    _make(recipe, {**self.kwargs, "seed": seed} if _wants_seed(recipe, self.kwargs) else self.kwargs)
+                )
             return owned[-1]
 
         if isinstance(self.recipe, list):
             envs = [make(recipe) for recipe in self.recipe]
         elif is_vector(first := make(self.recipe)):
-            if self.count not in (None, first.num_envs):
-                raise ValueError(f"num_envs: expected {self.count} envs here, but the vector env has {first.num_envs}")
+            if self.count not in (None, n := describe_vector(first)[0]):
+                raise ValueError(f"num_envs: expected {self.count} envs here, but the vector env has {n}")
             if type(first) is gymnasium.vector.SyncVectorEnv:
                 return SingleEnvs(first.envs, owned)
-            return VectorEnvs(first, owned=bool(owned))
+            if is_repeat and is_envpool(first) and (not owned or not _wants_seed(self.recipe, self.kwargs)):
+                warnings.warn(
+                    "env: EnvPool is seeded when it is made, so workers and resumed runs repeat episodes unless each "
+                    "has a seed of its own. Pass a function that takes one: lambda seed: envpool.make(..., seed=seed)",
+                    stacklevel=1,
+                )
+            return VectorEnvs(first, options.autoreset, owned=bool(owned))
         else:
             envs = [first, *(make(self.recipe, again=True) for _ in range((self.count or 1) - 1))]
         if len({id(env) for env in envs}) < len(envs):
@@ -70,9 +99,9 @@ class EnvSource:
 
 
 def divide(
-    env: Any, num_envs: int | None, parts: int, kwargs: Mapping[str, Any], by_default: int | None
-) -> list[tuple[int | None, EnvSource]]:
-    """Deal the envs out to `parts` workers. Each gets its first env's number, if that is known yet."""
+    env: Any, num_envs: int | None, parts: int, kwargs: Mapping[str, Any], by_default: int | None = None
+) -> list[EnvSource]:
+    """Deal the envs out to `parts` workers. `by_default` is their number if nothing else gives one."""
     if type(env) is gymnasium.vector.SyncVectorEnv:
         env = env.envs
     if isinstance(env, (list, tuple)):
@@ -83,17 +112,17 @@ def divide(
         if parts > 1:
             raise ValueError("env: a vector env cannot be divided among workers; pass a function that makes one")
     else:
-        num_envs = num_envs or (None if _is_env(env) else by_default)
+        num_envs = num_envs or by_default
         env = _resolve(env, kwargs)
     if num_envs is None:
-        return [(None, EnvSource(env, None, kwargs))] * parts
+        return [EnvSource(env, None, kwargs)] * parts
     if num_envs < parts:
         raise ValueError(f"num_envs: expected at least one env for each of {parts} workers, got {num_envs}")
-    sources: list[tuple[int | None, EnvSource]] = []
+    sources: list[EnvSource] = []
     first = 0
     for part in range(parts):
         count = len(range(part, num_envs, parts))
-        sources.append((first, EnvSource(env[first : first + count] if isinstance(env, list) else env, count, kwargs)))
+        sources.append(EnvSource(env[first : first + count] if isinstance(env, list) else env, count, kwargs, first))
         first += count
     return sources
 
@@ -137,6 +166,17 @@ def _is_safety(name: str) -> bool:
     """Gymnasium's own wrappers fail on a six-value step, so such ids are made by their package."""
     entry_point = getattr(gymnasium.registry.get(name), "entry_point", None)
     return isinstance(entry_point, str) and entry_point.startswith("safety_gymnasium") and "Gymnasium" not in name
+
+
+def _wants_seed(recipe: Any, kwargs: Mapping[str, Any]) -> bool:
+    """Whether it is a function with a parameter `seed` for which there is no value yet."""
+    if isinstance(recipe, (str, EnvSpec)) or "seed" in kwargs:
+        return False
+    try:
+        seed = inspect.signature(recipe).parameters.get("seed")
+    except (TypeError, ValueError):  # It is native, and has no signature.
+        return False
+    return seed is not None and seed.default in (seed.empty, None) and seed.kind is not seed.POSITIONAL_ONLY
 
 
 def _make(recipe: Any, kwargs: Mapping[str, Any]) -> Any:

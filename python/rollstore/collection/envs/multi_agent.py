@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_space
 
-from rollstore.collection.envs.batch import batcher, reals
+from rollstore.collection.envs.batch import batcher, first, reals, zeros
 
 
 def is_parallel(env: Any) -> bool:
@@ -17,8 +17,14 @@ def is_parallel(env: Any) -> bool:
     if not callable(getattr(env, "observation_space", None)):
         return False
     if hasattr(type(env), "agent_iter"):
-        raise TypeError("env: expected a PettingZoo parallel env, got a turn-based one; make it with parallel_env()")
+        raise TypeError("env: expected a PettingZoo parallel env, got a turn-based one" + _cure(env))
     return True
+
+
+def _cure(env: Any) -> str:
+    if getattr(env, "metadata", {}).get("is_parallelizable"):
+        return "; make it with parallel_env()"
+    return ". This game has no parallel form: wrap it as a Gymnasium env that plays one side"
 
 
 class _AgentAxis:
@@ -26,12 +32,12 @@ class _AgentAxis:
 
     def __init__(self, name: str, by_agent: Mapping[Any, Space[Any]]) -> None:
         self._agents = list(by_agent)
-        first = by_agent[self._agents[0]]
-        self._alike = all(space == first for space in by_agent.values())
-        self._batcher = batcher(name, first)
-        self._absent = {agent: _blank(space) for agent, space in by_agent.items()}
+        one = by_agent[self._agents[0]]
+        self._alike = all(space == one for space in by_agent.values())
+        self._batcher = batcher(name, one)
+        self._absent = {agent: first(zeros(space, 1)) for agent, space in by_agent.items()}
         self.space: Space[Any] = (
-            _with_axis(first, len(by_agent))
+            _with_axis(one, len(by_agent))
             if self._alike
             else spaces.Dict([(str(agent), space) for agent, space in by_agent.items()])
         )
@@ -53,14 +59,6 @@ def _with_axis(space: Space[Any], n: int) -> Space[Any]:
     if isinstance(space, spaces.Text):
         raise ValueError(f"env: a Text space cannot have an agent axis, got {space}")
     return batch_space(space, n)
-
-
-def _blank(space: Space[Any]) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: _blank(part) for key, part in space.spaces.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_blank(part) for part in space.spaces)
-    return "" if isinstance(space, spaces.Text) else np.zeros(space.shape or (), space.dtype)
 
 
 class Agents:

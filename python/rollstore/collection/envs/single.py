@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ from gymnasium.spaces import Box
 from rollstore import _core
 from rollstore.collection.envs.base import Envs, Infos, Outcome
 from rollstore.collection.envs.batch import Rows, flags, reals
-from rollstore.collection.envs.legacy_gym import before_autoreset, current_space, resetter, wrapped_autoreset
+from rollstore.collection.envs.legacy_gym import before_autoreset, current_space, layers, resetter, wrapped_autoreset
 from rollstore.collection.envs.multi_agent import Agents, is_parallel
-from rollstore.collection.marks import STORING, WHERE
+from rollstore.collection.envs.status import STORING, WHERE
+
+_MASKS = "action_masks"
 
 
 class SingleEnvs(Envs):
@@ -34,7 +37,7 @@ class SingleEnvs(Envs):
         self.metadata = getattr(self._originals[0], "metadata", {})
         self._resets = [resetter(env) for env in envs]
         self._steps = [env.step for env in envs]
-        self._self_resetting = any(wrapped_autoreset(env) == "SameStep" for env in envs)
+        self._self_resetting = any(wrapped_autoreset(env) == "same_step" for env in envs)
         space = self.observation_space
         self._like = np.empty(space.shape, space.dtype) if isinstance(space, Box) and not self._agents else None
 
@@ -46,19 +49,19 @@ class SingleEnvs(Envs):
     def reset(self, envs: Rows, seeds: list[int] | None, options: list[Any] | None) -> tuple[Any, Infos]:
         results = []
         for row, env in enumerate(envs.tolist()):
-            self.marks[WHERE] = env
+            self.status[WHERE] = env
             results.append(self._resets[env](seeds[row] if seeds else None, options[row] if options else None))
-        self.marks[WHERE] = STORING
+        self.status[WHERE] = STORING
         obs, infos = zip(*results, strict=True)
         return self.observations.stack(obs), infos
 
     def step(self, envs: Rows, action: Any) -> Outcome:
-        marks, steps = self.marks, self._steps
+        status, steps = self.status, self._steps
         results = []
         for env, one in zip(envs.tolist(), self.actions.split(action), strict=False):
-            marks[WHERE] = env
+            status[WHERE] = env
             results.append(steps[env](one))
-        marks[WHERE] = STORING
+        status[WHERE] = STORING
         if self._self_resetting:
             results = [before_autoreset(result) for result in results]
         if self._like is not None:
@@ -72,6 +75,17 @@ class SingleEnvs(Envs):
         elif reward.ndim == 2 and reward.shape[1] == 1:
             reward = reward[:, 0]
         return self.observations.stack(obs), reward, terminated, truncated, extras, infos
+
+    def action_masks(self, envs: Rows) -> Sequence[Any] | None:
+        return None if self._masks is None else [self._masks[env]() for env in envs.tolist()]
+
+    @cached_property
+    def _masks(self) -> list[Any] | None:
+        found = [
+            next((getattr(part, _MASKS) for part in layers(env) if _MASKS in dir(part)), None)
+            for env in self._originals
+        ]
+        return found if all(found) else None
 
     def render(self, envs: Rows) -> list[Any]:
         return [self._originals[env].render() for env in envs]
@@ -111,10 +125,18 @@ def unpack(results: Sequence[Sequence[Any]]) -> Outcome:
     )
 
 
+def is_numeric(cost: Any) -> bool:
+    """An info's "cost" may be something else than a safety cost."""
+    try:
+        return type(cost) is float or np.asarray(cost).dtype.kind in "biuf"
+    except (ValueError, TypeError, RuntimeError):
+        return False
+
+
 def costs_in(infos: Infos) -> list[Any] | None:
     """Return each info's cost, 0 where it has none, or None if no info has one."""
     for info in infos:
-        if "cost" in info:
+        if "cost" in info and is_numeric(info["cost"]):
             zero = np.zeros(np.shape(info["cost"]))[()]
             return [info.get("cost", zero) for info in infos]
     return None

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstore.collection.envs.autoreset import (
-    VectorInfos,
-    VectorStep,
-    check_synchronous,
-    is_envpool,
-    mode_of,
-    takes_seed_lists,
-)
+from rollstore.collection.envs import vector_kinds as kinds
+from rollstore.collection.envs.autoreset import AutoresetState, VectorInfos, VectorStep, per_env
 from rollstore.collection.envs.base import Envs, Infos, Outcome
 from rollstore.collection.envs.batch import Rows, copy, put, take
-from rollstore.collection.marks import STORING, VECTOR_ENV, WHERE
+from rollstore.collection.envs.status import STORING, VECTOR_ENV, WHERE
+from rollstore.collection.options import Autoreset
 from rollstore.policies.uniform import uniform
 
 
 class VectorEnvs(Envs):
-    """No env can stand still, so those without an episode repeat their last action, unrecorded.
+    """A vector env steps all its envs together, so those without an episode repeat their last action, unrecorded.
 
     Where the vector env can reset chosen envs, each episode starts that way. Otherwise an episode starts
     when the env has reset itself, and only the first reset of all is seeded.
@@ -30,22 +26,18 @@ class VectorEnvs(Envs):
 
     pausable = False
 
-    def __init__(self, env: Any, *, owned: bool) -> None:
-        n = int(env.num_envs)
-        super().__init__(n, env.single_observation_space, env.single_action_space)
-        inner = getattr(env, "unwrapped", env)
-        check_synchronous(env)
-        self._pool = is_envpool(env)
+    def __init__(self, env: Any, autoreset: Autoreset | None, *, owned: bool) -> None:
+        super().__init__(*kinds.describe_vector(env))
+        n, inner = self.num_envs, getattr(env, "unwrapped", env)
         self._env, self._owned = env, owned
-        self._mode = mode_of(env)
+        self._state = AutoresetState(env, n, self.observations, autoreset)
         self.spec, self.metadata = getattr(env, "spec", None), getattr(env, "metadata", {})
-        self._steerable = takes_seed_lists(env) and hasattr(inner, "autoreset_mode")
+        self._steerable = kinds.takes_seed_lists(env) and hasattr(inner, "autoreset_mode")
         # Vector wrappers that keep statistics do not all survive a partial reset, so none is made unasked.
-        bare = self._steerable and env is inner and self._mode == "NextStep"
-        self._manual = bare or self._mode == "Disabled"
+        bare = self._steerable and env is inner and self._state.mode == "next_step"
+        self._manual = bare or self._state.mode == "disabled"
         self.seeded = self._manual and self._steerable
-        self._fresh = np.zeros(n, np.bool_)  # The env's observation is the first of an episode.
-        self._ended = np.zeros(n, np.bool_)  # It is the last of one.
+        self._was_seeded = False
         self._action = uniform(self.action_space)(np.random.default_rng(0), n)
         self._obs: Any = None
         self._info: Any = None
@@ -59,25 +51,34 @@ class VectorEnvs(Envs):
         self._manual = self.seeded = True
 
     def ready(self) -> NDArray[np.bool_] | None:
-        return None if self._manual and (self._steerable or self._obs is not None) else self._fresh
+        return None if self._manual and (self._steerable or self._obs is not None) else self._state.fresh
 
     def regroup(self) -> None:
-        if not self._manual and not (self._ended | self._fresh).all():
+        if not self._manual and not (self._state.ended | self._state.fresh).all():
             # One reset of all is better than some envs waiting for the end of an episode that nobody records.
-            self._fresh[:] = self._ended[:] = False
+            self._state.forget()
 
     def make_ready(self, rng: np.random.Generator) -> None:
-        self.marks[WHERE] = VECTOR_ENV
-        if self._ended.any() and (self._ended | self._fresh).all():
+        self.status[WHERE] = VECTOR_ENV
+        if self._state.ended.any() and (self._state.ended | self._state.fresh).all():
             self._step_all()
             return
-        first_time = self._obs is None and not self._pool  # EnvPool is seeded when it is made.
-        self._note_reset(self._env.reset(seed=int(rng.integers(1 << 30))) if first_time else self._env.reset())
-        self._fresh[:], self._ended[:] = True, False
+        seed = None if self._was_seeded or kinds.is_envpool(self._env) else int(rng.integers(1 << 30))
+        self._note_reset(kinds.reset_all(self._env, seed))
+        self._state.was_reset()
+        self._was_seeded = True
+
+    def forget(self) -> None:
+        self._state.forget()
+        self._obs = None  # So the next reset is of all envs.
+
+    def action_masks(self, envs: Rows) -> Sequence[Any] | None:
+        masks = kinds.action_masks(self._env)
+        return None if masks is None else [masks[env] for env in envs.tolist()]
 
     def reset(self, envs: Rows, seeds: list[int] | None, options: list[Any] | None) -> tuple[Any, Infos]:
-        if self._manual and (self.seeded or not self._fresh[envs].all()):
-            self.marks[WHERE] = VECTOR_ENV
+        if self._manual and (self.seeded or not self._state.fresh[envs].all()):
+            self.status[WHERE] = VECTOR_ENV
             if options is not None and seeds is not None:
                 if self._obs is None:
                     self._reset_chosen(envs, seeds)
@@ -91,20 +92,16 @@ class VectorEnvs(Envs):
 
     def step(self, envs: Rows, action: Any) -> Outcome:
         self._action = copy(action) if len(envs) == self.num_envs else put(self._action, envs, action)
-        self.marks[WHERE] = VECTOR_ENV
+        self.status[WHERE] = VECTOR_ENV
         step = self._step_all()
-        self.marks[WHERE] = STORING
+        self.status[WHERE] = STORING
         return step.outcome(envs)
 
     def _step_all(self) -> VectorStep:
-        if self._mode == "Disabled" and self._ended.any():
-            self._reset_chosen(self._ended.nonzero()[0], None)
-        step = VectorStep(self._env.step(self._action), self.num_envs, self._mode, self.observations)
-        self._obs, self._info = step.obs, step.info
-        if self._mode == "SameStep":
-            self._fresh = step.done.copy()
-        else:
-            self._fresh, self._ended = self._ended, step.done.copy()
+        if self._state.mode == "disabled" and self._state.ended.any():
+            self._reset_chosen(self._state.ended.nonzero()[0], None)
+        step = self._state.read(self._env.step(self._action))
+        self._obs, self._info, self.gives_final_obs = step.obs, step.info, step.has_final_obs
         return step
 
     def _reset_chosen(self, envs: Rows, seeds: list[int] | None, options: Any = None) -> None:
@@ -117,13 +114,14 @@ class VectorEnvs(Envs):
             by_env = dict(zip(envs.tolist(), seeds, strict=True))
             keywords["seed"] = [by_env.get(env) for env in range(self.num_envs)]
         self._note_reset(self._env.reset(**keywords))
-        self._fresh[envs], self._ended[envs] = True, False
+        self._state.was_reset(envs)
 
-    def _note_reset(self, result: tuple[Any, Any]) -> None:
-        self._obs, self._info = self.observations.conform(result[0], self.num_envs), result[1]
+    def _note_reset(self, result: Any) -> None:
+        obs, info = kinds.split_vector_reset(self._env, result)
+        self._obs, self._info = self.observations.conform(obs, self.num_envs), per_env(info, self.num_envs)
 
     def render(self, envs: Rows) -> list[Any]:
-        if self._pool:
+        if kinds.is_envpool(self._env):
             return [self._env.render(int(env))[0] for env in envs]
         frames = self._env.render()
         return [None if frames is None else frames[env] for env in envs]

@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.collection.envs.base import Envs
-from rollstore.collection.envs.batch import Rows, check_rows, copy, put, take, to_numpy
+from rollstore.arrays import to_numpy
+from rollstore.collection.envs.base import Envs, Infos
+from rollstore.collection.envs.batch import Rows, check_rows, copy, put, take
+from rollstore.collection.envs.status import POLICY, WHERE, env_range
+from rollstore.collection.loop.masks import ActionMasks
 from rollstore.collection.options import Options
 from rollstore.policies.adapters import is_module
 from rollstore.policies.base import Context, Policy
-from rollstore.policies.noise import Noise
-from rollstore.policies.uniform import RandomPolicy, uniform
+from rollstore.policies.uniform import RandomPolicy, legal, uniform
 
 _NO_STREAM = contextlib.nullcontext()
 
@@ -25,27 +27,29 @@ class Actor:
 
     Attributes:
         random: While true, actions are uniformly random and neither state moves.
+        masks: The legal actions, if the user or the policy wants them.
     """
 
-    def __init__(self, policy: Policy, envs: Envs, options: Options, rng: np.random.Generator, first_env: int) -> None:
+    def __init__(self, policy: Policy, envs: Envs, options: Options, rng: np.random.Generator) -> None:
         self.rng = rng
         self.random = False
         self._torch_stream: contextlib.AbstractContextManager[None] = _NO_STREAM
         self._torch_seed: int | None = int(rng.integers(1 << 62))
         self._envs = envs
-        self._numbers = np.arange(first_env, first_env + envs.num_envs)
+        self._numbers = np.array(env_range(envs.status))
         self._deterministic, self._clip = options.deterministic, options.clip_actions
         self._draw = uniform(envs.action_space)
-        self._noise = options.noise
+        self.masks = ActionMasks(envs, stored=True) if options.action_mask else None
+        self.noise = options.noise
         self._noise_state = None
-        if self._noise:
-            self._noise._check(envs.action_space)
-            self._noise_state = self._noise._initial_state(envs.num_envs, envs.action_space)
+        if self.noise:
+            self.noise._check(envs.action_space)
+            self._noise_state = self.noise._initial_state(envs.num_envs, envs.action_space)
         self._state: Any = None
         self.policy = policy
         self.set_policy(policy, keep_state=False)
 
-    def set_policy(self, policy: Policy, *, keep_state: bool, noise: Noise | None = None) -> None:
+    def set_policy(self, policy: Policy, *, keep_state: bool) -> None:
         """Act with `policy` from now on. Open episodes keep their state only if it is of the same class."""
         policy.bind(self._envs.observation_space, self._envs.action_space)
         self._act = self._guarded(policy)
@@ -53,7 +57,12 @@ class Actor:
         if not (keep_state and type(policy).__qualname__ == type(self.policy).__qualname__):
             self._state = self._initial_state(policy, self._envs.num_envs)
         self.policy = policy
-        self._noise = noise or self._noise
+        if policy._needs_action_mask and self.masks is None:
+            self.masks = ActionMasks(self._envs, stored=False)
+
+    @property
+    def is_random(self) -> bool:
+        return self.random or type(self.policy) is RandomPolicy
 
     def torch_stream(self) -> contextlib.AbstractContextManager[None]:
         """Return the context in which the policy's torch draws follow the seed."""
@@ -63,8 +72,11 @@ class Actor:
         """Leave torch's global generators alone, as a thread beside the user's own must."""
         self._torch_seed, self._torch_stream = None, _NO_STREAM
 
-    def restart(self, envs: Rows) -> None:
-        """Give these envs the state in which an episode starts."""
+    def restart(self, envs: Rows, obs: Any, infos: Infos) -> None:
+        """Give these envs, which were just reset, the state in which an episode starts."""
+        if self.masks is not None:
+            self.masks.started(envs, obs, infos)
+        self._envs.status[WHERE] = POLICY
         if self._state is not None:
             self._state = put(copy(self._state), envs, self._initial_state(self.policy, len(envs)))
         if self._noise_state is not None:
@@ -72,29 +84,31 @@ class Actor:
 
     def act(self, obs: Any, envs: Rows) -> tuple[Any, dict[str, Any]]:
         """Return the actions and the policy's extras. `obs` is left unchanged."""
-        n = len(envs)
+        n, mask = len(envs), None if self.masks is None else self.masks.of(envs)
         if self.random:
-            return self._draw(self.rng, n), {}
+            return self._draw(self.rng, n) if mask is None else legal(self._envs.action_space, self.rng, mask), {}
         everyone = n == self._envs.num_envs
         state = self._state if everyone or self._state is None else take(self._state, envs)
-        context = Context(self._numbers.take(envs), self.rng, self._deterministic)
-        action, state, extras = _three(self._act(obs if self._keeps_obs else copy(obs), state, context))
+        context = Context(self._numbers.take(envs), self.rng, self._deterministic, mask)
+        result = self._act(obs if self._keeps_obs else copy(obs), state, context)
+        action, state, extras = result if type(result) is tuple and len(result) == 3 else _three(result)
         if state is not None or self._state is not None:
             self._keep(state, envs, everyone)
         actions = self._envs.actions
         action = actions.conform(action, n)
-        if self._noise is not None:
+        if self.noise is not None:
             drift = take(self._noise_state, envs)
-            action, drift = self._noise._apply(action, drift, self._envs.action_space, self.rng)
+            action, drift = self.noise._apply(action, drift, self._envs.action_space, context)
             action, self._noise_state = actions.conform(action, n), put(self._noise_state, envs, drift)
-        return actions.clip(action) if self._clip else action, _extras(extras, n) if extras else {}
+        return actions.confine(action, self._clip), _extras(extras, n) if extras else {}
 
     def extras_of(self, policy: Policy, obs: Any, envs: Rows) -> dict[str, Any]:
         """Return the extras that a policy which is not acting yet would give, so that they get a column."""
         if not policy._may_give_extras:
             return {}
         policy.bind(self._envs.observation_space, self._envs.action_space)
-        context = Context(self._numbers.take(envs), np.random.default_rng(0), self._deterministic)
+        mask = None if self.masks is None else self.masks.of(envs)
+        context = Context(self._numbers.take(envs), np.random.default_rng(0), self._deterministic, mask)
         extras = _three(self._guarded(policy)(copy(obs), self._initial_state(policy, len(envs)), context))[2]
         return _extras(extras or {}, len(envs))
 

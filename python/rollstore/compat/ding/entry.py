@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from rollstore.arguments import whole_number
 from rollstore.collection import collect, evaluate
-from rollstore.compat.arguments import whole
 from rollstore.compat.ding.envs import DingEnv, opened_envs
 from rollstore.formats import export
 from rollstore.policies.checkpoints.ding import build_network
@@ -83,7 +83,7 @@ def collect_demo_data(
     `expert_data_path` is by default the config's ``policy.collect.save_path``. If ``policy.collect.data_type`` is
     "hdf5", the file's name is that path without ".pkl" and with "_demos.hdf5". For the other arguments see `eval`.
     """
-    config, count = _config(input_cfg), whole("collect_count", collect_count)
+    config, count = _config(input_cfg), whole_number("collect_count", collect_count, least=1)
     path = expert_data_path or config.get("policy.collect.save_path")
     if not path:
         raise ValueError("expected expert_data_path, or policy.collect.save_path in the config, got neither")
@@ -110,7 +110,7 @@ def collect_episodic_demo_data(
     With ``policy.collect.collector.get_train_sample``, it is one flat list of n-step transitions instead. For the
     other arguments see `eval`.
     """
-    config, count = _config(input_cfg), whole("collect_count", collect_count)
+    config, count = _config(input_cfg), whole_number("collect_count", collect_count, least=1)
     if _is_hdf5(config):
         raise config.error("policy.collect.data_type", "'naive' (DI-engine's HDF5 layout cannot hold episodes)")
     flat = config.flag("policy.collect.collector.get_train_sample")

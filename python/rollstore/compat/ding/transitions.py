@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from rollstore.compat.arguments import whole
+from rollstore.arguments import whole_number
 from rollstore.errors import FormatError
 from rollstore.formats import unpickle
 
@@ -83,7 +83,7 @@ def _n_step(episode: Episode, n: int, gamma: float) -> list[dict[str, Any]]:
 
 
 def _write(episodes: list[Episode], path: PathLike, nstep: int, gamma: float) -> None:
-    nstep = whole("nstep", nstep)
+    nstep = whole_number("nstep", nstep, least=1)
     if not 0 <= gamma <= 1:
         raise ValueError(f"gamma: expected a number from 0 to 1, got {gamma!r}")
     rows = [row for episode in episodes for row in _n_step(episode, nstep, float(gamma))]

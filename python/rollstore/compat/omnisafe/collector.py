@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from gymnasium import spaces
 
+from rollstore.arguments import whole_number
 from rollstore.collection import Collector, collect
-from rollstore.compat.arguments import whole
 from rollstore.formats import export
 from rollstore.policies import Policy, load
 
@@ -35,7 +35,7 @@ class OfflineDataCollector:
     def __init__(
         self, size: int, env_name: str, *, seed: int | None = None, num_envs: int | None = None, workers: int = 0
     ) -> None:
-        self._size = whole("size", size)
+        self._size = whole_number("size", size, least=1)
         self._env_name = env_name
         self._seed, self._num_envs, self._workers = seed, num_envs, workers
         with Collector(env_name, None) as probe:
@@ -46,7 +46,7 @@ class OfflineDataCollector:
 
     def register_agent(self, save_dir: str | os.PathLike[str], model_name: str, size: int) -> None:
         """Add the checkpoint `model_name` of the run in `save_dir`, to take `size` steps."""
-        size = whole("size", size, least=0)
+        size = whole_number("size", size)
         policy = load(Path(save_dir, "torch_save", model_name))
         policy.bind(*self._spaces)
         if (trained_on := getattr(policy, "env_id", None)) and trained_on != self._env_name:

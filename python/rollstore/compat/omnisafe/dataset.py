@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rollstore.compat.arguments import whole
+from rollstore.arguments import whole_number
 from rollstore.formats import convert, hosted
 from rollstore.sampling.sampler import Sampler
 
@@ -46,7 +46,7 @@ class OfflineDataset(torch.utils.data.Dataset[tuple[torch.Tensor, ...]]):
         *,
         seed: int | None = None,
     ) -> None:
-        self._batch_size = whole("batch_size", batch_size)
+        self._batch_size = whole_number("batch_size", batch_size, least=1)
         self._device = torch.device(device)
         self._seed = int(torch.randint(2**62, ())) if seed is None else seed
         self._sampler: Sampler | None = None

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.collection.envs.batch import to_numpy
-from rollstore.collection.layout import space_of
+from rollstore.arrays import to_numpy
+from rollstore.collection.loop.new_dataset import space_of
 from rollstore.nested import map_leaves
 
 

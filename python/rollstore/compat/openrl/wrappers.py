@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from rollstore.arguments import whole_number
+from rollstore.arrays import to_numpy
 from rollstore.collection import Recorder
-from rollstore.collection.envs.batch import copy, to_numpy
-from rollstore.compat.arguments import whole
+from rollstore.collection.envs.batch import copy
 from rollstore.compat.openrl.relay import Relay
 from rollstore.formats import export
 from rollstore.progress import progress_bar
@@ -29,7 +30,7 @@ class _Wrapper(ABC):
             raise TypeError(f"env: expected OpenRL's vector env, with parallel_env_num, got {type(env).__name__}")
         self.env = env
         self.data_save_path = data_save_path
-        self.total_episode = whole("total_episode", total_episode)
+        self.total_episode = whole_number("total_episode", total_episode, least=1)
         self._path = Path(data_save_path).expanduser().absolute()
         if self._path.is_dir():
             raise IsADirectoryError(f"data_save_path: expected a file's name, got the folder {self._path}")

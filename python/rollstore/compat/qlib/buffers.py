@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.collection.envs.batch import to_numpy
+from rollstore.arrays import to_numpy
 from rollstore.compat.qlib.batch import as_batch
 from rollstore.nested import map_leaves
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from rollstore import collection
-from rollstore.compat.arguments import whole
+from rollstore.arguments import whole_number
+from rollstore.collection.collector import collect_until
 from rollstore.compat.qlib import buffers
 from rollstore.compat.qlib.batch import as_batch, as_tree, row_of
 from rollstore.compat.qlib.envs import UNKNOWN_SPACE, task_envs
@@ -142,10 +144,7 @@ class Collector:
         if self._batch_policy:
             self._batch_policy.no_grad, self._batch_policy.latest = no_grad, {}
         try:
-            runs = [
-                self._collector.collect(tasks=self._tasks, random=random, render=render or None, **quota).seconds
-                for quota in quotas
-            ]
+            runs = [collect(tasks=self._tasks, random=random, render=render or None).seconds for collect in quotas]
         except BaseException:
             self._drop_open()
             self._sampler = None  # If the error passed through the generator of tasks, that has ended.
@@ -163,20 +162,25 @@ class Collector:
             self._sampler = self._envs.sampler
             self._tasks = None if self._sampler is None else _drawn(self._sampler)
 
-    def _quotas(self, n_step: int | None, n_episode: Any) -> list[dict[str, Any]]:
-        """The arguments of the calls that fulfil a quota. Open episodes are finished, and count towards it."""
+    def _quotas(self, n_step: int | None, n_episode: Any) -> list[Callable[..., collection.Stats]]:
+        """The calls that fulfil a quota. Open episodes are finished, and count towards it."""
+        collect = self._collector.collect
         is_open = [bool(rows) for rows in self._open]
         if n_step is not None:
-            steps = whole("n_step", n_step)
-            return [{"_until": lambda: self._steps >= steps}]
+            steps = whole_number("n_step", n_step, least=1)
+            return [partial(collect_until, self._collector, lambda: self._steps >= steps)]
         if n_episode is None:
-            return [{}]
+            return [collect]
         if np.ndim(n_episode) == 0:
-            return [{"episodes": max(whole("n_episode", n_episode), self.env_num) - sum(is_open)}]
+            return [
+                partial(
+                    collect, episodes=max(whole_number("n_episode", n_episode, least=1), self.env_num) - sum(is_open)
+                )
+            ]
         if len(n_episode) != self.env_num:
             raise ValueError(f"n_episode: expected a count for each of {self.env_num} envs, got {len(n_episode)}")
-        counts = [max(whole("n_episode", n, least=0) - has, 0) for n, has in zip(n_episode, is_open, strict=True)]
-        return [{"episodes": 0}, {"episodes": counts}]
+        counts = [max(whole_number("n_episode", n) - has, 0) for n, has in zip(n_episode, is_open, strict=True)]
+        return [partial(collect, episodes=0), partial(collect, episodes=counts)]
 
     def _drop_open(self) -> None:
         self._collector.reset()

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from rollstore.arrays import to_numpy
 from rollstore.collection.envs.base import Envs, Infos, Outcome
-from rollstore.collection.envs.batch import Batcher, Rows, check_rows, copy, to_numpy
+from rollstore.collection.envs.batch import Batcher, Rows, check_rows, copy
 from rollstore.collection.envs.legacy_gym import current_space, split_reset
 from rollstore.collection.envs.single import unpack
 from rollstore.compat.qlib.batch import as_tree, row_of
@@ -28,6 +29,9 @@ class _AsGiven(Batcher):
         batch = to_numpy(batch)
         check_rows(self.name, batch, n)
         return batch
+
+    def confine(self, batch: Any, clip: bool) -> Any:
+        return np.clip(batch, *self._bounds) if clip and self._is_box and self._bounds else batch
 
 
 class TaskEnvs(Envs):

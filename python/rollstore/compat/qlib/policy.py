@@ -84,7 +84,7 @@ class CalledNoise(Noise):
             raise TypeError(f"action_noise: expected a function of the actions' shape, got {noise!r}")
         self._noise = noise
 
-    def _apply(self, action: Any, state: Any, space: Space[Any], rng: np.random.Generator) -> tuple[Any, Any]:
+    def _apply(self, action: Any, state: Any, space: Space[Any], context: Context) -> tuple[Any, Any]:
         noise = np.asarray(self._noise(action.shape))
         if not np.can_cast(noise.dtype, action.dtype, "same_kind"):
             raise ValueError(f"action_noise: cannot add {noise.dtype} noise to {action.dtype} actions")

@@ -1,0 +1,98 @@
+"""The running account of each env's open episode."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollstore import _core
+from rollstore.collection.envs.batch import Rows
+from rollstore.collection.loop.step import Step, copy_infos
+from rollstore.collection.options import InfoKeys
+from rollstore.collection.stats import ENV, ID, POLICY, SEED, TAGS, TASK, Ended
+
+SUSPICIOUS_LENGTH = 30_000  # Just past Atari's limit, the longest in common use.
+
+
+class OpenEpisodes:
+    """Arrays with one row an env. A row means something only while `is_open` is true there."""
+
+    def __init__(self, num_envs: int, first_env: int, info: InfoKeys) -> None:
+        self.count = 0
+        self.is_open = np.zeros(num_envs, np.bool_)
+        self.lengths = np.zeros(num_envs, np.int64)
+        self.tags = np.full((num_envs, TAGS), -1, np.int64)
+        self.tags[:, ENV] = np.arange(first_env, first_env + num_envs)
+        self.ids = self.tags[:, ID]
+        self._info = info
+        self._returns: Any = None  # These two get their shapes from the first values.
+        self._costs: Any = None
+        self._warned = False
+
+    def start(self, envs: Rows, ids: Rows, seeds: list[int] | None, tasks: Rows | None, policy: int) -> None:
+        """Open an episode in each of `envs`."""
+        self.is_open[envs] = True
+        self.count += len(envs)
+        self.lengths[envs] = 0
+        self.ids[envs] = ids
+        self.tags[envs, POLICY] = policy
+        self.tags[envs, SEED] = -1 if seeds is None else seeds
+        self.tags[envs, TASK] = -1 if tasks is None else tasks
+        if self._returns is not None:
+            self._returns[envs] = 0
+        if self._costs is not None:
+            self._costs[envs] = 0
+
+    def add(self, step: Step) -> Rows | None:
+        """Count a step, and return the rows in which a flag is set, if there are any."""
+        if self._returns is None:
+            self._returns = np.zeros((len(self.lengths), *step.reward.shape[1:]))
+        if step.extras and "cost" in step.extras:
+            self._add_cost(step.extras["cost"], step.envs)
+        return _core.count_step(step.envs, step.reward, step.terminated, step.truncated, self.lengths, self._returns)
+
+    def _add_cost(self, costs: NDArray[np.float64], envs: Rows) -> None:
+        if self._costs is None:
+            self._costs = np.zeros((len(self.lengths), *costs.shape[1:]))
+        if costs.shape[1:] != self._costs.shape[1:]:
+            raise ValueError(
+                f"cost: expected shape {self._costs.shape[1:]} as at the first step, got {costs.shape[1:]}"
+            )
+        self._costs[envs] += costs
+
+    def close(self, envs: Rows) -> None:
+        """Note that these envs' episodes have ended or were cut."""
+        self.is_open[envs] = False
+        self.count -= len(envs)
+
+    def close_all(self) -> None:
+        """As `close`, from whatever state an interrupt has left."""
+        self.is_open[:] = False
+        self.count = 0
+
+    def report(self, step: Step, rows: Rows) -> Ended:
+        """Describe the episodes that ended in these rows of `step`."""
+        envs = step.envs[rows]
+        infos = None
+        if self._info:
+            keys = self._info
+            last = [step.infos[row] for row in rows.tolist()]
+            infos = copy_infos(last, keys)
+        costs = None if self._costs is None else self._costs[envs]
+        flags = step.terminated[rows], step.truncated[rows]
+        return Ended(self.tags.take(envs, 0), self.lengths[envs], *flags, self._returns[envs], costs, infos)
+
+    def warn_if_endless(self, limit: int | None) -> None:
+        """Warn, once, about an episode that shows no sign of ending."""
+        lengths = self.lengths * self.is_open
+        if not self._warned and lengths.max() > max(SUSPICIOUS_LENGTH, limit or 0):
+            self._warned = True
+            warnings.warn(
+                f"the episode in env {self.tags[lengths.argmax(), ENV]} has run for {lengths.max():,} steps without "
+                "ending. If it never ends, neither does a quota of episodes: add a time limit, such as "
+                "gymnasium.wrappers.TimeLimit",
+                stacklevel=2,
+            )

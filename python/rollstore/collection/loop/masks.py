@@ -1,0 +1,67 @@
+"""The legal actions of each env's current observation."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from rollstore.collection.envs.base import Envs, Infos
+from rollstore.collection.envs.batch import Rows
+from rollstore.collection.loop.step import Step
+
+KEY = "action_mask"
+
+
+class ActionMasks:
+    """A row for each env, with a flag for each action. For a MultiDiscrete space, its parts' flags follow each other.
+
+    Args:
+        stored: The user has asked for masks, so they are required, and become an extra.
+    """
+
+    def __init__(self, envs: Envs, *, stored: bool) -> None:
+        space = envs.action_space
+        if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+            raise ValueError(
+                f"action_mask: expected a Discrete, MultiDiscrete or MultiBinary action space, got {space}"
+            )
+        sizes = getattr(space, "nvec", space.n if isinstance(space, spaces.Discrete) else np.full(space.shape or (), 2))
+        self._envs, self._stored = envs, stored
+        self._flags = np.ones((envs.num_envs, int(np.sum(sizes))), np.bool_)
+
+    def of(self, envs: Rows) -> NDArray[np.bool_]:
+        return self._flags[envs]
+
+    def started(self, envs: Rows, obs: Any, infos: Infos) -> None:
+        self._read(envs, np.arange(len(envs)), obs, infos)
+
+    def stepped(self, step: Step) -> None:
+        if self._stored:
+            step.extras[KEY] = self.of(step.envs)
+        self._read(step.envs, np.flatnonzero(~(step.terminated | step.truncated)), step.next_obs, step.infos)
+
+    def _read(self, envs: Rows, rows: Rows, obs: Any, infos: Infos) -> None:
+        if not len(rows):
+            return
+        found = self._envs.action_masks(envs[rows])
+        if found is None and all(KEY in infos[row] for row in rows.tolist()):
+            found = [infos[row][KEY] for row in rows.tolist()]
+        if found is None and isinstance(obs, Mapping) and KEY in obs:
+            found = obs[KEY][rows]
+        if found is None:
+            problem = f"action_mask: expected env.action_masks(), or {KEY!r} in the info or the observation, got none"
+            if self._stored:
+                raise ValueError(problem)
+            warnings.warn(f"{problem}. The policy was trained with masks, and may take illegal actions", stacklevel=1)
+            return
+        flat = np.array(
+            [np.concatenate(mask, axis=None) if isinstance(mask, tuple) else np.ravel(mask) for mask in found]
+        )
+        if flat.shape[1:] != self._flags.shape[1:]:
+            raise ValueError(f"action_mask: expected {self._flags.shape[1]} flags for each env, got {flat.shape[1:]}")
+        self._flags[envs[rows]] = flat

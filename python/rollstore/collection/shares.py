@@ -1,0 +1,85 @@
+"""Divides a quota among the workers, and runs one that is asked for once."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import Any
+
+from rollstore.collection.envs.status import KEPT_EPISODES, KEPT_STEPS
+from rollstore.collection.loop.quotas import Task
+from rollstore.collection.workers.group import WorkerGroup
+from rollstore.collection.workers.messages import Done, Request
+from rollstore.progress import progress_bar
+
+
+def first_ids(steps: Sequence[int], shares: int) -> tuple[int, ...]:
+    """Return where each policy's ids begin: past the last that the one before could need, at one step an episode."""
+    spans = (-(-quota // shares) * shares for quota in steps[:-1])
+    return tuple(itertools.accumulate(spans, initial=0))
+
+
+def deal_tasks(
+    tasks: Iterable[Task] | None, episodes: int | tuple[int, ...] | None, shares: int, *, lazily: bool
+) -> list[Iterable[Task] | None]:
+    """Give task k to the share that owns episode k. No more tasks are drawn than the quota can use."""
+    if tasks is None:
+        return [None] * shares
+    wanted = itertools.islice(tasks, sum(episodes) if isinstance(episodes, tuple) else episodes)
+    if lazily and shares == 1:
+        return [wanted]
+    drawn = list(wanted)
+    # With a count for each env, it is the envs that own the episodes, and each share picks out its own.
+    return [drawn if isinstance(episodes, tuple) else drawn[share::shares] for share in range(shares)]
+
+
+def expected_episodes(episodes: int | tuple[int, ...] | None, tasks: Iterable[Any] | None) -> int | None:
+    """Return the number of episodes that will be run, if it is known."""
+    bounds = [len(tasks)] if isinstance(tasks, Sized) else []
+    if episodes is not None:
+        bounds.append(sum(episodes) if isinstance(episodes, tuple) else episodes)
+    return min(bounds, default=None)
+
+
+def run_once(
+    group: WorkerGroup, requests: Sequence[Sequence[Request]], name: str | None, total: int | None, unit: str
+) -> list[Done]:
+    """Run the requests and close the group. With a `name`, one bar counts the steps or episodes of all workers."""
+    kept = KEPT_STEPS if unit == "step" else KEPT_EPISODES
+    with progress_bar(name or "", total, name is not None, unit) as bar, contextlib.closing(group):
+
+        def show() -> None:
+            bar.update(sum(status[kept] for status in group.statuses) - bar.n)
+
+        results = group.run(requests, None if bar.disable else show)
+    group.warn_of_unseen_infos()
+    return results
+
+
+class TaskFeed(Iterator[Task]):
+    """Numbers the items of `source`, drawing each only when it is asked for."""
+
+    def __init__(self, source: Iterable[Any]) -> None:
+        self.source = source
+        self._items = iter(source)
+        self._drawn = 0
+        self._ran_out = False
+
+    def __next__(self) -> Task:
+        try:
+            item = next(self._items)
+        except StopIteration:
+            self._ran_out = True
+            raise
+        self._drawn += 1
+        return self._drawn - 1, item
+
+    def can_rewind(self) -> bool:
+        """Whether the source can be gone through again, as a list can and a generator cannot."""
+        return self._items is not self.source
+
+    def continues(self, tasks: Iterable[Any]) -> bool:
+        """Whether `tasks` is this feed's source, and not a list that was used up and is to be run again."""
+        used_up = self._ran_out or (isinstance(tasks, Sized) and self._drawn >= len(tasks))
+        return tasks is self.source and not (used_up and self.can_rewind())

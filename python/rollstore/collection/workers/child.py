@@ -1,0 +1,92 @@
+"""The life of a local worker process."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import mmap
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+from rollstore.collection.envs.status import HEARTBEAT, IDLE, SIZE, STORING, WHERE, WorkerStatus
+from rollstore.collection.workers.pickling import dumps
+from rollstore.collection.workers.server import Server
+
+GRACE_SECONDS = 5.0  # For a worker that is told to end, to commit its steps and close its envs.
+
+
+class _Terminated(BaseException):
+    pass
+
+
+def map_statuses(descriptor: int) -> list[WorkerStatus]:
+    """Return every worker's status, from the file that they share."""
+    words = memoryview(mmap.mmap(descriptor, 0)).cast("q")
+    return [words[start : start + SIZE] for start in range(0, len(words), SIZE)]
+
+
+def main(link: int, shared: int, trace: int, number: int, parent: int) -> NoReturn:
+    """Serve the parent. The first three are descriptors: of the connection, the statuses, and a pipe for a crash."""
+    try:
+        for descriptor in (link, shared, trace):
+            os.set_inheritable(descriptor, False)
+        connection, statuses, sending = Connection(link), map_statuses(shared), threading.Lock()
+        faulthandler.enable(trace, all_threads=False)
+
+        def send(reply: Any, *, stack: bool = False, polled: bool = False) -> None:
+            with sending, contextlib.suppress(OSError):  # Under the lock, counters arrive in the order they were taken.
+                connection.send_bytes(dumps((polled, server.report(reply, stack=stack))))
+
+        server = Server(statuses[number], send, lambda worker: setattr(worker, "peers", statuses))
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends its workers.
+        signal.signal(signal.SIGTERM, _terminate)
+        threading.Thread(target=_listen, args=(connection, server, send, parent), daemon=True).start()
+        try:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})
+            server.serve()
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        except _Terminated:  # The steps are safe. If the signal came from outside, the parent should hear of it.
+            flush_streams()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+        flush_streams()
+    finally:
+        os._exit(0)
+
+
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # It may be None, broken or closed.
+            stream.flush()
+
+
+def _terminate(number: int, frame: Any) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise _Terminated
+
+
+def _listen(connection: Connection, server: Server, send: Any, parent: int) -> None:
+    """Pass messages on until the parent hangs up or dies, and then see to it that the process ends."""
+    with contextlib.suppress(EOFError, OSError):
+        while os.getppid() == parent:
+            server.status[HEARTBEAT] += 1
+            if connection.poll(0.1):
+                kind, *arguments = pickle.loads(connection.recv_bytes())
+                if kind == "poll":
+                    send(None, stack=arguments[0], polled=True)
+                else:
+                    getattr(server, kind)(*arguments)
+    server.end()
+    deadline = time.monotonic() + GRACE_SECONDS
+    while time.monotonic() < deadline:
+        time.sleep(0.2)
+        if server.status[WHERE] not in (STORING, IDLE):  # It is stuck in a step, and has steps to commit.
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    os._exit(1)

@@ -1,0 +1,119 @@
+"""Starts a worker process: by a fork where that is safe, and otherwise as a new interpreter.
+
+A fork takes milliseconds, where a new interpreter takes seconds to import torch. But a child inherits
+no threads, and hangs on any lock that one of them held. So the rule is to fork only a process with a single
+thread, which also rules out one that has touched CUDA, JAX or EnvPool. The user's script is never run again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+from threadpoolctl import ThreadpoolController
+
+from rollstore import _core
+from rollstore.collection.workers import child
+
+# The first import comes only after the path is the parent's, so that nothing in the working folder is run.
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[6:]; "
+    "from rollstore.collection.workers.child import main; main(*map(int, sys.argv[1:6]))"
+)
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+_GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri")
+
+
+class Process:
+    """A process that runs `child.main`."""
+
+    def __init__(self, descriptors: tuple[int, int, int], number: int, *, fork: bool) -> None:
+        arguments = (*descriptors, number, os.getpid())
+        self._process: subprocess.Popen[bytes] | None = None
+        self._code: int | None = None
+        # Ctrl-C goes to the whole process group. The child starts deaf to it, and leaves it to the parent.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+        try:
+            if fork:
+                self.pid = _fork(arguments)
+            else:
+                command = [sys.executable, "-c", _BOOT, *map(str, arguments), *map(str, sys.path)]
+                self._process = subprocess.Popen(
+                    command, stdin=subprocess.DEVNULL, pass_fds=descriptors, env=os.environ | _ONE_THREAD
+                )
+                self.pid = self._process.pid
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def exit_code(self, wait: float = 0.0) -> int | None:
+        """Return the exit code, which is minus the signal for a killed process, or None if it still runs."""
+        deadline = time.monotonic() + wait
+        while self._code is None:
+            if self._process is not None:
+                self._code = self._process.poll()
+            else:
+                try:
+                    pid, status = os.waitpid(self.pid, os.WNOHANG)
+                    self._code = os.waitstatus_to_exitcode(status) if pid else None
+                except ChildProcessError:  # The user's program reaps children itself.
+                    self._code = 0
+            if self._code is not None or time.monotonic() >= deadline:
+                break
+            time.sleep(0.001)
+        return self._code
+
+    def kill(self) -> None:
+        if self.exit_code() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def forking() -> Iterator[bool]:
+    """Yield whether this process can fork now. If so, its children inherit thread pools of one thread."""
+    if sys.platform != "linux" or threading.active_count() > 1 or _has_used_a_gpu():
+        yield False
+        return
+    pools = ThreadpoolController()
+    with pools.limit(limits=1):
+        for pool in pools.lib_controllers:  # All of them start their threads again when they next need them.
+            with contextlib.suppress(AttributeError):
+                if pool.prefix == "libgomp":
+                    ctypes.CDLL(pool.filepath).omp_pause_resource_all(1)
+                elif pool.internal_api == "openblas":
+                    ctypes.CDLL(pool.filepath).blas_thread_shutdown_()
+        _core.dismiss_helpers()
+        yield _has_one_thread()
+
+
+def _has_used_a_gpu() -> bool:
+    files = (os.path.realpath(f"/proc/self/fd/{descriptor}") for descriptor in os.listdir("/proc/self/fd"))
+    return any(file.startswith(_GPU_DEVICES) for file in files)
+
+
+def _has_one_thread() -> bool:
+    for _ in range(10):
+        if len(os.listdir("/proc/self/task")) == 1:
+            return True
+        time.sleep(0.002)  # A thread that was joined takes a moment to go.
+    return False
+
+
+def _fork(arguments: tuple[int, ...]) -> int:
+    child.flush_streams()
+    if pid := os.fork():
+        return pid
+    try:
+        gc.freeze()  # The parent's garbage, such as its temporary folders, is not ours to finalize.
+        os.environ.update(_ONE_THREAD)
+        child.main(*arguments)
+    finally:
+        os._exit(1)

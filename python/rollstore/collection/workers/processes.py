@@ -1,0 +1,241 @@
+"""Workers in processes on this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import pickle
+import selectors
+import signal
+import socket
+import struct
+import time
+import weakref
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+from rollstore.collection.envs.make import EnvSource
+from rollstore.collection.envs.status import SIZE, STOP, new_status, place
+from rollstore.collection.seeds import Seeds
+from rollstore.collection.stats import Counters
+from rollstore.collection.workers.child import GRACE_SECONDS, map_statuses
+from rollstore.collection.workers.errors import Failure, WorkerError, name_of
+from rollstore.collection.workers.fork import Process, forking
+from rollstore.collection.workers.group import POLL_SECONDS
+from rollstore.collection.workers.messages import Assignment, Done, Report, WorkerConfig
+from rollstore.collection.workers.pickling import dumps
+from rollstore.collection.workers.remote import RemoteGroup
+from rollstore.collection.workers.watchdog import SLOW_START_SECONDS, Watchdog
+from rollstore.interrupts import deferred
+from rollstore.storage.scratch import anonymous_file
+
+_REPORT_SECONDS = 1.0  # How often running workers are asked for their warnings and counters.
+
+
+class _Link:
+    """The parent's end of one worker.
+
+    Attributes:
+        is_polled: It has been asked for a report, and has not answered yet.
+    """
+
+    def __init__(self, shared: int, number: int, timeout: float | None, *, fork: bool) -> None:
+        self._socket, theirs = socket.socketpair()
+        self._trace, trace = os.pipe()
+        with theirs, open(trace, "wb"):
+            for end in (self._socket, theirs):
+                end.setblocking(True)  # Whatever default timeout the program has set.
+            self.process = Process((theirs.fileno(), shared, trace), number, fork=fork)
+        os.set_blocking(self._trace, False)
+        self.connection = Connection(os.dup(self._socket.fileno()))
+        self.watchdog, self.is_polled = Watchdog(timeout), False
+        self.limit_waits(timeout and timeout + SLOW_START_SECONDS)
+
+    def limit_waits(self, seconds: float | None) -> None:
+        """A worker may be stopped in the middle of a message."""
+        whole = struct.pack("ll", math.ceil(min(seconds or 0, 1e8)), 0)
+        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+            self._socket.setsockopt(socket.SOL_SOCKET, option, whole)
+
+    def crash(self) -> str:
+        """The stack at which the process crashed, if it did."""
+        with contextlib.suppress(OSError):
+            return "\n\n" + os.read(self._trace, 1 << 16).decode(errors="replace")
+        return ""
+
+    def hang_up(self) -> None:
+        with contextlib.suppress(OSError):  # Closing would not do, as later children have the descriptor too.
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+        self.connection.close()
+        os.close(self._trace)
+
+
+class ProcessGroup(RemoteGroup):
+    """No thread is involved here: reports are handled, and failures raised, while the caller is in `poll`."""
+
+    def __init__(self, config: WorkerConfig, envs: Sequence[EnvSource], into: Any) -> None:
+        super().__init__(config, envs, into)
+        self.statuses = [new_status() for _ in envs]
+        self._links: list[_Link] = []
+        self._counted = 0
+        self._checked = self._reported = time.monotonic()
+
+    def prepare(self) -> None:
+        if self._links:
+            return
+        config, into = self._pickled_config(), dumps(self._destination())
+        assignments = [dumps(Assignment(number, envs)) for number, envs in enumerate(self._envs)]
+        self._end = weakref.finalize(self, _end, os.getpid(), self._links)
+        self._selector, self._counted = selectors.PollSelector(), 0
+        with deferred(), anonymous_file() as file, forking() as fork:
+            file.write(struct.pack(f"{SIZE}q", *new_status()) * len(self._envs))
+            file.flush()
+            self.statuses = map_statuses(file.fileno())
+            for number in range(len(self._envs)):
+                self._links.append(_Link(file.fileno(), number, self.config.options.step_timeout, fork=fork))
+                self._selector.register(self._links[number].connection, selectors.EVENT_READ, number)
+        seeds, generation = Seeds(self.config.options.seed, self.config.evaluating), self.config.generation
+        generation, self._generation = generation + self._generation, self._generation + 1
+        for number, own in enumerate(assignments):
+            self._send(number, "post", "open", ((seeds, number, generation), config, own, into))
+
+    def submit(self, method: str, arguments: Sequence[Sequence[Any]]) -> None:
+        self.prepare()
+        for number, pickled in enumerate([dumps(own) for own in arguments]):
+            self._send(number, "post", method, pickled)
+        self._reported = time.monotonic()
+
+    def _send_settings(self, names: tuple[str, ...], pickled: bytes) -> None:
+        for number in range(len(self._links)):
+            self._send(number, "update", names, pickled)
+
+    def _send(self, number: int, *message: Any) -> None:
+        link = self._links[number]
+        while link.is_polled:  # It may be writing a long report, and would not read meanwhile.
+            self._handle(POLL_SECONDS)
+        try:
+            link.connection.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+        except BlockingIOError:
+            raise self._hang(number) from None
+        except OSError:
+            while True:  # Its last words, or else its silence, will raise.
+                self._receive(number)
+
+    def poll(self, wait: float) -> None:
+        self._handle(wait)
+        if time.monotonic() - self._reported >= _REPORT_SECONDS:
+            self.request_counters(0)
+
+    def request_counters(self, wait: float) -> None:
+        self._reported = time.monotonic()
+        for number, link in enumerate(self._links):
+            if number not in self._done and not link.is_polled:
+                self._send(number, "poll", False)
+                link.is_polled = True
+        while any(link.is_polled for link in self._links) and (left := self._reported + wait - time.monotonic()) > 0:
+            self._handle(left)
+
+    def _handle(self, wait: float) -> None:
+        for key, _ in self._selector.select(wait):
+            self._receive(key.data)
+        if time.monotonic() - self._checked >= POLL_SECONDS:
+            self._checked = time.monotonic()
+            for number, link in enumerate(self._links):
+                if number in self._done:
+                    continue
+                # A child of its own may be holding the connection open.
+                if link.process.exit_code() is not None and not link.connection.poll():
+                    raise self._death(number)
+                if link.watchdog.is_hung(self.statuses[number]):
+                    raise self._hang(number)
+
+    def _read(self, number: int) -> Report:
+        link = self._links[number]
+        try:
+            polled, report = pickle.loads(link.connection.recv_bytes())
+        except BlockingIOError:
+            raise link.watchdog.error(self._name(number), self.statuses[number], "") from None
+        except (EOFError, OSError):
+            raise self._death(number) from None
+        link.is_polled &= not polled
+        self._counted += report.counters.steps
+        self._count(number, report.counters)
+        return report  # type: ignore[no-any-return]
+
+    def _receive(self, number: int) -> None:
+        report = self._read(number)
+        self._warn(report)
+        if isinstance(report.reply, Failure):
+            raise report.reply.error(self._name(number))
+        if isinstance(report.reply, Done):
+            self._links[number].limit_waits(self.config.options.step_timeout)
+            self._finish(number, report.reply)
+        elif report.reply is not None:
+            self._send(number, "post", "resume", dumps((self._answer(report.reply),)))
+
+    def _hang(self, number: int) -> WorkerError:
+        link, stack = self._links[number], ""
+        link.limit_waits(1)
+        with contextlib.suppress(OSError, WorkerError):
+            link.connection.send_bytes(pickle.dumps(("poll", True)))
+            while not stack:
+                stack = self._read(number).stack
+        if not stack:  # It is stopped, or stuck with the GIL, and cannot commit anything.
+            link.process.kill()
+        return link.watchdog.error(self._name(number), self.statuses[number], stack)
+
+    def _death(self, number: int) -> WorkerError:
+        code = self._links[number].process.exit_code(wait=2.0)
+        if code is None:
+            how = "closed its connection"
+        elif code >= 0:
+            how = f"exited with code {code}"
+        else:
+            name = next((known.name for known in signal.Signals if known == -code), "unnamed")
+            how = f"was killed by signal {-code} ({name})"
+        hint = ", perhaps for want of memory" if code == -signal.SIGKILL else ""
+        crash = self._links[number].crash()
+        return WorkerError(f"{self._name(number)} {how} {place(self.statuses[number])}{hint}.{crash}".rstrip())
+
+    def _name(self, number: int) -> str:
+        return name_of(number, self.statuses[number])
+
+    def close(self) -> None:
+        try:
+            if self._links and not self.config.once:
+                self.call("close")
+        finally:
+            self.abort()
+
+    def abort(self) -> None:
+        if not self._links:
+            return
+        self._links, self._done, self._sent = [], {}, {}
+        try:
+            for status in self.statuses:
+                status[STOP] = 1
+            self._end()
+        finally:
+            self._count(0, Counters(self.steps() - self._counted))
+            self.next_id += len(self._envs) * (self.steps() + self.num_envs())
+
+
+def _end(owner: int, links: list[_Link]) -> None:
+    """End the workers, giving them time to commit their steps."""
+    if os.getpid() != owner:
+        return
+    try:
+        for link in links:
+            link.hang_up()
+        deadline = time.monotonic() + GRACE_SECONDS
+        for link in links:
+            link.process.exit_code(wait=deadline - time.monotonic())
+    finally:  # A second Ctrl-C ends the grace.
+        for link in links:
+            link.process.kill()
+        for link in links:
+            with contextlib.suppress(KeyboardInterrupt):
+                link.process.exit_code(wait=GRACE_SECONDS)

@@ -1,0 +1,293 @@
+"""The owner of one rollout, wherever it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rollstore.collection.envs.make import describe
+from rollstore.collection.envs.status import (
+    ALLOWANCE,
+    IDLE,
+    KEPT_EPISODES,
+    KEPT_STEPS,
+    STARTING,
+    STEPS,
+    STOP,
+    STORING,
+    WHERE,
+    WorkerStatus,
+    env_range,
+)
+from rollstore.collection.episode_log import EpisodeLog
+from rollstore.collection.loop.actor import Actor
+from rollstore.collection.loop.chunks import ChunkOutput, hand_over
+from rollstore.collection.loop.new_dataset import StepSpaces
+from rollstore.collection.loop.output import TargetOutput, open_output
+from rollstore.collection.loop.quotas import AskedTasks, ExactStepQuota, Ids, PerEnvQuota, Quota, check_counts
+from rollstore.collection.loop.render import Screen, Video
+from rollstore.collection.loop.rollout import Rollout
+from rollstore.collection.loop.step import Step
+from rollstore.collection.resume import NOTHING, Kept, ResumeState
+from rollstore.collection.seeds import Seeds
+from rollstore.collection.workers.messages import (
+    Assignment,
+    Done,
+    NeedsDataset,
+    NeedsTasks,
+    Paused,
+    Request,
+    WorkerConfig,
+)
+from rollstore.storage.spaces import check_space
+
+NEW_DATASET = "a dataset that the first step creates"
+WAIT_SECONDS = 0.0005  # Between looks at the status, for a side that the rate limit holds back.
+Reply = Done | NeedsDataset | NeedsTasks | Paused
+
+
+class Worker:
+    """Keeps envs, their open episodes and an output between calls.
+
+    Args:
+        into: `NEW_DATASET`, or what `open_output` takes.
+
+    Attributes:
+        is_steered: Its status and the attributes below are looked at after each step.
+        peers: The statuses whose steps count towards its allowance.
+        updates: Each gives settings that it is to take up before its next step. Any thread may add one.
+        is_behind: Whether it is to wait for its steps to be fetched.
+        pause_seconds: How long it runs before it replies `Paused`.
+    """
+
+    def __init__(self, config: WorkerConfig, own: Assignment, into: Any, status: WorkerStatus) -> None:
+        self._config, self._number, self._status = config, own.number, status
+        options, seeds = config.options, Seeds(config.options.seed, config.evaluating)
+        self.is_steered, self.pause_seconds = False, math.inf
+        self.peers: Sequence[WorkerStatus] = [status]
+        self.updates: dict[Any, Callable[[], Mapping[str, Any]]] = {}
+        self.is_behind: Callable[[], bool] = lambda: False
+        self.next_id = 0
+        with contextlib.ExitStack() as stack:
+            is_repeat = bool(own.number or own.generation)
+            envs = own.envs.open(own.number, is_repeat, status, options, seeds.others(own.number, own.generation))
+            stack.callback(envs.close)
+            if into is not None and getattr(into, "stores", True):
+                check_space("obs", envs.observation_space)
+                check_space("action", envs.action_space)
+            is_new = isinstance(into, str)
+            output = (
+                ChunkOutput(options.info, is_pending=True)
+                if is_new
+                else open_output(into, own.number, env_range(status))
+            )
+            outputs = self._outputs = [output]
+            stack.callback(lambda: outputs[-1].close())
+            self._past = ResumeState(None)
+            if config.once and isinstance(output, TargetOutput):
+                self._past = ResumeState(output.target.inherited())
+                found, ours = ((side.observation_space, side.action_space) for side in (output.target, envs))
+                if options.preprocess is None and found != ours:
+                    raise ValueError(f"env: expected the dataset's spaces, {found}, got {ours}")
+            rng = seeds.generator(own.number, len(self._past) if config.once else own.generation)
+            self.rollout = Rollout(envs, Actor(config.policies[0], envs, options, rng), output, options, seeds)
+            if config.evaluating or not config.once:
+                self.rollout.log = EpisodeLog()
+            if config.video is not None:
+                self.rollout.viewer = stack.enter_context(contextlib.closing(Video(envs, config.video)))
+            self._close = stack.pop_all().close
+        self._spaces = StepSpaces(envs.observation_space, envs.action_space, describe(envs.spec))
+        self._call: Generator[Reply, Any, None]
+        self._unseen: frozenset[str] | None = None
+        status[WHERE] = IDLE
+
+    def run(self, *requests: Request) -> Reply:
+        """Carry out the requests in turn. Until the reply is `Done`, `resume` takes the answer to it."""
+        self._call = self._run(requests)
+        return self.resume(None)
+
+    def resume(self, answer: Any) -> Reply:
+        reply = self._call.send(answer)
+        if type(reply) is Done:
+            next(self._call, None)  # Running out costs less than being closed.
+        return reply
+
+    def describe(self, rates: Sequence[float] = ()) -> Done:
+        if self._status[STEPS] and (self._unseen is None or self._unseen):
+            self._unseen = frozenset(self.rollout.unseen)
+        return Done(self._spaces, self.next_id, self._unseen, rates)
+
+    def cut(self) -> Done:
+        """Cut the open episodes."""
+        self.rollout.cut()
+        return self.describe()
+
+    def release(self) -> Done:
+        """Cut the open episodes, and leave a buffer's lanes to others until the next step."""
+        self.rollout.cut()
+        self._status[WHERE] = STORING
+        self.rollout.output.release()
+        return self.describe()
+
+    def close(self) -> Done:
+        """Commit the steps, and close the output and the envs. Safe to call twice."""
+        where, self._status[WHERE] = self._status[WHERE], STORING
+        self._close()
+        self._status[WHERE] = where  # An error's message names it.
+        return self.describe()
+
+    def apply(self, settings: Mapping[str, Any]) -> None:
+        """Go on with another "policy", "noise", "preprocess" or "on_step"."""
+        for name, value in settings.items():
+            if name == "policy":
+                self.rollout.actor.set_policy(value, keep_state=True)
+            else:
+                setattr(self.rollout.actor if name == "noise" else self.rollout, name, value)
+
+    def _take_updates(self) -> None:
+        for key in list(self.updates):
+            self._status[WHERE] = STARTING  # Unpickling may import.
+            self.apply(self.updates.pop(key, dict)())
+
+    def _run(self, requests: Sequence[Request]) -> Generator[Reply, Any, None]:
+        rollout, once, rates = self.rollout, self._config.once, []
+        kept, settled = [NOTHING] * len(requests), 0
+        if once:
+            kept = [self._past.settle(request.policy, request.steps) for request in requests]
+            rollout.trim(trim for part in kept for trim in part.trims)
+            settled = sum(part.steps for part in kept)
+        if self.updates:
+            self._take_updates()
+        for request, part in zip(requests, kept, strict=True):
+            ids = Ids(request.first_id + self._number, self._config.workers, part.ids)
+            asked = AskedTasks() if request.asks else None
+            quota = self._quota(request, ids, asked, part, kept)
+            self._begin(request)
+            began = time.perf_counter()
+            pause = self._steering(quota, settled) if self.is_steered else request.until
+            try:
+                rollout.prepare(quota)
+                while not (self.is_steered and self._wait()) and not rollout.run(quota, pause):
+                    if rollout.held is not None and rollout.output.is_pending:
+                        self._attach((yield NeedsDataset(self._spaces_of(rollout.held))))
+                    elif asked is not None and asked.missing:
+                        asked.supply((yield NeedsTasks(asked.missing)))
+                    elif request.until is not None or self._status[STOP]:
+                        break
+                    else:
+                        yield Paused()
+            finally:
+                self.next_id = max(self.next_id, ids.next - self._config.workers + 1)
+            self._status[WHERE] = STORING
+            if once:
+                rollout.trim(() if self._status[STOP] else quota.drop_fragments())
+                rates.append(quota.kept / (time.perf_counter() - began))
+                self._status[KEPT_STEPS] = settled = settled + quota.kept
+                self._status[KEPT_EPISODES] = self._past.finished + rollout.finished
+            # A flush waits for the disk, which a call between two gradient steps should not.
+            elif request.steps is None or request.steps > rollout.envs.num_envs:
+                rollout.output.flush()
+        if once:
+            self.close()
+        self._status[WHERE] = IDLE
+        yield self.describe(rates)
+
+    def _begin(self, request: Request) -> None:
+        rollout = self.rollout
+        if request.policy != rollout.policy_number:
+            rollout.actor.set_policy(self._config.policies[request.policy], keep_state=False)
+            rollout.policy_number = request.policy
+        rollout.actor.random = request.random
+        if not self._config.once:
+            rollout.viewer = None if request.render is None else Screen(rollout.envs, request.render)
+
+    def _quota(self, request: Request, ids: Ids, asked: AskedTasks | None, part: Kept, kept: Sequence[Kept]) -> Quota:
+        config, steps, episodes = self._config, request.steps, request.episodes
+        tasks = asked if request.tasks is None else iter(request.tasks)
+        quota: Quota
+        if isinstance(episodes, tuple):
+            if config.once:
+                check_counts(episodes, config.options.num_envs or config.workers * self.rollout.envs.num_envs)
+            by_rank = None if tasks is None else dict(enumerate(tasks))
+            done = [*part.ids.tolist(), *request.started]
+            quota = PerEnvQuota(episodes, env_range(self._status), request.first_id, by_rank, done)
+            self.next_id = max(self.next_id, request.first_id + (sum(episodes) if by_rank is None else len(by_rank)))
+        else:
+            if tasks is not None and len(self._past):
+                run_before = set(np.concatenate([each.tasks for each in kept]).tolist())
+                tasks = (task for task in tasks if task[0] not in run_before)
+            if config.once and steps is not None:
+                quota = ExactStepQuota(steps - part.steps, ids, tasks, self.rollout.envs.limit)
+            elif episodes is None:
+                quota = Quota(ids, tasks, math.inf, math.inf if steps is None else steps)
+            else:
+                owed = len(range(self._number, episodes, config.workers)) - np.count_nonzero(part.ids < episodes)
+                quota = Quota(ids, tasks, int(owed))
+        quota.fragments.update(part.fragments)
+        return quota
+
+    def _spaces_of(self, step: Step) -> StepSpaces:
+        """The first step's spaces, with the extras of the policies that are not acting yet."""
+        actor, others = self.rollout.actor, dict[str, Any]()
+        for policy in self._config.policies if self._config.once else [actor.policy]:
+            if policy is not actor.policy or actor.random:
+                others.update(actor.extras_of(policy, step.obs, step.envs))
+        return self._spaces.fitted(step, others)
+
+    def _attach(self, into: Any) -> None:
+        self._status[WHERE] = STORING
+        self._outputs.append(open_output(into, self._number, env_range(self._status)))
+        self.rollout.output = hand_over(self.rollout.output, self._outputs[-1], self.rollout.envs.num_envs)
+
+    def _steering(self, quota: Quota, settled: int) -> Callable[[], bool]:
+        """What runs after each step: it shows the progress, and says whether to pause."""
+        status, pause_at = self._status, time.monotonic() + self.pause_seconds
+
+        def pause() -> bool:
+            nonlocal pause_at
+            status[KEPT_STEPS], status[KEPT_EPISODES] = (
+                settled + quota.kept,
+                self._past.finished + self.rollout.finished,
+            )
+            if time.monotonic() < pause_at:
+                return self._wait()
+            pause_at = time.monotonic() + self.pause_seconds
+            return True
+
+        return pause
+
+    def is_held(self) -> bool:
+        """Whether its allowance is used up."""
+        allowance = self._status[ALLOWANCE]
+        return bool(allowance >= 0 and sum([peer[STEPS] for peer in self.peers]) >= allowance)
+
+    def is_idle(self) -> bool:
+        return bool(self._status[WHERE] == IDLE)
+
+    def _wait(self) -> bool:
+        """Wait until it may take a step, and take up new settings. Returns True if it is to stop."""
+        while not self._status[STOP]:
+            if not (self.is_held() or self.is_behind()):
+                if self.updates:
+                    self._take_updates()
+                return False
+            self._status[WHERE] = IDLE
+            time.sleep(WAIT_SECONDS)
+        return True
+
+
+def remainder(request: Request, steps: int, started: Sequence[int], workers: int) -> Request:
+    """What is left of a request for the next worker, after one has stored `steps` and started some episodes."""
+    request = replace(request, steps=None if request.steps is None else max(0, request.steps - steps))
+    if isinstance(request.episodes, tuple):
+        return replace(request, started=(*request.started, *started))
+    used = workers * len(started)
+    episodes = None if request.episodes is None else max(0, request.episodes - used)
+    tasks = None if request.tasks is None else list(request.tasks)[len(started) :]
+    return replace(request, first_id=request.first_id + used, episodes=episodes, tasks=tasks)

@@ -1,6 +1,7 @@
 """rs.collect: quotas, seeds, mixed policies, what is stored, and what is refused."""
 
 import itertools
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -222,17 +223,21 @@ def test_an_existing_dataset_is_replaced_only_by_a_complete_one(tmp_path):
     old = run(tmp_path, steps=10)["obs"].copy()
     with pytest.raises(FileExistsError, match="resume=True"):
         run(tmp_path, steps=20)
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(ZeroDivisionError), pytest.warns(UserWarning, match="is unchanged; what was written"):
         run(tmp_path, lambda: Count(on_step=lambda env: {"x": 1 / (5 - env.steps)}), steps=20, overwrite=True)
     assert np.array_equal(rs.Dataset(tmp_path / "data")["obs"], old)
+    (draft,) = tmp_path.glob("data.draft-*")
+    assert len(rs.Dataset(draft)) == 4
     assert len(run(tmp_path, steps=20, overwrite=True)) == 20
-    assert [path.name for path in tmp_path.iterdir()] == ["data"]
+    assert set(tmp_path.iterdir()) == {tmp_path / "data", draft}
 
 
-def test_the_bar_and_the_summary(tmp_path, capsys):
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_the_bar_and_the_summary(tmp_path, capsys, monkeypatch, is_terminal):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     run(tmp_path, lambda: Count(on_step=lambda env: {"cost": 1}), [(None, 7), (zeros, 2)], progress=True)
     out, err = capsys.readouterr()
-    assert "100%" in err
+    assert "100%" in err if is_terminal else not err
     assert "policy 0 (random): 2 episodes" in out and "policy 1 (zeros): 0 episodes" in out
     assert "return  mean 6" in out and "cost    mean 3" in out and "steps/s" in out
 

@@ -84,7 +84,7 @@ def test_steps_that_cannot_be_recorded_are_not_passed_over_in_silence(tmp_path):
         play(env, 1)
         with pytest.raises(ValueError, match="action: expected shape"):
             env.step(np.zeros(2))
-        inner.on_step = lambda env: {"cost": "high"}
+        inner.on_step = lambda env: {"cost": [1.0, 2.0]}
         with pytest.raises(ValueError, match="cost"):
             env.step(np.zeros(1))
         with pytest.warns(UserWarning, match="call reset"):

@@ -11,7 +11,7 @@ from torch import nn
 
 from optional import need
 from rollstore.compat import ding
-from rollstore.policies.checkpoints.ding_config import read_config
+from rollstore.policies.checkpoints.ding.config import read_config
 
 DATA = Path(__file__).parent.parent / "data/ding"
 CONFIG = str(DATA / "cartpole_dqn/formatted_total_config.py")

@@ -9,7 +9,7 @@ import pytest
 
 import rollstore as rs
 from rollstore.compat.openrl import GenDataWrapper, GenDataWrapper_v1
-from rollstore.formats import unpickle
+from rollstore.formats.containers import unpickle
 
 DATA = Path(__file__).parent.parent / "data/openrl"
 BOTH = pytest.mark.parametrize("wrapper", [GenDataWrapper, GenDataWrapper_v1])

@@ -11,7 +11,7 @@ from foreign import assert_same, convert, counting, flat, notes, outline
 from gymnasium import spaces
 
 import rollstore as rs
-from rollstore.formats import columns
+from rollstore.formats.steps import columns
 
 EPISODES = [(3, "terminated"), (1, "truncated"), (4, "cut"), (2, "terminated"), (2, "cut")]
 

@@ -11,10 +11,11 @@ from gymnasium import spaces
 
 import rollstore as rs
 from optional import need
-from rollstore.formats import outgoing, table
+from rollstore.formats import registry
+from rollstore.formats.steps import outgoing
 
 need("h5py")
-formats = pytest.mark.parametrize("format", table.WRITABLE)
+formats = pytest.mark.parametrize("format", registry.WRITABLE)
 EPISODES = [(2, "truncated"), (1, "truncated"), (3, "truncated")]
 pytestmark = pytest.mark.filterwarnings("ignore:.*taken as terminated")
 
@@ -24,7 +25,7 @@ def checksums(folder):
 
 
 def test_the_annotation_lists_the_tables_formats():
-    assert set(get_args(table.Writable)) == set(table.WRITABLE)
+    assert set(get_args(registry.Writable)) == set(registry.WRITABLE)
 
 
 @formats
@@ -45,7 +46,7 @@ def test_every_export_is_recognised_and_gives_the_same_steps(tmp_path, format, k
     assert_same(flat(again[:]), expected)
 
 
-@pytest.mark.parametrize("format", sorted(set(table.WRITABLE) - {"d4rl"}))
+@pytest.mark.parametrize("format", sorted(set(registry.WRITABLE) - {"d4rl"}))
 def test_a_made_up_final_observation_is_never_bootstrapped_from(tmp_path, format):
     arrays = counting([(3, "truncated"), (1, "truncated"), (2, "terminated"), (2, "truncated")])
     del arrays["next_obs"]

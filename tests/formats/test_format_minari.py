@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 import rollstore as rs
 from optional import need
-from rollstore.formats import columns
+from rollstore.formats.steps import columns
 from rollstore.nested import leaves
 
 h5py, minari = need("h5py"), need("minari")

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 import rollstore as rs
 from optional import need
-from rollstore.formats import unpickle
+from rollstore.formats.containers import unpickle
 
 FOLDER = DATA / "openrl"
 FILES = json.loads((FOLDER / "expected.json").read_text())["files"]

@@ -9,7 +9,7 @@ from foreign import DATA, assert_same, convert, counting, flat, notes, outline, 
 
 import rollstore as rs
 from optional import need, shared_fixture
-from rollstore.formats import columns
+from rollstore.formats.steps import columns
 
 ENDS = {"both": "terminated", "unfinished": "cut"}
 

@@ -13,7 +13,7 @@ from foreign import DATA, convert
 from gymnasium import spaces
 
 import rollstore as rs
-from rollstore.formats import unpickle
+from rollstore.formats.containers import unpickle
 
 
 class Call:

@@ -2,7 +2,7 @@ import pytest
 from acting import DATA
 
 from rollstore.errors import FormatError
-from rollstore.policies.checkpoints.ding_config import read_config
+from rollstore.policies.checkpoints.ding.config import read_config
 
 SAVED = DATA / "ding/cartpole_dqn/formatted_total_config.py"
 TYPED = '''

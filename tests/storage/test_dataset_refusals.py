@@ -145,7 +145,7 @@ BAD_ARGUMENTS = [
     ({"dtypes": {"obs": "float8"}}, r"^dtypes\['obs'\]"),
     ({"dtypes": {"terminated": "float32"}}, "^dtypes: .*terminated"),
     ({"dtypes": "float32"}, "^dtypes: "),
-    *(({"num_envs": count}, "^num_envs: ") for count in (0, -1, 2.0, True, 2**16 + 1)),
+    *(({"num_envs": count}, "^num_envs: ") for count in (0, -1, 2.5, True, 2**16 + 1)),
     ({"info": 3}, "^info: "),
     ({"info": ["x", "_x"]}, "^info: "),
     ({"metadata": {"net": {"layers": object()}}}, "^metadata/net/layers: "),

@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 import click
 
+from rollstore.progress import ALWAYS
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path, readable=False)
 
@@ -71,7 +73,7 @@ overwrite = click.option("--overwrite", is_flag=True, help="Replace what is at P
 progress = click.option(
     "--progress/--no-progress",
     default=None,
-    callback=lambda ctx, option, shown: sys.stderr.isatty() if shown is None else shown,
+    callback=lambda ctx, option, shown: sys.stderr.isatty() if shown is None else shown and ALWAYS,
     help="Show a progress bar.  [default: on a terminal]",
 )
 encoding = together(

@@ -1,7 +1,7 @@
 """Other libraries' files, in and out.
 
-A reader turns what `containers` opened into a `Recording`, most often by naming its columns for `flat`. A writer
-takes steps or episodes from `outgoing`. `table` lists them all.
+`containers` opens a file, whoever wrote it. A reader in `libraries` turns its content into a `Recording`, most often
+by naming its columns for `steps.flat`. A writer takes steps or episodes from `steps.outgoing`. `registry` lists them.
 """
 
 from rollstore.formats.converting import convert as convert

@@ -12,9 +12,9 @@ from typing import Any, get_args
 
 from numpy.typing import DTypeLike
 
-from rollstore.formats import hosted, table
+from rollstore.formats import hosted, registry
 from rollstore.formats.containers import blaming, opened
-from rollstore.formats.recording import Ending, Piece, Reading, Recording
+from rollstore.formats.steps.recording import Ending, Piece, Reading, Recording
 from rollstore.progress import progress_bar
 from rollstore.storage.bulk import add_steps
 from rollstore.storage.dataset import Dataset
@@ -52,8 +52,8 @@ def convert(
         dtypes: Narrower dtypes for chosen fields, as in `DatasetWriter`.
         progress: Whether to show progress bars.
     """
-    if format is not None and format not in table.READABLE:
-        raise ValueError(f"format must be one of {', '.join(table.READABLE)}, got {format!r}")
+    if format is not None and format not in registry.READABLE:
+        raise ValueError(f"format must be one of {', '.join(registry.READABLE)}, got {format!r}")
     if done is not None and done not in get_args(Ending):
         raise ValueError(f"done must be 'terminated' or 'truncated', got {done!r}")
     if episode_length is not None and (not isinstance(episode_length, Integral) or episode_length < 1):
@@ -75,7 +75,7 @@ def convert(
             found = stack.enter_context(opened(source if isinstance(source, Mapping) else Path(label), draft.parent))
             reading = Reading(*found, file, done, episode_length, stack)
             with blaming(label):
-                format, read = table.reader(reading, format)
+                format, read = registry.reader(reading, format)
                 recording = read(reading)
             _store(recording, label, draft, progress, metadata=reading.metadata, compress=compress, dtypes=dtypes)
 

@@ -2,24 +2,28 @@
 
 import inspect
 import os
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
 
-from rollstore.formats import table
-from rollstore.formats.outgoing import Outgoing
+from rollstore import _core
+from rollstore.formats import registry
+from rollstore.formats.libraries import minari
+from rollstore.formats.steps.outgoing import Outgoing
+from rollstore.interrupts import deferred
 from rollstore.progress import progress_bar
+from rollstore.storage.access import verify_episodes
 from rollstore.storage.buffer import ReplayBuffer
 from rollstore.storage.dataset import Dataset
-from rollstore.storage.folder import is_dataset
+from rollstore.storage.folder import is_dataset, is_vacant
 from rollstore.storage.save import save
+from rollstore.storage.scratch import scratch_folder
 
 
 def export(
     source: Dataset | ReplayBuffer | str | os.PathLike[str],
     path: str | os.PathLike[str],
-    format: table.Writable,
+    format: registry.Writable,
     *,
     overwrite: bool = False,
     progress: bool = True,
@@ -27,19 +31,19 @@ def export(
 ) -> Path:
     """Write a dataset, a view or a buffer in another library's format, and return the path.
 
-    If anything goes wrong, `path` stays as it was.
+    The episodes are verified first. If anything goes wrong, `path` stays as it was.
 
     Args:
         source: What to write, or a dataset's path.
         path: The file to create, under exactly this name. For Minari it is the dataset's folder.
         format: The format to write.
-        overwrite: Whether to replace an earlier export at `path`.
+        overwrite: Whether to replace an earlier export at `path`. Other files in a Minari folder are kept.
         progress: Whether to show a progress bar.
         **options: The format's own options, which docs/formats.md lists.
     """
-    write = table.FORMATS[format].write if format in table.FORMATS else None
+    write = registry.FORMATS[format].write if format in registry.FORMATS else None
     if write is None:
-        raise ValueError(f"format must be one of {', '.join(table.WRITABLE)}, got {format!r}")
+        raise ValueError(f"format must be one of {', '.join(registry.WRITABLE)}, got {format!r}")
     known = list(inspect.signature(write).parameters)[2:]
     if unknown := [name for name in options if name not in known]:
         raise TypeError(f"format {format!r} has no option {unknown[0]!r}; its options are {', '.join(known)}")
@@ -50,20 +54,21 @@ def export(
 
     path = Path(path).expanduser()
     target = path.resolve()
-    _check_target(target, overwrite, folder="folder" in table.FORMATS[format].containers)
+    _check_target(target, overwrite, folder="folder" in registry.FORMATS[format].containers)
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as temporary:
-        scratch = Path(temporary)
+    with scratch_folder(target.parent, ".export-") as scratch:
         if isinstance(source, ReplayBuffer):  # Its writers may go on, and a format needs counts that stay true.
             source = save(source, scratch / "snapshot")
+        else:  # Damage that went into another format would pass for data.
+            verify_episodes(source)
         draft = scratch / "new" / path.name
         draft.parent.mkdir()
         with progress_bar("export", len(source), progress) as bar:
-            outgoing = Outgoing(source, format, bar.update)
+            outgoing = Outgoing(source, format, target, bar.update)
             write(outgoing, draft, **options)
         for loss in outgoing.losses:
             warnings.warn(f"{path}: {loss}", stacklevel=2)
-        _replace(target, draft, scratch / "old")
+        _replace(target, draft)
     return path
 
 
@@ -75,7 +80,7 @@ def _check_target(target: Path, overwrite: bool, *, folder: bool) -> None:
     if target.is_dir():
         if not folder:
             raise IsADirectoryError(f"{target} is a folder, and this format is one file: give the file's name")
-        if not any(target.iterdir()):
+        if is_vacant(target):
             return
         if not (target / "data" / "metadata.json").is_file():
             raise FileExistsError(f"{target} is a folder with other content, which export never replaces")
@@ -83,19 +88,20 @@ def _check_target(target: Path, overwrite: bool, *, folder: bool) -> None:
         raise FileExistsError(f"{target} exists; pass overwrite=True to replace it")
 
 
-def _replace(target: Path, draft: Path, aside: Path) -> None:
+def _replace(target: Path, draft: Path) -> None:
     """Make the draft durable, and only then give it the target's name."""
     for written in (draft, *draft.rglob("*")):
         _sync(written)
-    if draft.is_dir() and target.exists():
-        target.rename(aside)
-    try:
-        draft.replace(target)
-    except BaseException:
-        if aside.exists() and not target.exists():
-            aside.rename(target)
-        raise
-    _sync(target.parent)
+    with deferred():
+        if not (draft.is_dir() and target.exists()):
+            draft.replace(target)
+            _sync(target.parent)
+            return
+        old, new = draft / "data", target / "data"
+        _core.exchange(old, new)
+        for entry in list(old.iterdir()) if old.exists() else ():
+            if not minari.is_own_file(entry.name):
+                entry.rename(new / entry.name)
 
 
 def _sync(path: Path) -> None:

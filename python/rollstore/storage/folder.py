@@ -41,12 +41,12 @@ def is_dataset(path: PathLike) -> bool:
     return (locate(path) / DESCRIPTION).is_file()
 
 
-def _is_vacant(path: Path) -> bool:
+def is_vacant(path: Path) -> bool:
     return not path.exists() or (path.is_dir() and all(file.name.startswith(_LITTER) for file in path.iterdir()))
 
 
 def check_vacant(path: Path, overwrite: bool = False) -> None:
-    if _is_vacant(path):
+    if is_vacant(path):
         return
     if not is_dataset(path):
         raise FileExistsError(f"{path} exists and is not a rollstore dataset, so it is left alone")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstore.batched_infos import unbatch
 from rollstore.errors import FormatError
 from rollstore.storage import values
 
@@ -19,7 +20,10 @@ Array = NDArray[Any]
 def split(info: Any, count: int | None, name: str = "info") -> Sequence[Mapping[Any, Any]]:
     """One dict for each step, from a dict, a sequence of them, or a batched dict with or without masks."""
     if isinstance(info, Mapping):
-        return [info] if count is None else _unbatch(info, count, name)
+        if count is None:
+            return [info]
+        _check_batched(info, count, name)
+        return unbatch(info, range(count))
     if count is None or not _has_length(info, count) or not all(isinstance(i, Mapping) for i in info):
         expected = "a dict" if count is None else f"{count} dicts or one batched dict"
         raise ValueError(f"{name}: expected {expected}, got {info!r:.80}")
@@ -32,21 +36,14 @@ def _has_length(items: Any, count: int) -> bool:
     return sized and len(items) == count
 
 
-def _unbatch(info: Mapping[Any, Any], count: int, name: str) -> list[dict[Any, Any]]:
-    rows: list[dict[Any, Any]] = [{} for _ in range(count)]
+def _check_batched(info: Mapping[Any, Any], count: int, name: str) -> None:
     for key, column in info.items():
-        if isinstance(key, str) and key.startswith("_") and key[1:] in info:
-            continue
         if isinstance(column, Mapping):
-            column = _unbatch(column, count, f"{name}/{key}")
+            _check_batched(column, count, f"{name}/{key}")
+        elif str(key)[:1] == "_" and key[1:] in info and np.shape(column) != (count,):
+            raise ValueError(f"{name}/{key}: expected a mask of shape {(count,)}, got the shape {np.shape(column)}")
         elif not _has_length(column, count):
             raise ValueError(f"{name}/{key}: expected a value for each of {count} steps, got {column!r:.80}")
-        mask = info.get(f"_{key}", np.ones(count, bool))
-        if np.shape(mask) != (count,):
-            raise ValueError(f"{name}/_{key}: expected a mask of shape {(count,)}, got the shape {np.shape(mask)}")
-        for step in np.flatnonzero(mask):
-            rows[step][key] = column[step]
-    return rows
 
 
 def encode(infos: Sequence[Mapping[Any, Any]], keys: Sequence[str] | bool) -> list[list[str]]:

@@ -9,6 +9,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstore.batched_infos import has_rows, unbatch
 from rollstore.collection.envs.base import Infos, Outcome
 from rollstore.collection.envs.batch import Batcher, Rows, flags, put, reals, take
 from rollstore.collection.envs.single import costs_in, is_numeric
@@ -97,7 +98,8 @@ class VectorInfos(Sequence[dict[str, Any]]):
     def __getitem__(self, row: int | slice) -> Any:
         if isinstance(row, slice):
             return [self[i] for i in range(len(self))[row]]
-        info = _one(self._info, self._envs[row])
+        env = self._envs[row]
+        info = unbatch(self._info, [env])[0] if isinstance(self._info, Mapping) else dict(self._info[env])
         if self._final is not None and self._final[row] and "final_info" in info:
             return info["final_info"]
         return {key: value for key, value in info.items() if key not in _FINAL_KEYS}
@@ -124,31 +126,15 @@ def per_env(info: Any, n: int) -> Any:
     return info if isinstance(info, Mapping) or len(info) == n else {}
 
 
-def _one(info: Any, env: int) -> dict[str, Any]:
-    if not isinstance(info, Mapping):
-        return dict(info[env])
-    one = {}
-    for key, column in info.items():
-        mask = info.get(f"_{key}")
-        if (str(key).startswith("_") and key[1:] in info) or (mask is not None and not mask[env]):
-            continue
-        one[key] = _one(column, env) if isinstance(column, Mapping) else column[env] if _has_rows(column) else column
-    return one
-
-
 def _pick(info: Mapping[str, Any], envs: Rows) -> dict[str, Any]:
     return {
         key: _pick(column, envs)
         if isinstance(column, Mapping)
         else np.asarray(column)[envs]
-        if _has_rows(column)
+        if has_rows(column)
         else np.full(len(envs), column)
         for key, column in info.items()
     }
-
-
-def _has_rows(column: Any) -> bool:
-    return isinstance(column, (list, tuple)) or getattr(column, "ndim", 0) > 0
 
 
 class VectorStep:

@@ -14,8 +14,9 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
+import cloudpickle
+
 from rollstore.collection.envs.status import HEARTBEAT, IDLE, SIZE, STORING, WHERE, WorkerStatus
-from rollstore.collection.workers.pickling import dumps
 from rollstore.collection.workers.server import Server
 
 GRACE_SECONDS = 5.0  # For a worker that is told to end, to commit its steps and close its envs.
@@ -41,7 +42,7 @@ def main(link: int, shared: int, trace: int, number: int, parent: int) -> NoRetu
 
         def send(reply: Any, *, stack: bool = False, polled: bool = False) -> None:
             with sending, contextlib.suppress(OSError):  # Under the lock, counters arrive in the order they were taken.
-                connection.send_bytes(dumps((polled, server.report(reply, stack=stack))))
+                connection.send_bytes(cloudpickle.dumps((polled, server.report(reply, stack=stack))))
 
         server = Server(statuses[number], send, lambda worker: setattr(worker, "peers", statuses))
         signal.set_wakeup_fd(-1)

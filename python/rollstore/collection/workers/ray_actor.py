@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cloudpickle
 import ray
 
 from rollstore import _core
@@ -21,7 +22,6 @@ from rollstore.collection.loop.chunks import ChunkOutput
 from rollstore.collection.loop.output import Series
 from rollstore.collection.options import InfoKeys
 from rollstore.collection.workers.messages import Done, WorkerConfig
-from rollstore.collection.workers.pickling import dumps
 from rollstore.collection.workers.server import Server
 from rollstore.collection.workers.worker import Worker
 from rollstore.storage.scratch import scratch_folder
@@ -127,7 +127,7 @@ class RayWorker:
         if has_reply and is_drained:
             self._replied.clear()
             report = report._replace(reply=self._replies.popleft())
-        return Response(shown, dumps(report), payload, is_waiting and is_drained and not self._replies)
+        return Response(shown, cloudpickle.dumps(report), payload, is_waiting and is_drained and not self._replies)
 
     def clean_up(self) -> None:
         self._cleanup.close()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,10 +15,11 @@ from rollstore.collection import collect, evaluate
 from rollstore.compat.ding.envs import DingEnv, opened_envs
 from rollstore.formats import export
 from rollstore.policies.checkpoints.ding import build_network
-from rollstore.policies.checkpoints.ding_config import Config, read_config
+from rollstore.policies.checkpoints.ding.config import Config, read_config
 from rollstore.policies.checkpoints.locate import locate
 from rollstore.policies.checkpoints.network import NetworkPolicy
 from rollstore.policies.checkpoints.weights import read_checkpoint
+from rollstore.storage.scratch import scratch_folder
 
 PathLike = str | os.PathLike[str]
 InputConfig = PathLike | Sequence[Mapping[str, Any]]
@@ -132,7 +132,7 @@ def _write_demos(
         raise IsADirectoryError(f"expert_data_path: expected a file's name, got the folder {path}")
     with opened_envs(config, env_setting, "collector") as envs:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".collect-", dir=path.parent) as scratch:
+        with scratch_folder(path.parent, ".collect-") as scratch:
             data = collect(envs, policy, Path(scratch, "steps"), clip_actions=False, **rollout)
             export(data, path, overwrite=True, progress=False, **options)
 

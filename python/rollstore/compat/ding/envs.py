@@ -15,7 +15,7 @@ from gymnasium import spaces
 
 from rollstore.collection.envs.legacy_gym import current_space
 from rollstore.policies.checkpoints.actions import check_bounded, scale
-from rollstore.policies.checkpoints.ding_config import Config
+from rollstore.policies.checkpoints.ding.config import Config
 
 # DI-engine's env types that are a Gymnasium env, and its id unless the config has to give one.
 _TYPES = {

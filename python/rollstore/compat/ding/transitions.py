@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 import pickle
-import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,7 +16,8 @@ import torch
 
 from rollstore.arguments import whole_number
 from rollstore.errors import FormatError
-from rollstore.formats import unpickle
+from rollstore.formats.containers import unpickle
+from rollstore.storage.scratch import scratch_folder
 
 PathLike = str | os.PathLike[str]
 Episode = Sequence[Mapping[str, Any]]
@@ -89,7 +89,7 @@ def _write(episodes: list[Episode], path: PathLike, nstep: int, gamma: float) ->
     rows = [row for episode in episodes for row in _n_step(episode, nstep, float(gamma))]
     target = Path(path).expanduser().resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch:
+    with scratch_folder(target.parent, ".export-") as scratch:
         draft = Path(scratch, target.name)
         with draft.open("wb") as file:
             pickle.dump(rows, file, protocol=4)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from rollstore.arguments import whole_number
 from rollstore.collection import Collector, collect
 from rollstore.formats import export
 from rollstore.policies import Policy, load
+from rollstore.storage.scratch import scratch_folder
 
 
 class _Agent(NamedTuple):
@@ -68,7 +68,7 @@ class OfflineDataCollector:
             raise FileExistsError(f"{path} exists; pass overwrite=True to replace it")
         path.parent.mkdir(parents=True, exist_ok=True)
         # Beside the result, because the system's temporary folder may be in RAM.
-        with tempfile.TemporaryDirectory(prefix=".collect-", dir=path.parent) as scratch:
+        with scratch_folder(path.parent, ".collect-") as scratch:
             data = collect(
                 self._env_name,
                 [(policy, size) for policy, size in self.agents if size],

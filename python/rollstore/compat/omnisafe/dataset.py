@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import tempfile
 import weakref
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 from rollstore.arguments import whole_number
 from rollstore.formats import convert, hosted
 from rollstore.sampling.sampler import Sampler
+from rollstore.storage.scratch import remove_folder
 
 _CPU = torch.device("cpu")
 
@@ -151,4 +151,4 @@ class OfflineDatasetWithInit(OfflineDataset):
 
 def _remove(folder: str, creator: int) -> None:
     if os.getpid() == creator:  # A forked DataLoader worker only borrows it.
-        shutil.rmtree(folder, ignore_errors=True)
+        remove_folder(Path(folder))

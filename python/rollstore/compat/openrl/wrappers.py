@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import tempfile
 import warnings
 from abc import ABC, abstractmethod
@@ -20,6 +19,7 @@ from rollstore.compat.openrl.relay import Relay
 from rollstore.formats import export
 from rollstore.progress import progress_bar
 from rollstore.storage.dataset import Dataset
+from rollstore.storage.scratch import remove_folder
 
 
 class _Wrapper(ABC):
@@ -108,7 +108,7 @@ class _Wrapper(ABC):
             self._recorder.close()
             self._bar.close()
             self._export(Dataset(self._steps))
-            shutil.rmtree(self._steps.parent)  # Only now: if the export fails, the steps are still there.
+            remove_folder(self._steps.parent)  # Only now: if the export fails, the steps are still there.
             print(f"Saved {self.total_episode - self._missing} of {self.total_episode} episodes to {self._path}")
         self._saved = True
 

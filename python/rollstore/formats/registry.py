@@ -1,0 +1,64 @@
+"""Every format, in the order in which they are tried on a source."""
+
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple
+
+from rollstore.errors import FormatError
+from rollstore.formats.libraries import (
+    arrays,
+    baselines,
+    d3rlpy,
+    d4rl,
+    ding,
+    imitation,
+    minari,
+    ogbench,
+    omnisafe,
+    openrl,
+    tianshou,
+)
+from rollstore.formats.steps.recording import Container, Reading, Recording
+
+Writable = Literal["omnisafe", "d4rl", "minari", "ding", "ding-hdf5", "openrl", "openrl-v1"]
+
+
+class Format(NamedTuple):
+    """A format is looked for only in its own containers, but reads any other that holds the same keys if named."""
+
+    containers: tuple[Container, ...]
+    recognise: Callable[[Reading], bool]
+    read: Callable[[Reading], Recording]
+    write: Callable[..., None] | None = None  # (outgoing, path, *, options)
+
+
+FORMATS: dict[str, Format] = {
+    "minari": Format(("folder", "hdf5"), minari.recognise, minari.read, minari.write),
+    "tianshou": Format(("hdf5",), tianshou.recognise, tianshou.read),
+    "d3rlpy": Format(("hdf5",), d3rlpy.recognise, d3rlpy.read),
+    "d4rl": Format(("hdf5",), d4rl.recognise, d4rl.read, d4rl.write),
+    "ding-hdf5": Format(("hdf5",), ding.recognise_hdf5, ding.read_hdf5, ding.write_hdf5),
+    "ding": Format(("pickle",), ding.recognise, ding.read, ding.write),
+    "openrl": Format(("pickle",), openrl.recognise, openrl.read, openrl.write),
+    "openrl-v1": Format(("pickle",), openrl.recognise_v1, openrl.read_v1, openrl.write_v1),
+    "imitation": Format(("npz",), imitation.recognise, imitation.read),
+    "stable-baselines": Format(("npz",), baselines.recognise, baselines.read),
+    "omnisafe": Format(("npz",), omnisafe.recognise, omnisafe.read, omnisafe.write),
+    "ogbench": Format(("npz",), ogbench.recognise, ogbench.read),
+    "arrays": Format(("dict", "npz", "hdf5", "pickle"), arrays.recognise, arrays.read),
+}
+READABLE = tuple(FORMATS)
+WRITABLE = tuple(name for name, format in FORMATS.items() if format.write)
+
+
+def reader(reading: Reading, name: str | None) -> tuple[str, Callable[[Reading], Recording]]:
+    """The named format's reader, or that of the first format to recognise the source."""
+    if name is not None:
+        return name, FORMATS[name].read
+    for name, format in FORMATS.items():
+        if reading.container in format.containers and format.recognise(reading):
+            return name, format.read
+    content = reading.content
+    if reading.container == "folder":
+        raise FormatError("the only folders that can be read are Minari's, and this has no data/metadata.json")
+    found = f"the keys {list(content)[:20]}" if isinstance(content, Mapping) else f"a {type(content).__name__}"
+    raise FormatError(f"no known format has {found}; the formats are {', '.join(READABLE)}")

@@ -1,0 +1,51 @@
+"""What a reader is given, and what it gives back."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from gymnasium import Space
+
+Container = Literal["dict", "folder", "hdf5", "npz", "pickle"]
+Ending = Literal["terminated", "truncated"]
+Piece = tuple[dict[str, Any], dict[str, Any]]  # consecutive steps and their marks, as `add_steps` takes them
+
+
+@dataclass
+class Reading:
+    """One conversion: the opened source, the user's options, and what is learnt on the way."""
+
+    container: Container
+    content: Any
+    path: Path | None
+    done: Ending | None
+    episode_length: int | None
+    stack: ExitStack  # closes, once the steps are read, whatever else a reader opens
+    metadata: dict[str, Any] = field(default_factory=dict)
+    origin: dict[str, Any] = field(default_factory=dict)  # becomes metadata["source"]; exporters consult it
+    notes: list[str] = field(default_factory=list)
+    bare_done: int = 0  # flags that were taken as terminations for want of `done`
+
+    def has(self, *keys: str) -> bool:
+        """Whether the content is a mapping with all these keys."""
+        return isinstance(self.content, Mapping) and all(key in self.content for key in keys)
+
+    def note(self, text: str) -> None:
+        """Record, once, something that was guessed or lost."""
+        if text not in self.notes:
+            self.notes.append(text)
+
+
+@dataclass
+class Recording:
+    """A foreign dataset in rollstore's terms. Its steps are read as `pieces` is consumed."""
+
+    observation_space: Space[Any]
+    action_space: Space[Any]
+    extras: dict[str, Space[Any]]
+    reward_shape: tuple[int, ...]
+    infos: bool
+    steps: int | None
+    pieces: Iterator[Piece]

@@ -31,7 +31,7 @@ _ISOLATED = [
 @click.option("--peers", default="", help="Run the peers whose names match this regex.")
 @click.option("--quick", is_flag=True, help="Use toy sizes, to see that everything works.")
 @click.option("--no-write", is_flag=True, help="Print the figures and leave the docs alone.")
-@click.option("--timeout", default=300, show_default=True, help="Seconds that a group may take.")
+@click.option("--timeout", default=600, show_default=True, help="Seconds that a group may take.")
 @click.option(
     "--scratch",
     type=click.Path(file_okay=False, path_type=Path),
@@ -68,7 +68,7 @@ def main(
         click.echo(f"== {group} took {finished[group].seconds:.0f} s")
         if not (pattern or peers or quick or no_write):
             _publish(group, finished[group])
-    click.echo(f"\n{tables.score(finished)}\n")
+    click.echo(f"\nLosses:\n{tables.losses(finished)}\n")
     for group, outcome in finished.items():
         for reason in outcome.absent:
             click.echo(f"Would not run in {group}: {reason}")
@@ -117,7 +117,7 @@ def _publish(group: str, outcome: Results) -> None:
     paths = {name: results.FOLDER / f"{name}.json" for name in GROUPS}
     kept = {name: Results.load(path) for name, path in paths.items() if path.exists()}
     if len(kept) == len(GROUPS):
-        tables.rewrite(tables.PAGE, "score", tables.score(kept))
+        tables.rewrite(tables.PAGE, "losses", tables.losses(kept))
     if group in chart.GROUPS and all(name in kept for name in chart.GROUPS):
         picture = tables.PAGE.with_suffix(".png")
         chart.draw([row for name in chart.GROUPS for row in kept[name].rows], picture)

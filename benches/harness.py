@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from benches import tables
-from benches.results import Figure, Results, Role, Row, Target
+from benches.results import Figure, Results, Role, Row
 
 T = TypeVar("T")
 
@@ -120,14 +120,14 @@ class Bench:
         name: str,
         unit: str,
         figures: Sequence[Figure],
-        *targets: Target,
+        *,
         config: str | None = None,
     ) -> None:
         """Add a row. If we ran in several configurations, `config` says whose row it is."""
         others = [figure for figure in figures if figure.role != "ours"]
         for figure in figures:
             if figure.role == "ours" and config in (None, figure.config) and self.wants(name):
-                row = Row(name, unit, figure, others, list(targets))
+                row = Row(name, unit, figure, others)
                 print(tables.plain(row), flush=True)
                 self.results.rows.append(row)
                 self.results.save(self.output)

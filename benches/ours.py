@@ -1,7 +1,6 @@
 """rollstore as a `Store`, through its public interface alone."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -23,8 +22,8 @@ def ring(steps: Steps, num_envs: int | None = None) -> rs.ReplayBuffer:
         for episode in steps.episodes():
             buffer.add_episode({key: episode[key] for key in KEYS})
     else:
-        for step in itertools.islice(itertools.cycle(steps.stream(num_envs)), capacity // num_envs):
-            buffer.add(*step)
+        for rows in np.arange(len(steps) // num_envs * num_envs).reshape(num_envs, -1).T:
+            buffer.add(*(steps[key][rows] for key in KEYS))
     return buffer
 
 
@@ -65,6 +64,7 @@ class Sampled(Store):
 class Vector(Sampled):
     def __init__(self, steps: Steps) -> None:
         super().__init__(steps, ring(steps, NUM_ENVS))
+        self.add(steps.stream(NUM_ENVS))  # Its first lap pays for the memory.
 
     def prepare(self, step: Step) -> Step:
         obs, action, reward, *rest = step
@@ -72,8 +72,8 @@ class Vector(Sampled):
 
 
 class Prioritized(Sampled):
-    def __init__(self, steps: Steps) -> None:
-        super().__init__(steps, order=rs.Prioritized(alpha=checks.ALPHA, beta=checks.BETA))
+    def __init__(self, steps: Steps, source: Any = None) -> None:
+        super().__init__(steps, source, order=rs.Prioritized(alpha=checks.ALPHA, beta=checks.BETA))
         self._check_weights()
 
     def sample(self, size: int) -> Batch:

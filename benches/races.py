@@ -4,14 +4,15 @@ import functools
 import itertools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from benches import checks, limits, peers
 from benches.harness import OURS, Bench, Contender, Measure, expect
-from benches.results import Role, Target
+from benches.results import Role
 from benches.steps import Steps
 from benches.store import Store
 
@@ -93,26 +94,31 @@ class Race:
         self,
         name: str,
         size: int,
-        *targets: Target,
+        *,
         timing: Timing = drawing,
-        ours: Callable[[], Store] | None = None,
+        ours: Mapping[str, Callable[[], Store]] | None = None,
         beside: Callable[[], list[Contender]] | None = None,
         rounds: int = 21,
     ) -> None:
-        """Measure and report one row. `ours` and `beside` replace our store and the limit."""
+        """Measure and report one row, or one for each of `ours`, whose keys end the name. `beside` replaces the limit.
+
+        The peers are measured once, so that no work has two figures to choose from.
+        """
         bench = self.bench
-        if not bench.wants(name):
+        makers = {end: make for end, make in (ours or {"": lambda: self.ours}).items() if bench.wants(name + end)}
+        if not makers:
             return
         with bench.attempt(name):
-            store = ours() if ours else self.ours
-            contenders = [self._enter(OURS, store, size, timing, "ours")]
+            stores = {end: make() for end, make in makers.items()}
+            contenders = [replace(self._enter(OURS, s, size, timing, "ours"), config=end) for end, s in stores.items()]
             for peer, theirs in self.peers:
                 with bench.attempt(f"{peer} ({self.job})", "peer"):
                     contenders.append(self._enter(peer, theirs, size, timing, "peer"))
             contenders += beside() if beside else [self.gather(size)]
             figures = bench.alternate(contenders, rounds=rounds)
-            self._check(store, size, strict=True)
-            bench.report(name, "µs", figures, *targets)
+            for end, store in stores.items():
+                self._check(store, size, strict=True)
+                bench.report(name + end, "µs", figures, config=end)
 
     def _enter(self, name: str, store: Store, size: int, timing: Timing, role: Role) -> Contender:
         measure = timing(self.bench, store, size)

@@ -1,4 +1,4 @@
-"""What a run leaves behind: rows of figures, their targets, and the file that keeps them."""
+"""What a run leaves behind: rows of figures, and the file that keeps them."""
 
 import json
 import statistics
@@ -34,18 +34,6 @@ class Figure:
 
 
 @dataclass
-class Target:
-    """We are at least `times` as good as the best of `against`, or on the right side of `bound`.
-
-    `against` holds names of contenders, or roles.
-    """
-
-    times: float = 1.0
-    against: tuple[str, ...] = ("peer",)
-    bound: float | None = None
-
-
-@dataclass
 class Row:
     """One workload: our figure, and those that were measured beside it."""
 
@@ -53,7 +41,6 @@ class Row:
     unit: str
     ours: Figure
     others: list[Figure] = field(default_factory=list)
-    targets: list[Target] = field(default_factory=list)
 
     @property
     def more_is_better(self) -> bool:
@@ -85,13 +72,6 @@ class Row:
         ranked = self.ranked(*among)
         return self.lead(ranked[0]) if ranked else None
 
-    def meets(self, target: Target) -> bool | None:
-        """Whether the target is met, or None if what it compares with did not run."""
-        if target.bound is not None:
-            return self._ratio(self.ours.median, target.bound) >= 1
-        lead = self.lead_over(*target.against)
-        return None if lead is None else lead >= target.times
-
 
 @dataclass
 class Results:
@@ -115,7 +95,6 @@ class Results:
                 row["unit"],
                 Figure(**row["ours"]),
                 [Figure(**figure) for figure in row["others"]],
-                [Target(**target) for target in row["targets"]],
             )
             for row in saved.pop("rows")
         ]

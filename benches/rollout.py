@@ -21,8 +21,11 @@ ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 mujoco.set_mju_user_warning(lambda _: None)  # it warns about its own HalfCheetah model, once for each env
 
 
-def mlp(observation_space: Any, action_space: Any) -> torch.nn.Module:
-    """The policy of every contender: a 64-64 MLP with the same weights each time."""
+def policy_for(observation_space: Any, action_space: Any) -> Any:
+    """The policy of every contender: random if the actions are discrete, or else a 64-64 MLP with fixed weights."""
+    if isinstance(action_space, gym.spaces.Discrete):
+        integers = np.random.default_rng(0).integers
+        return lambda obs: integers(action_space.n, size=len(obs))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return torch.nn.Sequential(
@@ -35,8 +38,10 @@ def mlp(observation_space: Any, action_space: Any) -> torch.nn.Module:
         )
 
 
-def act(policy: torch.nn.Module, obs: Array) -> Array:
+def act(policy: Any, obs: Array) -> Array:
     """A policy's actions, the way a hand-written loop gets them."""
+    if not isinstance(policy, torch.nn.Module):
+        return np.asarray(policy(obs))
     with torch.inference_mode():
         return np.asarray(policy(torch.as_tensor(obs, dtype=torch.float32)).numpy())
 
@@ -56,9 +61,10 @@ class Job:
     env_id: str
     num_envs: int
     folder: Path
+    time_limit: int | None = None
 
     def make_env(self) -> gym.Env[Any, Any]:
-        return gym.make(self.env_id, disable_env_checker=True)
+        return gym.make(self.env_id, self.time_limit, disable_env_checker=True)
 
     def make_env_without_infos(self) -> gym.Env[Any, Any]:
         """For the peers that store every info, which is slow and which nobody else is asked to do."""
@@ -66,16 +72,19 @@ class Job:
 
     @cached_property
     def policy(self) -> Any:
-        """The MLP; None, for random actions, if the actions are discrete."""
         with self.make_env() as env:
-            discrete = isinstance(env.action_space, gym.spaces.Discrete)
-            return None if discrete else mlp(env.observation_space, env.action_space)
+            return policy_for(env.observation_space, env.action_space)
+
+    @property
+    def is_random(self) -> bool:
+        return not isinstance(self.policy, torch.nn.Module)
 
 
 class Loop:
     """A library in one configuration, with its envs made and its workers started."""
 
     config = ""
+    is_parallel = False  # whether it steps in more than one process
 
     def collect(self, steps: int) -> int:
         """Take about that many steps, a multiple of the envs. Return how many were taken."""
@@ -121,7 +130,7 @@ def check_replay(job: Job, source: Any) -> None:
     """Raise `WrongOutput` unless a fresh env repeats the source's first and last episodes."""
     for position in (0, len(source.episodes["id"]) - 1):
         episode = source.episode(position)
-        if job.policy:
+        if not job.is_random:
             chosen = act(job.policy, np.array(episode["obs"]))
             expect(np.allclose(episode["action"], chosen, atol=1e-5), "the policy's actions")
         with job.make_env() as env:

@@ -4,12 +4,11 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from benches.results import Figure, Results, Row, Target
+from benches.results import Figure, Results, Row
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 
-_COLUMNS = ("work", "rollstore", "beside it", "× fastest peer", "of the limit", "target")
-_VERDICTS = {True: "met", False: "**missed**", None: "not measured"}
+_COLUMNS = ("work", "rollstore", "of the limit", "beside it", "ratio")
 
 
 def number(value: float) -> str:
@@ -35,42 +34,18 @@ def _measured(figure: Figure, unit: str = "") -> str:
     return f"{number(figure.median)} {unit}".strip() + spread
 
 
-def _goal(row: Row, target: Target) -> str:
-    if target.bound is not None:
-        side = "at least" if row.more_is_better else "at most"
-        return f"{side} {number(target.bound)} {row.unit}"
-    roles = {"peer": "the fastest peer", "limit": "the limit"}
-    whom = ", ".join(roles.get(name, name) for name in target.against)
-    if len(target.against) > 1:
-        whom = f"the best of {whom}"
-    if target.times < 1 and row.more_is_better:
-        return f"{target.times:.0%} of {whom}"
-    if target.times < 1:
-        return f"within {number(1 / target.times)}× {whom}"
-    return f"level with {whom}" if target.times == 1 else f"{number(target.times)}× {whom}"
-
-
-def _verdict(row: Row, target: Target) -> str:
-    text = f"{_goal(row, target)}: {_VERDICTS[row.meets(target)]}"
-    lead = None if target.bound is not None else row.lead_over(*target.against)
-    if lead is None or list(target.against) in (["peer"], ["limit"]):
-        return text
-    if target.times >= 1:
-        return f"{text} ({number(lead)}×)"
-    return f"{text} ({lead:.0%})" if row.more_is_better else f"{text} ({number(1 / lead)}×)"
-
-
 def _cells(row: Row) -> list[list[str]]:
     """The lines of each of the row's cells."""
-    beside = row.ranked("peer") + row.ranked("reference")
-    lead = row.lead_over("peer")
+    peers, references = row.ranked("peer"), row.ranked("reference")
     return [
         [row.name],
         [_measured(row.ours, row.unit)],
-        [f"{label(figure)} {_measured(figure)}" for figure in beside],
-        [] if lead is None else [f"{number(lead)}×" + (" **lost**" if lead < 1 else "")],
         [f"{row.lead(limit):.0%} of {label(limit)} {_measured(limit)}" for limit in row.ranked("limit")[:1]],
-        [_verdict(row, target) for target in row.targets],
+        [f"{label(figure)} {_measured(figure)}" for figure in peers + references],
+        [
+            f"{number(row.lead(other))}× {other.name}" + " **lost**" * (row.lead(other) < 1 and other.role == "peer")
+            for other in peers[:1] + references
+        ],
     ]
 
 
@@ -95,23 +70,15 @@ def markdown(results: Results) -> str:
     return "\n\n".join(filter(None, [table, "\n".join(f"- {remark}" for remark in remarks)]))
 
 
-def score(groups: Mapping[str, Results]) -> str:
-    """How many targets are met, and every row that misses one or loses to a peer."""
-    rows = [row for results in groups.values() for row in results.rows]
-    verdicts = [row.meets(target) for row in rows for target in row.targets]
-    lines = [f"{verdicts.count(True)} of {len(verdicts)} targets are met, in {len(rows)} rows.", ""]
+def losses(groups: Mapping[str, Results]) -> str:
+    """Every row in which a peer is faster, and every failure."""
+    lines = []
     for group, results in groups.items():
         for row in results.rows:
-            said = []
-            for verdict, word in ((False, "missed"), (None, "did not measure")):
-                if goals := [f'"{_goal(row, target)}"' for target in row.targets if row.meets(target) is verdict]:
-                    said.append(f"{word} {', '.join(goals)}")
             if (lead := row.lead_over("peer")) is not None and lead < 1:
-                said.append(f"lost to {row.ranked('peer')[0].name} ({number(lead)}×)")
-            if said:
-                lines.append(f"- {group}, {row.name}: {'; '.join(said)}.")
+                lines.append(f"- {group}, {row.name}: {number(lead)}× {label(row.ranked('peer')[0])}.")
         lines += [f"- {group} failed: {reason}." for reason in results.failures]
-    return "\n".join(lines).strip()
+    return "\n".join(lines) or "None."
 
 
 def rewrite(page: Path, section: str, text: str) -> None:

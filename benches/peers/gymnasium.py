@@ -8,7 +8,7 @@ from benches.rollout import Job, Loop, act
 
 
 class Stepped(Loop):
-    """Any vector env that resets by itself. Without a policy, the actions are random."""
+    """Any vector env that resets by itself."""
 
     def __init__(self, envs: Any, policy: Any) -> None:
         self.envs, self.policy = envs, policy
@@ -16,8 +16,7 @@ class Stepped(Loop):
 
     def collect(self, steps: int) -> int:
         for _ in range(steps // len(self.obs)):
-            action = act(self.policy, self.obs) if self.policy else self.envs.action_space.sample()
-            self.obs = self.envs.step(action)[0]
+            self.obs = self.envs.step(act(self.policy, self.obs))[0]
         return steps
 
     def close(self) -> None:
@@ -39,6 +38,7 @@ class Sync(Stepped):
 
 class Async(Stepped):
     config = "async, not storing"
+    is_parallel = True
 
     def __init__(self, job: Job) -> None:
         makers = [job.make_env] * job.num_envs

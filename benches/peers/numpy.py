@@ -34,6 +34,27 @@ class Columns(Store):
         self.head = at
 
 
+class Packed(Columns):
+    """All fields of a step side by side, so that a draw misses the cache once. The batch is strided views of floats."""
+
+    config = "packed rows"
+
+    def __init__(self, steps: Steps) -> None:
+        super().__init__(steps)
+        self.rows = np.column_stack(list(steps.columns.values()))
+        ends = np.cumsum([column[0].size for column in steps.columns.values()]).tolist()
+        self.places = {
+            key: (..., slice(end - column[0].size, end))
+            for (key, column), end in zip(steps.columns.items(), ends, strict=True)
+        }
+
+    def take(self, at: Array) -> Batch:
+        return self.split(self.rows.take(at, 0))
+
+    def split(self, rows: Array) -> Batch:
+        return {key: from_numpy(rows[place]) for key, place in self.places.items()}
+
+
 class Vector(Columns):
     def __init__(self, steps: Steps) -> None:
         super().__init__(steps)
@@ -76,6 +97,17 @@ class Slices(Columns):
 
     def sample(self, size: int) -> Batch:
         return self.take(self.integers(self.count - SLICE, size=(size, 1)) + self.offsets)
+
+
+class PackedSlices(Packed):
+    config = "packed rows, ignoring boundaries"
+
+    def __init__(self, steps: Steps) -> None:
+        super().__init__(steps)
+        self.windows = np.lib.stride_tricks.sliding_window_view(self.rows, SLICE, 0).transpose(0, 2, 1)
+
+    def sample(self, size: int) -> Batch:
+        return self.split(self.windows[self.integers(self.count - SLICE, size=size)])
 
 
 class Stacks(Columns):

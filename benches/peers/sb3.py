@@ -102,6 +102,7 @@ class InProcess(Loop):
 
 class Subprocesses(InProcess):
     config = "SubprocVecEnv"
+    is_parallel = True
 
     def make(self, makers: list[Any]) -> Any:
         return vec_env.SubprocVecEnv(makers, start_method="fork")
@@ -121,16 +122,20 @@ class HandWritten(Loop):
 
     def collect(self, steps: int) -> int:
         for _ in range(steps // len(self.envs)):
-            actions = act(self.policy, self.obs)
-            stepped = [env.step(action) for env, action in zip(self.envs, actions, strict=True)]
-            observed, rewards, terminated, truncated, infos = zip(*stepped, strict=True)
-            next_obs = obs = np.array(observed)
-            done = np.logical_or(terminated, truncated)
-            if any(terminated) or any(truncated):
-                obs = next_obs.copy()
-                for env in np.flatnonzero(done):
-                    infos[env]["TimeLimit.truncated"] = not terminated[env]
-                    obs[env] = self.envs[env].reset()[0]
-            self.buffer.add(self.obs, next_obs, actions, rewards, done, infos)
-            self.obs = obs
+            self.obs = step_by_hand(self.envs, self.obs, act(self.policy, self.obs), self.buffer)
         return steps
+
+
+def step_by_hand(envs: Sequence[Any], obs: Array, actions: Array, buffer: Any) -> Array:
+    """Step each env, add to the buffer, and return the observations to act on."""
+    stepped = [env.step(action) for env, action in zip(envs, actions, strict=True)]
+    observed, rewards, terminated, truncated, infos = zip(*stepped, strict=True)
+    next_obs = following = np.array(observed)
+    done = np.logical_or(terminated, truncated)
+    if any(terminated) or any(truncated):
+        following = next_obs.copy()
+        for env in np.flatnonzero(done):
+            infos[env]["TimeLimit.truncated"] = not terminated[env]
+            following[env] = envs[env].reset()[0]
+    buffer.add(obs, next_obs, actions, rewards, done, infos)
+    return following

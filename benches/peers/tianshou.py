@@ -106,6 +106,7 @@ class InProcess(Loop):
 
 class Subprocesses(InProcess):
     config = "SubprocVectorEnv"
+    is_parallel = True
 
     def make(self, makers: list[Any]) -> Any:
         return env.SubprocVectorEnv(makers, context="fork")

@@ -155,6 +155,7 @@ class InProcess(Loop):
 
 class Workers(InProcess):
     config = "2 workers"
+    is_parallel = True
 
     def make(self, job: Job, **options: Any) -> Any:
         multiprocessing.set_start_method("fork", force=True)

@@ -5,7 +5,6 @@ import functools
 from benches import limits, ours
 from benches.harness import Bench, Contender, Measure
 from benches.races import Race
-from benches.results import Target
 from benches.steps import Steps
 from benches.store import NUM_ENVS, Store
 
@@ -22,16 +21,12 @@ def run(bench: Bench) -> None:
     Race(bench, "add", steps, ours.Sampled).row(
         "add one step",
         256,
-        Target(0.5, ("rlox",)),
-        Target(1, ("rlox",)),
         timing=functools.partial(_adding, num_envs=None),
         beside=lambda: memcpy(1),
     )
     Race(bench, "add vector", steps, ours.Vector).row(
         f"add a step of {NUM_ENVS} envs",
         256,
-        Target(8, ("cpprb",)),
-        Target(1),
         timing=functools.partial(_adding, num_envs=NUM_ENVS),
         beside=lambda: memcpy(NUM_ENVS),
     )

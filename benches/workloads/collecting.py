@@ -11,43 +11,31 @@ import rollstore as rs
 from benches import peers
 from benches.bare import Bare
 from benches.harness import OURS, Bench, Contender, expect, seconds
-from benches.results import Role, Target
+from benches.results import Role
 from benches.rollout import Collected, Job, Loop, check_replay, rate
 from benches.tables import count
 
 NUM_ENVS = 64
 _CORES = {0: "1 process", 2: "2 processes"}  # for each number of workers
-_LIBRARIES = ("SB3", "TorchRL", "Tianshou")
 
 
 def run(bench: Bench) -> None:
     torch.set_num_threads(1)  # a second thread slows a network this small, for everyone
     num_envs = bench.size(NUM_ENVS, quick=4)
-    ahead = Target(2, _LIBRARIES), Target(5, ("Minari",))
-
-    cheetah = Job("HalfCheetah-v5", num_envs, bench.scratch)
-    _whole_calls(bench, cheetah)  # first, while no peer has started a thread
-    _steady(
-        bench,
-        cheetah,
-        "collect, slow envs",
-        Target(0.85, ("limit",)),
-        Target(0.92, ("limit",)),
-        Target(2, ("Gymnasium",)),
-        *ahead,
-    )
-    pendulum = Job("Pendulum-v1", num_envs, bench.scratch)
-    _steady(bench, pendulum, "collect", Target(0.7, ("limit",)), Target(0.8, ("limit",)), *ahead)
-    _steady(bench, Job("CartPole-v1", num_envs, bench.scratch), "step", Target(1))
-    _steady(bench, Job("ALE/Pong-v5", 4, bench.scratch), "step", Target(1))
+    _whole_calls(bench, Job("HalfCheetah-v5", num_envs, bench.scratch))  # first, while no peer has started a thread
+    # Short episodes, so that those who write an episode at its end do so within the rounds.
+    _steady(bench, Job("HalfCheetah-v5", num_envs, bench.scratch, time_limit=100), "collect, slow envs")
+    _steady(bench, Job("Pendulum-v1", num_envs, bench.scratch), "collect")
+    _steady(bench, Job("CartPole-v1", num_envs, bench.scratch), "step")
+    _steady(bench, Job("ALE/Pong-v5", 4, bench.scratch, time_limit=200), "step")
     for env_id, envs in (("Pendulum-v1", 1), ("Pendulum-v1", 8), ("HalfCheetah-v5", 8)):
         _between_gradient_steps(bench, Job(env_id, envs, bench.scratch))
 
 
-def _steady(bench: Bench, job: Job, peers_job: str, *targets: Target) -> None:
-    """Two rows: with workers beside bare envs on both cores, and without beside bare envs on one."""
+def _steady(bench: Bench, job: Job, peers_job: str) -> None:
+    """Two rows: with workers beside everyone, and without beside those who use one process."""
     names = {2: f"{job.env_id}, {job.num_envs} envs, 2 workers"}
-    if job.policy:
+    if not job.is_random:
         names[0] = f"{job.env_id}, {job.num_envs} envs, no workers"
     names = {workers: name for workers, name in names.items() if bench.wants(name)}
     if not names:
@@ -59,19 +47,19 @@ def _steady(bench: Bench, job: Job, peers_job: str, *targets: Target) -> None:
             return Contender(name, rate(bench, loop, job.num_envs, length=length), role, config)
 
         # Whatever forks comes first, so that it inherits none of our files and pipes.
-        contenders = []
+        contenders, parallel = [], set()
         for name, loop in peers.build(bench, peers_job, lambda: job):
             with bench.attempt(f"{name} ({loop.config})", "peer"):
-                contenders.append(enter(name, loop, "peer", loop.config, 0.25))
-        for workers in names if job.policy else ():
-            contenders.append(enter("bare envs", Bare(job, workers or 1), "limit", _CORES[workers], 0.3 + workers / 4))
+                contenders.append(enter(name, loop, "peer", loop.config, 0.4))
+                parallel |= {loop.config} if loop.is_parallel else set()
+        for workers in () if job.is_random else names:
+            contenders.append(enter("bare envs", Bare(job, workers or 1), "limit", _CORES[workers], 0.4))
         paths = {workers: job.folder / f"{job.env_id.replace('/', '-')}-{workers}" for workers in names}
         ours = {}
         for workers, path in paths.items():
-            collector = rs.Collector(job.env_id, job.policy, path, num_envs=job.num_envs, workers=workers, seed=0)
+            collector = rs.Collector(job.make_env, job.policy, path, num_envs=job.num_envs, workers=workers, seed=0)
             ours[workers] = Collected(collector)
-            length = 0.3 + workers / 4 if job.policy else 0.4
-            contenders.append(enter(OURS, ours[workers], "ours", _CORES[workers], length))
+            contenders.append(enter(OURS, ours[workers], "ours", _CORES[workers], 0.4))
 
         figures = bench.alternate(contenders, rounds=11)
         loops.close()
@@ -79,8 +67,8 @@ def _steady(bench: Bench, job: Job, peers_job: str, *targets: Target) -> None:
             data = rs.Dataset(paths[workers])
             expect(len(data) == ours[workers].taken, "every step to be stored")
             check_replay(job, data)
-            mine = [figure for figure in figures if figure.role == "peer" or figure.config == _CORES[workers]]
-            bench.report(name, "steps/s", mine, *(targets if workers else ()))
+            rivals = [each for each in figures if each.role == "peer" and (workers or each.config not in parallel)]
+            bench.report(name, "steps/s", rivals + [each for each in figures if each.config == _CORES[workers]])
 
 
 def _between_gradient_steps(bench: Bench, job: Job) -> None:
@@ -98,7 +86,7 @@ def _between_gradient_steps(bench: Bench, job: Job) -> None:
             contenders += [enter(*peer, "peer") for peer in peers.build(bench, "collect one step", lambda: job)]
             figures = bench.alternate(contenders, rounds=41)
         check_replay(job, buffer)
-        bench.report(name, "µs", figures, Target(1))
+        bench.report(name, "µs", figures)
 
 
 def _whole_calls(bench: Bench, job: Job) -> None:

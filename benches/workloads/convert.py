@@ -11,7 +11,6 @@ import rollstore as rs
 from benches import limits, machine
 from benches.harness import OURS, Bench, Contender, expect, seconds
 from benches.machine import MB
-from benches.results import Target
 from benches.steps import Steps
 from benches.tables import count
 
@@ -53,4 +52,4 @@ def _compare(bench: Bench, name: str, source: Path, steps: Steps) -> None:
     data = rs.Dataset(target)
     for key in ("obs", "action", "reward", "next_obs"):
         expect(np.array_equal(data[key], steps[key]), f"the file's {key}")
-    bench.report(name, "ms", figures, Target(1 / 3, ("np.load",)))
+    bench.report(name, "ms", figures)

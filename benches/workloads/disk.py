@@ -14,12 +14,10 @@ import rollstore as rs
 from benches import checks, limits, machine, ours
 from benches.harness import OURS, Bench, Contender, expect, seconds
 from benches.machine import GB, MB
-from benches.results import Target
 from benches.steps import Steps
 from benches.store import NUM_ENVS
 
 _ROUNDS = 4
-_MAPPED = "np.memmap columns"
 
 
 def run(bench: Bench) -> None:
@@ -41,13 +39,12 @@ def run(bench: Bench) -> None:
                 Contender(OURS, functools.partial(_cold, data, size, check, options), "ours"),
                 limits.random_reads(raw, size, pages=pages),
             ]
-            targets = []
+            rows = options.get("n_step", options.get("sequence_length", 1)) + 1
+            packed = functools.partial(_cold_rows, raw, steps.stored_bytes, size, rows)
+            contenders.append(Contender("packed rows in np.memmap, with MADV_WILLNEED", packed))
             if window is checks.single:
-                mapped = functools.partial(_cold_columns, raw, steps, size)
-                contenders.append(Contender(_MAPPED, functools.partial(mapped, mmap.MADV_NORMAL)))
-                contenders.append(Contender("np.memmap with MADV_RANDOM", functools.partial(mapped, mmap.MADV_RANDOM)))
-                targets = [Target(1 / 1.5, ("limit",)), Target(50, (_MAPPED,))]
-            bench.report(name, "ms", bench.alternate(contenders, rounds=9), *targets)
+                contenders.append(Contender("np.memmap columns", functools.partial(_cold_columns, raw, steps, size)))
+            bench.report(name, "ms", bench.alternate(contenders, rounds=9))
 
     if bench.wants(name := f'cold, a pass with order="blocks" {of}'):
         _blocks(bench, name, steps, data, raw)
@@ -76,7 +73,7 @@ def _write(bench: Bench, steps: Steps, data: Path, raw: Path) -> None:
     figures = bench.alternate(contenders, rounds=_ROUNDS)
     stored = len(rs.Dataset(data))
     expect(stored == len(figures[0].values) * repeats * len(steps), "every step to be stored")
-    bench.report(f"write steps of {NUM_ENVS} envs, and sync", "MB/s", figures, Target(0.7, ("limit",)))
+    bench.report(f"write steps of {NUM_ENVS} envs, and sync", "MB/s", figures)
     bench.note(
         f"A step takes {machine.size_of(data) / stored:.0f} bytes on the disk; "
         f"its values are {steps.stored_bytes + 4} with a float64 reward."
@@ -99,11 +96,30 @@ def _cold(path: Path, size: int, check: Callable[[Any], None], options: dict[str
     return taken / len(batches) * 1e3
 
 
-def _cold_columns(path: Path, steps: Steps, size: int, advice: int) -> float:
+def _cold_rows(path: Path, width: int, size: int, count: int) -> float:
+    """Milliseconds a batch of windows of `count` packed rows, with all pages asked for before any is touched."""
+    machine.evict(path)
+    whole: Any = np.memmap(path, np.uint8, "r")
+    advise, integers, span = whole.base.madvise, np.random.default_rng().integers, count * width
+    advise(mmap.MADV_RANDOM)
+    windows = np.lib.stride_tricks.sliding_window_view(whole, span)[::width]
+
+    def sample() -> torch.Tensor:
+        at = integers(len(windows), size=size)
+        for start in (at * width).tolist():
+            advise(mmap.MADV_WILLNEED, start - start % limits.PAGE, span + start % limits.PAGE)
+        return torch.from_numpy(windows[at])
+
+    for _ in range(5):
+        sample()
+    return 1e3 * seconds(lambda: [sample() for _ in range(40)]) / 40
+
+
+def _cold_columns(path: Path, steps: Steps, size: int) -> float:
     """Milliseconds for one batch out of a file that is read as a mapped column for each field."""
     machine.evict(path)
     whole: Any = np.memmap(path, np.uint8, "r")
-    whole.base.madvise(advice)
+    whole.base.madvise(mmap.MADV_RANDOM)
     rows = len(whole) // steps.step_bytes
     widths = [column[:1].nbytes for column in steps.columns.values()]
     columns = [part.reshape(rows, -1) for part in np.split(whole, rows * np.cumsum(widths))[:-1]]
@@ -135,7 +151,7 @@ def _blocks(bench: Bench, name: str, steps: Steps, data: Path, raw: Path) -> Non
         return limits.read_through(raw, size // 4, direct=direct)
 
     figures = bench.alternate([Contender(OURS, one_pass, "ours"), *_disk(read)], rounds=5)
-    bench.report(name, "MB/s", figures, Target(0.7, ("limit",)))
+    bench.report(name, "MB/s", figures)
 
     def episodes(order: Any) -> str:
         sampler = rs.Sampler(rs.Dataset(data), 256, order=order, fields=["episode_id"], seed=0, device=None)

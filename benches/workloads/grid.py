@@ -11,7 +11,6 @@ from typing import Any
 from benches import checks, ours
 from benches.harness import Bench, Measure, expect
 from benches.races import Race, Timing, adding_then_drawing, drawing
-from benches.results import Target
 from benches.steps import Kind, Steps
 from benches.store import Store
 from benches.tables import count
@@ -22,9 +21,11 @@ WRITER_RATE = 5000
 
 
 def run(bench: Bench) -> None:
-    def sweep(race: Race, name: str, timing: Timing = drawing) -> None:
+    def sweep(race: Race, name: str, timing: Timing = drawing, *, without: tuple[int, ...] = ()) -> None:
+        """`without` are the batch sizes that the sampling group measures."""
         for size in bench.size(BATCHES, quick=BATCHES[:1]):
-            race.row(name.format(count(size)), size, Target(1), timing=timing, rounds=7)
+            if size not in without:
+                race.row(name.format(count(size)), size, timing=timing, rounds=7)
 
     def made(rows: int, kind: Kind) -> Callable[[], Steps]:
         return functools.cache(lambda: Steps.make(rows, kind))
@@ -32,12 +33,14 @@ def run(bench: Bench) -> None:
     sizes = bench.size((10**4, 10**6, 10**7), quick=(10**4,))
     for rows in sizes:
         steps, of = made(rows, "vectors"), f"{{}} of {count(rows)}"
-        sweep(Race(bench, "uniform", steps, ours.Sampled), f"vectors, {of}")
-        sweep(Race(bench, "prioritized", steps, ours.Prioritized), f"prioritized, {of}")
+        without = BATCHES[1:] if rows == 10**6 else ()
+        sweep(Race(bench, "uniform", steps, ours.Sampled), f"vectors, {of}", without=without)
+        sweep(Race(bench, "prioritized", steps, ours.Prioritized), f"prioritized, {of}", without=without)
         # No peer: this row shows whether a write makes the next slices dearer as the buffer grows.
         slices = functools.partial(ours.Sampled, sequence_length=checks.SLICE)
         name = f"slices after each add, 16 × 64 of {count(rows)}"
-        Race(bench, "alone", steps, slices, checks.slices).row(name, 16, timing=adding_then_drawing, rounds=7)
+        if not without:
+            Race(bench, "alone", steps, slices, checks.slices).row(name, 16, timing=adding_then_drawing, rounds=7)
     for rows in sizes:
         steps, of = made(rows, "dicts"), f"{{}} of {count(rows)}"
         sweep(Race(bench, "uniform, any space", steps, ours.Sampled), f"dicts, {of}")
@@ -48,7 +51,7 @@ def run(bench: Bench) -> None:
     rows = bench.size(10**6, quick=10**4)
     steps, of = made(rows, "vectors"), f"{{}} of {count(rows)}"
     n_step = functools.partial(ours.Sampled, n_step=checks.N_STEP, gamma=checks.GAMMA)
-    sweep(Race(bench, "n-step", steps, n_step, checks.n_step), f"3-step, {of}")
+    sweep(Race(bench, "n-step", steps, n_step, checks.n_step), f"3-step, {of}", without=(256,))
     sweep(Race(bench, "add", steps, ours.Sampled), f"after each add, {of}", adding_then_drawing)
 
     with ExitStack() as writers:

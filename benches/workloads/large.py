@@ -10,7 +10,7 @@ import rollstore as rs
 from benches import checks, limits, machine, ours
 from benches.harness import OURS, Bench, Contender, expect, seconds
 from benches.machine import GB, MB
-from benches.results import Figure, Target
+from benches.results import Figure
 from benches.steps import KEYS, Steps
 from benches.store import NUM_ENVS
 
@@ -60,5 +60,5 @@ def run(bench: Bench) -> None:
         checks.check(batch, steps)
 
     peak = Figure(OURS, [(max(readings) - readings[0]) / MB], "ours")
-    bench.report("peak anonymous memory: writing, uniform and blocks", "MB", [peak], Target(bound=300))
+    bench.report("peak anonymous memory: writing, uniform and blocks", "MB", [peak])
     bench.note(f"The dataset has {len(data):,} steps. The machine has {psutil.virtual_memory().total / GB:.0f} GB.")

@@ -1,4 +1,4 @@
-"""End to end: the examples' learners, fed by rollstore and by Gymnasium's vector env with SB3's buffer."""
+"""End to end: the examples' learners, fed by rollstore and by a hand-written loop with SB3's buffer."""
 
 import functools
 import importlib.util
@@ -17,13 +17,14 @@ from stable_baselines3.common import buffers
 
 import rollstore as rs
 from benches.harness import OURS, Bench, Contender, expect, seconds
-from benches.results import Figure, Role, Target
+from benches.peers.sb3 import step_by_hand
+from benches.results import Figure, Role
 from benches.steps import Array
 from benches.store import Batch
 
 _CAPACITY = 100_000
 _EPSILON = 0.1
-_THEIRS = "SB3 and Gymnasium"
+_THEIRS = "a hand loop with SB3"
 
 
 @dataclass(frozen=True)
@@ -95,9 +96,9 @@ def _compare(bench: Bench, title: str, recipe: _Recipe, rounds: int = 80) -> Non
         return Contender(name, measure, role)
 
     walls = bench.alternate([enter(OURS, _ours, "ours"), enter(_THEIRS, _theirs, "peer")], rounds=rounds)
-    bench.report(f"{title}: wall time for each env step", "µs", walls, Target(1))
+    bench.report(f"{title}: wall time for each env step", "µs", walls)
     parts = [Figure(wall.name, on_data[wall.name], wall.role) for wall in walls]
-    bench.report(f"{title}: of which on data", "µs", parts, Target(1))
+    bench.report(f"{title}: of which on data", "µs", parts)
     totals = [
         f"{sum(wall.values) * steps / 1e6:.1f} s with {wall.name}, "
         f"{sum(part.values) / sum(wall.values):.1%} of it on data"
@@ -119,9 +120,9 @@ def _ours(recipe: _Recipe, agent: Any) -> _Feed:
 
 def _theirs(recipe: _Recipe, agent: Any) -> _Feed:
     example = recipe.module
-    maker = functools.partial(gym.make, example.ENV, disable_env_checker=True)
-    envs = gym.vector.SyncVectorEnv([maker] * recipe.num_envs, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
-    arguments: Any = _CAPACITY, envs.single_observation_space, envs.single_action_space, "cpu", recipe.num_envs
+    envs = [gym.make(example.ENV, disable_env_checker=True) for _ in range(recipe.num_envs)]
+    actions: Any = envs[0].action_space
+    arguments: Any = _CAPACITY, envs[0].observation_space, actions, "cpu", recipe.num_envs
     buffer: Any = (
         buffers.NStepReplayBuffer(*arguments, n_steps=recipe.n_step, gamma=example.GAMMA)
         if recipe.n_step > 1
@@ -130,29 +131,20 @@ def _theirs(recipe: _Recipe, agent: Any) -> _Feed:
     discrete = hasattr(agent, "act")
     rng = np.random.default_rng(0)
     weight = torch.ones(example.BATCH_SIZE)
-    obs: Array = envs.reset(seed=0)[0]
+    obs: Array = np.array([env.reset(seed=seed)[0] for seed, env in enumerate(envs)])
 
     def choose() -> Any:
         if not discrete:
             return agent.actor(torch.from_numpy(obs)).sample().numpy()
         action = agent.act(obs).numpy()
         explore = rng.random(len(action)) < _EPSILON
-        return np.where(explore, envs.action_space.sample(), action) if explore.any() else action
+        return np.where(explore, rng.integers(actions.n, size=len(action)), action) if explore.any() else action
 
     @torch.no_grad()
     def collect(steps: int) -> None:
         nonlocal obs
         for _ in range(steps // recipe.num_envs):
-            action = choose()
-            stepped: Any = envs.step(action)
-            following, reward, terminated, truncated, info = stepped
-            next_obs = following
-            if "final_obs" in info:
-                next_obs = following.copy()
-                next_obs[info["_final_obs"]] = np.stack(info["final_obs"][info["_final_obs"]])
-            timeouts = [{"TimeLimit.truncated": flag} for flag in (truncated & ~terminated).tolist()]
-            buffer.add(obs, next_obs, action, reward, terminated | truncated, timeouts)
-            obs = following
+            obs = step_by_hand(envs, obs, choose(), buffer)
 
     def sample() -> Batch:
         drawn = buffer.sample(example.BATCH_SIZE)

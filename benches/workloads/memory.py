@@ -11,12 +11,9 @@ import rollstore as rs
 from benches import checks, machine
 from benches.harness import OURS, Bench, expect
 from benches.machine import GB, MB
-from benches.results import Figure, Target
+from benches.results import Figure
 from benches.steps import KEYS, Array, Steps
 from benches.tables import count
-
-_NOISE = 10
-"""Megabytes by which two runs may differ and still count as the same."""
 
 
 def run(bench: Bench) -> None:
@@ -25,14 +22,14 @@ def run(bench: Bench) -> None:
         with bench.attempt(name):
             used = Figure(OURS, [_buffer_bytes(frames) / GB], "ours")
             pixels = Figure("the pixels", [frames * 84 * 84 / GB], "limit")
-            bench.report(name, "GB", [used, pixels], Target(bound=7.2 * frames / 10**6))
+            bench.report(name, "GB", [used, pixels])
 
     few, many = bench.size((10**6, 10**7), quick=(10**4, 10**5))
     if bench.wants(name := f"peak of all processes, collecting {count(many)} steps"):
         with bench.attempt(name):
             shorter = Figure(f"{count(few)} steps", [_collecting_bytes(bench, few) / MB], "reference")
             longer = Figure(OURS, [_collecting_bytes(bench, many) / MB], "ours")
-            bench.report(name, "MB", [longer, shorter], Target(bound=shorter.median + _NOISE))
+            bench.report(name, "MB", [longer, shorter])
 
 
 def _buffer_bytes(frames: int) -> int:

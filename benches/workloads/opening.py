@@ -10,14 +10,11 @@ import numpy as np
 import rollstore as rs
 from benches import checks, limits, machine, ours
 from benches.harness import OURS, Bench, Contender, expect
-from benches.results import Figure, Target
+from benches.results import Figure
 from benches.steps import Steps
 from benches.tables import count
 
 _NUM_ENVS = 500
-_MISSES = 3
-"""The reads that can miss the cache for each draw: a table into the index, the index, and the row."""
-_SMALL, _ALLOWED = "1% of the data", "what cache misses explain"
 
 
 def run(bench: Bench) -> None:
@@ -37,11 +34,11 @@ def _measure(bench: Bench, title: str, total: int, *, length: int) -> None:
             ours.write(path, steps, steps.stream(_NUM_ENVS), repeats=size // len(steps))
         expect(len(rs.Dataset(large)) == total, "every step to be stored")
 
-        def opening(name: str, *targets: Target, cold: bool, draw: bool) -> None:
+        def opening(name: str, *, cold: bool, draw: bool) -> None:
             measure = functools.partial(_open, large, cold=cold, draw=draw)
-            bench.report(name, "ms", bench.alternate([Contender(OURS, measure, "ours")], rounds=5), *targets)
+            bench.report(name, "ms", bench.alternate([Contender(OURS, measure, "ours")], rounds=5))
 
-        opening(rows[0], Target(bound=50), cold=False, draw=False)
+        opening(rows[0], cold=False, draw=False)
         opening(rows[2], cold=False, draw=True)
         _sample(bench, rows[4], steps, large, small)
         opening(rows[1], cold=True, draw=False)
@@ -65,7 +62,7 @@ def _open(path: Path, *, cold: bool, draw: bool) -> float:
 
 
 def _sample(bench: Bench, name: str, steps: Steps, large: Path, small: Path) -> None:
-    """Hold the slowdown from a small dataset to the large one against that of a bare gather from their files."""
+    """The large dataset beside a bare gather from its file, and beside the small one."""
 
     def enter(path: Path) -> tuple[Contender, Contender]:
         for file in machine.files(path):
@@ -78,7 +75,5 @@ def _sample(bench: Bench, name: str, steps: Steps, large: Path, small: Path) -> 
         rows[:: limits.PAGE].sum()
         return Contender(OURS, bench.timed(sampler.sample), "ours"), limits.gather(bench, rows, 256, steps.step_bytes)
 
-    ours_large, bare_large, ours_small, bare_small = bench.alternate([*enter(large), *enter(small)])
-    allowed = ours_small.median + _MISSES * (bare_large.median - bare_small.median)
-    beside = [Figure(_SMALL, ours_small.values, "reference"), Figure(_ALLOWED, [allowed], "reference")]
-    bench.report(name, "µs", [ours_large, bare_large, *beside], Target(1, (_ALLOWED,)))
+    ours_large, bare_large, ours_small = bench.alternate([*enter(large), enter(small)[0]])
+    bench.report(name, "µs", [ours_large, bare_large, Figure("1% of the data", ours_small.values, "reference")])

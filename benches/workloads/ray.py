@@ -1,4 +1,4 @@
-"""Collecting through Ray beside the local engine, and what each worker costs the driver."""
+"""Collecting through Ray beside the local engine, and what one learner takes in."""
 
 import functools
 import itertools
@@ -17,16 +17,13 @@ import numpy as np
 import psutil
 import ray
 import torch
-from rollstore.collection.ray_engine import desk, driver
+from ale_py.vector_env import AtariVectorEnv
 
 import rollstore as rs
-from benches import machine
-from benches.harness import OURS, Bench, Contender, expect, seconds
+from benches.harness import OURS, Bench, expect
 from benches.machine import MB
-from benches.results import Figure, Target
-from benches.rollout import Job
-from benches.tables import number
-from rollstore.storage import replica
+from benches.results import Figure
+from benches.rollout import Job, policy_for
 
 _LOCAL = "the local engine"
 _ROWS = {"shared": "a shared filesystem", "streamed": "streamed to the driver"}
@@ -52,23 +49,16 @@ def run(bench: Bench) -> None:
         figures.reverse()
     for how, name in names.items() if rounds else ():
         beside = [*figures, Figure(_LOCAL, local, "reference")]
-        bench.report(name, "steps/s", beside, Target(0.9, (_LOCAL,)), config=how)
-    costs = []
-    if bench.wants("driver's CPU time", "driver's wall time"):
-        with _cluster():
-            costs = _driver_costs(bench)
-    if costs and rounds:
-        report, piece, megabyte = (cost / 1e3 for cost in costs)
-        written = float(np.median(local)) / 2 * steady.step_bytes / MB
-        shared = report / driver.REPORT_SECONDS
-        streamed = shared + piece / driver.SEND_SECONDS + megabyte * written
+        bench.report(name, "steps/s", beside, config=how)
+    if rounds:
+        shared, streamed = (float(np.median(steady.driver_shares[how])) / 2 for how in _ROWS)
         bench.note(
-            f"A worker reports every {driver.REPORT_SECONDS:g} s, so with a shared filesystem the driver fills one "
-            f"core at about {number(1 / shared)} workers. A streaming worker also sends a piece every "
-            f"{driver.SEND_SECONDS:g} s, and {number(written)} MB a second of {job.env_id}: about "
-            f"{number(1 / streamed)} workers, if the driver's disk and network take {number(written / streamed)} MB/s. "
-            "Both numbers are worked out from these costs; no cluster of that size was run."
+            f"Each worker takes {shared:.1%} of a core on the driver with a shared filesystem, and {streamed:.1%} when "
+            "it streams. That includes its part of what Ray itself takes there."
         )
+    if bench.wants("one learner"):
+        with _cluster():
+            _learner(bench)
 
 
 @contextmanager
@@ -116,11 +106,14 @@ class _Steady:
         self.job = job
         self.runs = itertools.count()
         self.first: Any = None
-        self.step_bytes = 0.0
+        self.driver_shares: dict[str, list[float]] = {how: [] for how in _ROWS}
 
     def through_ray(self, how: str) -> float:
         with _streaming(how == "streamed"):
-            return self.rate(engine="ray")
+            wall, cpu = time.perf_counter(), time.process_time()
+            rate = self.rate(engine="ray")
+        self.driver_shares[how].append((time.process_time() - cpu) / (time.perf_counter() - wall))
+        return rate
 
     def rate(self, **engine: Any) -> float:
         job = self.job
@@ -131,7 +124,6 @@ class _Steady:
         options: Any = engine | {"num_envs": job.num_envs, "env_kwargs": {"max_episode_steps": 250}, "progress": False}
         policy = _Clocked(job.policy, logs)
         data = rs.collect(job.env_id, policy, path, steps=1250 * job.num_envs, workers=2, seed=0, **options)
-        self.step_bytes = machine.size_of(path) / len(data)
         self.first = data["next_obs"] if self.first is None else self.first
         expect(np.array_equal(data["next_obs"], self.first), "the same dataset from each engine")
 
@@ -142,63 +134,58 @@ class _Steady:
         return float(sum(np.ptp(np.interp([start, end], *clock)) for clock in clocks) / (end - start))
 
 
-class _Still(gym.Env[Any, Any]):
-    """Gives the driver work at no cost to the worker: one observation of `size` bytes, at a steady pace."""
+class _Instant(gym.vector.VectorEnv[Any, Any, Any]):
+    """Another vector env's spaces without its work, so that the learner's side is what limits the rate."""
 
-    action_space = gym.spaces.Discrete(2)
+    metadata: dict[str, Any] = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}  # noqa: RUF012
 
-    def __init__(self, size: int) -> None:
-        self.observation_space = gym.spaces.Box(0, 255, (size,), np.uint8)
-        self.obs = np.random.default_rng(0).integers(256, size=size, dtype=np.uint8)
+    def __init__(self, observation_space: Any, action_space: Any, num_envs: int) -> None:
+        self.single_observation_space, self.single_action_space = observation_space, action_space
+        self.observation_space = gym.vector.utils.batch_space(observation_space, num_envs)
+        self.action_space = gym.vector.utils.batch_space(action_space, num_envs)
+        self.num_envs, self.obs, self.time = num_envs, self.observation_space.sample(), 0
 
     def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
-        self.left = 20
+        self.time = 0
         return self.obs, {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        time.sleep(0.001)
-        self.left -= 1
-        return self.obs, 0.0, False, not self.left, {}
+    def step(self, actions: Any) -> Any:
+        self.time = (self.time + 1) % 1001
+        flags = np.zeros(self.num_envs, bool)
+        return self.obs, np.zeros(self.num_envs), flags, flags | (self.time == 1000), {}
 
 
-def _driver_costs(bench: Bench) -> list[float]:
-    """Report, and return, the CPU milliseconds for a progress report, a small piece and a megabyte."""
-    paths = (bench.scratch / f"cost-{number}" for number in itertools.count())
-
-    def cost(name: str, owner: type, method: str, size: int, *, per_megabyte: bool = False, **pace: float) -> float:
-        """The CPU time of the driver and its relay actor for each call of the method, after the first quarter."""
-        original, readings = getattr(owner, method), []
-        relay = functools.cache(_relay)
-
-        def counted(self: Any, first: Any, *rest: Any) -> Any:
-            used = sum(relay().cpu_times()[:2]) + time.process_time()
-            readings.append((used, first.size / MB if per_megabyte else 1))
-            return original(self, first, *rest)
-
-        make = functools.partial(_Still, size)
-        with mock.patch.object(owner, method, counted), mock.patch.multiple(driver, **pace):  # type: ignore[call-overload]
-            steps = bench.size(4000, quick=1000)
-            rs.collect(make, None, next(paths), steps=steps, workers=2, engine="ray", progress=False)
-        used, amounts = zip(*readings[len(readings) // 4 :], strict=True)
-        each = 1e3 * (used[-1] - used[0]) / sum(amounts[:-1])
-        bench.report(f"driver's CPU time for {name}", "ms", [Figure(OURS, [each], "ours")])
-        return float(each)
-
-    report = cost("a progress report", desk.Desk, "report", 8, REPORT_SECONDS=0.005)
-    with _streaming():
-        append = replica.Receiver, "append"
-        piece = cost("a small piece of a segment", *append, 2000, SEND_SECONDS=0.1, PIECE_BYTES=32 << 10)
-        megabyte = cost("a megabyte in large pieces", *append, 100_000, per_megabyte=True, SEND_SECONDS=0.5)
-
-    shares = itertools.count(100)
-    begin = Contender(
-        OURS, lambda: 1e3 * seconds(lambda: replica.Receiver(bench.scratch / "cost-0", next(shares))), "ours"
-    )
-    bench.report("driver's wall time to begin a segment", "ms", bench.alternate([begin]))
-    return [report, piece, megabyte]
+def _learner(bench: Bench, envs: int = 16) -> None:
+    """What one background actor costs the learner's process, with real envs and with envs that take no time."""
+    real: dict[str, Any] = {
+        "HalfCheetah-v5": lambda: gym.make_vec("HalfCheetah-v5", envs, "sync"),
+        "Pong": lambda: AtariVectorEnv("pong", envs, stack_num=1, num_threads=1),
+    }
+    for name, make in real.items():
+        spaces = (made := make()).single_observation_space, made.single_action_space
+        size = sum(np.asarray(space.sample()).nbytes for space in spaces) + 10
+        rate, share = _intake(bench, make, policy_for(*spaces), spaces, envs)
+        instant, busy = _intake(bench, functools.partial(_Instant, *spaces, envs), None, spaces, envs)
+        most = [steps / cores for steps, cores in zip(instant, busy, strict=True)]
+        for what, unit, values in (
+            (f"from an actor with {envs} envs", "steps/s", rate),
+            ("its CPU time for that actor", "% of a core", [100 * cores for cores in share]),
+            ("from an actor whose envs take no time", "steps/s", instant),
+            ("the same in bytes", "MB/s", [steps * size / MB for steps in instant]),
+            ("the same for each second of its own CPU time", "steps/s", most),
+        ):
+            bench.report(f"one learner, {name}: {what}", unit, [Figure(OURS, values, "ours")])
 
 
-def _relay() -> psutil.Process:
-    children = psutil.Process().children(recursive=True)
-    relays = [child for child in children if child.name().startswith("ray::Mailbox") and child.status() != "zombie"]
-    return max(relays, key=psutil.Process.create_time)
+def _intake(bench: Bench, make: Any, policy: Any, spaces: Any, envs: int) -> tuple[list[float], list[float]]:
+    """For each round, the steps a second that reach the buffer, and the share of a core that this process took."""
+    buffer = rs.ReplayBuffer(20_000, *spaces, num_envs=envs)
+    with rs.Collector(make, policy, buffer, workers=1, engine="ray", seed=0) as collector:
+        collector.start()
+        readings = []
+        for _ in range(bench.size(6, quick=2)):
+            time.sleep(bench.size(2, quick=1))
+            readings.append((time.perf_counter(), time.process_time(), collector.stats().steps))
+        expect(len(buffer) >= min(readings[-1][2], 19_000), "the steps to be in the buffer")
+    wall, cpu, steps = np.diff(readings, axis=0).T
+    return (steps / wall).tolist(), (cpu / wall).tolist()

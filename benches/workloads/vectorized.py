@@ -13,8 +13,8 @@ from ale_py.vector_env import AtariVectorEnv
 import rollstore as rs
 from benches.harness import OURS, Bench, Contender, expect
 from benches.peers.gymnasium import Stepped
-from benches.results import Role, Target
-from benches.rollout import Collected, Loop, mlp, rate
+from benches.results import Role
+from benches.rollout import Collected, Loop, policy_for, rate
 
 _UNSTORED = "our collector, not storing"
 
@@ -35,7 +35,7 @@ def _compare(bench: Bench, name: str, make: Callable[[], Any], *, random: bool) 
     with bench.attempt(name), ExitStack() as loops:
         envs = make()
         spaces = envs.single_observation_space, envs.single_action_space
-        policy = None if random else mlp(*spaces)
+        policy = policy_for(*spaces)
         capacity = 10**4 if random else 10**5
         buffer = rs.ReplayBuffer(capacity, *spaces, num_envs=envs.num_envs)
         path = bench.scratch / name
@@ -63,7 +63,7 @@ def _compare(bench: Bench, name: str, make: Callable[[], Any], *, random: bool) 
         for into, source in (("buffer", buffer), ("dataset", data)):
             episode = source.episode(0)
             expect(np.array_equal(episode["obs"][1:], episode["next_obs"][:-1]), "steps that follow each other")
-            if policy:
+            if not random:
                 chosen = policy(torch.tensor(episode["obs"], dtype=torch.float32)).detach()
                 expect(np.allclose(episode["action"], chosen.numpy(), atol=1e-5), "the policy's actions")
-            bench.report(f"{name}, into a {into}", "steps/s", figures, Target(0.9, (_UNSTORED,)), config=into)
+            bench.report(f"{name}, into a {into}", "steps/s", figures, config=into)

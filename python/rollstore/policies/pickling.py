@@ -24,6 +24,8 @@ class TorchReducer:
                 (untyped.device, untyped.data_ptr(), untyped.nbytes(), thing.dtype), thing
             )
             return None if first is thing else (_same, (first,))
+        if thing is torch.ops:  # It passes for a submodule that an exported `forward` needs.
+            return getattr, (torch, "ops")
         if not isinstance(thing, torch.nn.Module):
             return None
         if isinstance(thing, getattr(_JIT, "ScriptModule", ())):

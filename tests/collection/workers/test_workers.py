@@ -3,12 +3,10 @@
 import errno
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
 import warnings
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -16,6 +14,7 @@ import pytest
 from toy_envs import Count, check_episodes, children, same_steps, varied_env, zeros
 
 import rollstore as rs
+from interpreter import run_script
 from rollstore.collection import WorkerError
 from rollstore.collection.workers import fork, processes
 
@@ -29,14 +28,6 @@ def no_child_is_left():
 
 def run(tmp_path, env, policy=None, name="data", **options):
     return rs.collect(env, policy, tmp_path / name, **{"progress": False, "seed": 0, "workers": 2, **options})
-
-
-def script(tmp_path, text):
-    (tmp_path / "script.py").write_text(text)
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])}
-    done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def failing_in_env_3(fail):
@@ -180,7 +171,7 @@ def test_a_script_without_a_main_guard_and_with_its_own_modules(tmp_path):
         "import rollstore as rs\nclass Half(rs.Policy):\n def act(self, obs, *_): return [[0.5]] * len(obs), None, {}"
     )
     (tmp_path / "trained.py").write_text("WEIGHT = [0.0]\ndef policy(obs): return [WEIGHT] * len(obs)")
-    assert script(tmp_path, UNGUARDED) == "top of the script\n[0.5, 0.5, 0.75, 0.75] False\n"
+    assert run_script(tmp_path, UNGUARDED) == "top of the script\n[0.5, 0.5, 0.75, 0.75] False\n"
 
 
 AFTER_TRAINING = """
@@ -230,10 +221,10 @@ for _ in range(2):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
 def test_the_threads_that_share_large_batches_do_not_keep_a_parent_from_forking(tmp_path):
-    assert script(tmp_path, AFTER_SAMPLING) == "True True\nTrue True\n"
+    assert run_script(tmp_path, AFTER_SAMPLING) == "True True\nTrue True\n"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
 def test_a_parent_that_has_used_its_thread_pools_forks_safely(tmp_path):
-    lines = script(tmp_path, AFTER_TRAINING).splitlines()
+    lines = run_script(tmp_path, AFTER_TRAINING).splitlines()
     assert (lines[0], lines[-1]) == ("True", "0.25 0.25 600.0")

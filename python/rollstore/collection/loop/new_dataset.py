@@ -12,6 +12,7 @@ from gymnasium import Space, spaces
 
 from rollstore.collection.loop.step import Step
 from rollstore.collection.options import InfoKeys
+from rollstore.interrupts import deferred
 from rollstore.storage.folder import check_vacant, create_dataset, is_dataset
 from rollstore.storage.spaces import widest_space
 
@@ -51,6 +52,7 @@ class NewDataset:
     compress: bool = False
     exists: bool = False
 
+    @deferred()  # Or Ctrl-C could come between making it and knowing that it is ours.
     def create(self, found: StepSpaces) -> None:
         """Create the dataset, empty, unless this run has. One that someone else has made meanwhile is an error."""
         if self.exists:

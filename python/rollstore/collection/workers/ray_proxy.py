@@ -139,14 +139,12 @@ class Proxy(threading.Thread):
             pass
         except (ray.exceptions.RayError, Fenced, _Lost) as loss:
             if isinstance(loss, ray.exceptions.RayTaskError):
-                raise WorkerError(f"{self._name()} failed: {loss}") from None
+                raise WorkerError(f"{self._who()} failed: {loss}") from None
             is_sound = not driver.config.once and time.monotonic() - began > _SOUND_SECONDS
             self._losses = 1 if is_sound else self._losses + 1
             if 0 <= int(os.environ.get("RAY_TASK_MAX_RETRIES", 3)) < self._losses and not self._end_at:
                 where = place(self.status)
-                raise WorkerError(
-                    f"{self._name()} was last heard of {where}, and Ray has given it up: {loss}"
-                ) from None
+                raise WorkerError(f"{self._who()} was last heard of {where}, and Ray has given it up: {loss}") from None
             if self._replay is not None:
                 self._replay.output.cut(self._own_envs())
             driver.deliver(self._number, None)
@@ -183,7 +181,7 @@ class Proxy(threading.Thread):
                 return
             if self._call is not None and watchdog.is_hung(response.status):
                 stack = self._take(self._get(self._actor.poll.remote([("stack",)], 0))).stack
-                raise watchdog.error(self._name(), self.status, stack)
+                raise watchdog.error(self._who(), self.status, stack)
         while not self._is_ended:
             response = self._get(self._actor.poll.remote([("end",)], 0.2))
             self._is_ended = self._take(response).reply is None and response.is_waiting
@@ -236,7 +234,7 @@ class Proxy(threading.Thread):
             is_awaited = self._wait_for_room() if starting else True
             waited = waited + (0.2 if starting else 1.0) if is_awaited else 0.0
             if waited > limit and starting:
-                raise WorkerError(f"{self._name()} found no room on the cluster in {limit:.0f} s")
+                raise WorkerError(f"{self._who()} found no room on the cluster in {limit:.0f} s")
             if waited > limit:  # Native code that hangs with the GIL stops the polls too.
                 raise _Lost(f"it has not answered for {limit:.0f} s")
 
@@ -292,7 +290,7 @@ class Proxy(threading.Thread):
         """Act on a reply, and return the messages that answer it."""
         reply = report.reply
         if isinstance(reply, Failure):
-            raise Fenced(reply.text) if reply.is_fenced else reply.error(self._name())
+            raise Fenced(reply.text) if reply.is_fenced else reply.error(self._who())
         if isinstance(reply, NeedsDataset):
             return [("resume", self._route(self._driver.answer(reply)))]
         if isinstance(reply, Done):
@@ -329,5 +327,5 @@ class Proxy(threading.Thread):
     def _own_envs(self) -> Any:
         return np.arange(len(env_range(self.status)))
 
-    def _name(self) -> str:
+    def _who(self) -> str:
         return name_of(self._number, self.status) + (f" on {self._host}" if self._host else "")

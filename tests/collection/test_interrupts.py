@@ -1,0 +1,74 @@
+"""Ctrl-C or an error, at any moment, leaves a usable collector and true data."""
+
+import os
+import signal
+import threading
+import time
+import warnings
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from toy_envs import Count, check_episodes, children, varied_env
+
+import rollstore as rs
+
+
+class Interrupted(gym.vector.VectorWrapper):
+    """Ctrl-C arrives just after the envs have stepped, as it does with a native env."""
+
+    def __init__(self, env, at):
+        super().__init__(env)
+        self.left = at
+
+    def step(self, actions):
+        result = super().step(actions)
+        self.left -= 1
+        if not self.left:
+            raise KeyboardInterrupt
+        return result
+
+
+@pytest.mark.parametrize("mode", gym.vector.AutoresetMode)
+@pytest.mark.parametrize("at", range(1, 8))
+def test_inside_a_vector_envs_step(tmp_path, mode, at):
+    env = Interrupted(gym.vector.SyncVectorEnv([Count, lambda: Count(2)], autoreset_mode=mode), at)
+    with rs.Collector(env, None, tmp_path / "data", seed=0) as collector:
+        with pytest.raises(KeyboardInterrupt):
+            collector.collect(steps=40)
+        assert collector.collect(steps=10).steps == 10
+    check_episodes(rs.Dataset(tmp_path / "data"))
+
+
+def interrupt(seconds, call):
+    """Calls it again and again, until Ctrl-C comes after so many seconds."""
+    timer = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        timer.start()
+        deadline = time.monotonic() + 10
+        while time.monotonic() < deadline:
+            call()
+
+
+@pytest.mark.parametrize(("workers", "times"), [(0, 60), (2, 6)])
+@pytest.mark.parametrize("into", ["dataset", "buffer"])
+def test_at_any_moment_of_a_collector(tmp_path, capfd, workers, times, into):
+    before, env = children(), varied_env()
+    buffer = rs.ReplayBuffer(10**6, env.observation_space, env.action_space, num_envs=4)
+    target = buffer if into == "buffer" else tmp_path / "data"
+    with rs.Collector(varied_env, None, target, num_envs=4, workers=workers, seed=0) as collector:
+        for delay in np.random.default_rng(0).uniform(0, 0.01, times):
+            interrupt(delay, lambda: collector.collect(steps=7))
+            assert collector.collect(steps=5).steps == 5
+    check_episodes(buffer if into == "buffer" else rs.Dataset(target))
+    assert "Traceback" not in capfd.readouterr().err and children() <= before
+
+
+def test_a_warning_that_is_an_error_comes_before_the_step_is_stored():
+    env = Count()
+    buffer = rs.ReplayBuffer(100, env.observation_space, env.action_space)
+    buffer.add([0, 0], [0], 1.0, [0, 1], True, False)
+    with warnings.catch_warnings(), pytest.raises(UserWarning):
+        warnings.simplefilter("error")
+        buffer.add([0, 1], [0], 0.0, [5, 0], False, False)  # What a vector env gives while it resets.
+    assert len(buffer) == 1

@@ -4,13 +4,15 @@ ENVS ?= .venv
 # Safety-Gymnasium runs on Python 3.10 only.
 PYTHON_3_10 ?= 3.10
 FUZZ_SECONDS ?= 60
+# The others need envs and peers that ask for newer versions.
+LOWEST_TESTS ?= tests/storage tests/sampling tests/formats tests/cli tests/collection/test_collect.py tests/collection/test_collector.py
 
 MAIN := $(abspath $(ENVS))/main
 UV := $(MAIN)/bin/uv
 INSTALL = $(UV) pip install --quiet --compile-bytecode --python
 export PYO3_PYTHON := $(MAIN)/bin/python
 
-.PHONY: demo test lint build dist test-dist test-safety bench bench-core fuzz
+.PHONY: demo test lint build dist test-dist test-lowest test-safety bench bench-core fuzz
 
 demo: build
 	$(MAIN)/bin/python examples/quickstart.py
@@ -26,6 +28,7 @@ lint: build
 	cargo clippy --manifest-path rust/fuzz/Cargo.toml -- -D warnings
 	$(MAIN)/bin/ruff check
 	$(MAIN)/bin/ruff format --check
+	$(MAIN)/bin/lint-imports --no-cache
 	$(MAIN)/bin/mypy
 	$(MAIN)/bin/python -m mypy.stubtest rollstore._core --mypy-config-file pyproject.toml
 
@@ -50,6 +53,15 @@ test-dist: dist
 	.ci/check-install $(UV) 3.13 dist/*.whl
 	.ci/check-install $(UV) $(MAIN)/bin/python dist/*.tar.gz
 	.ci/check-install $(UV) $(MAIN)/bin/python git+file://$(CURDIR)
+
+# The oldest version of each dependency that pyproject.toml allows.
+test-lowest: $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON_3_10) $(ENVS)/lowest
+	$(INSTALL) $(MAIN) maturin
+	$(MAIN)/bin/maturin build --release --out target/lowest
+	$(INSTALL) $(ENVS)/lowest --resolution lowest-direct -r pyproject.toml --extra formats --extra plot
+	$(INSTALL) $(ENVS)/lowest --reinstall-package rollstore psutil pytest pytest-timeout target/lowest/*.whl
+	$(ENVS)/lowest/bin/python -m pytest $(LOWEST_TESTS)
 
 test-safety: $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON_3_10) $(ENVS)/safety

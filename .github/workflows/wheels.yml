@@ -11,6 +11,26 @@ permissions:
   contents: read
 
 jobs:
+  lint:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make lint
+
+  lower-bounds:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.10"
+      - run: make test-lowest test-safety
+
   wheel:
     strategy:
       fail-fast: false
@@ -36,7 +56,7 @@ jobs:
       - name: Test the wheel
         run: |
           wheels=(dist/*.whl)
-          .venv/main/bin/uv pip install --python .venv/main "${wheels[0]}[all]" --group test
+          .venv/main/bin/uv pip install --python .venv/main "${wheels[0]}[all]" --group test --overrides .ci/overrides.txt
           # Without CI set, the tests of a package that has no build for this platform skip.
           env -u CI .venv/main/bin/python -m pytest -n 2 --dist loadfile
       - uses: actions/upload-artifact@v4

@@ -182,6 +182,9 @@ def _intake(bench: Bench, make: Any, policy: Any, spaces: Any, envs: int) -> tup
     buffer = rs.ReplayBuffer(20_000, *spaces, num_envs=envs)
     with rs.Collector(make, policy, buffer, workers=1, engine="ray", seed=0) as collector:
         collector.start()
+        while not len(buffer):
+            time.sleep(0.1)
+            collector.stats()
         readings = []
         for _ in range(bench.size(6, quick=2)):
             time.sleep(bench.size(2, quick=1))

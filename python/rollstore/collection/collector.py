@@ -159,6 +159,14 @@ class Collector:
             steps, episodes = None if steps is None else whole_number("steps", steps), episode_quota(episodes)
             if isinstance(episodes, tuple):
                 check_counts(episodes, self._num_envs)
+        elif self._is_local and not (random or render is not None or self._closed):
+            try:
+                counters = self._group.extend(steps)  # type: ignore[attr-defined]
+            except BaseException:
+                self._abort()
+                raise
+            if counters is not None:
+                return self._counted(counters, began)
         return self._collect(Request(0, steps, episodes, tasks, random, render), began)
 
     def _collect(self, request: Request, began: float) -> Stats:
@@ -179,9 +187,15 @@ class Collector:
             else:
                 counters = self._share_out(request)
         except BaseException:
-            group.abort()
-            self._totals.add(combined(group.take_counters()))
+            self._abort()
             raise
+        return self._counted(counters, began)
+
+    def _abort(self) -> None:
+        self._group.abort()
+        self._totals.add(combined(self._group.take_counters()))
+
+    def _counted(self, counters: Counters, began: float) -> Stats:
         counters.total = perf_counter() - began
         self._totals.add(counters)
         return Stats(counters, self._labels)

@@ -29,7 +29,7 @@ class ModulePolicy(Policy):
     def bind(self, observation_space: Space[Any], action_space: Space[Any]) -> None:
         # Moving a module changes its parameters in place, so this one keeps telling the device.
         self._weight = next(itertools.chain(self.module.parameters(), self.module.buffers()), None)
-        self._forward = without_gradients(in_eval_mode(self.module, self.module))
+        self._forward = in_eval_mode(self.module, self.module)
 
     def act(self, obs: Any, state: Any, context: Context) -> tuple[Any, None, None]:
         device = None if self._weight is None or self._weight.is_cpu else self._weight.device
@@ -79,19 +79,24 @@ def _most_likely(distribution: distributions.Distribution) -> Any:
 
 
 def in_eval_mode(module: torch.nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap `function` so that `module` is in eval mode during each call, and as it was afterwards."""
+    """Wrap `function` so that each call is without gradients and `module` in eval mode, and as it was afterwards."""
     parts = list(module.modules())
     # Module.eval() takes longer than a small network does. Where it would only set flags, set them directly.
     plain = all(type(part).train is torch.nn.Module.train and "training" in vars(part) for part in parts)
     attributes = [vars(part) for part in parts]
+    is_enabled, enable = torch.is_grad_enabled, torch._C._set_grad_enabled
 
     def with_flags(*args: Any) -> Any:
-        training = [part for part in attributes if part["training"]]
-        for part in training:
-            part["training"] = False
+        training, before = [], is_enabled()
         try:
+            enable(False)
+            for part in attributes:
+                if part["training"]:
+                    training.append(part)
+                    part["training"] = False
             return function(*args)
         finally:
+            enable(before)
             for part in training:
                 part["training"] = True
 
@@ -107,7 +112,7 @@ def in_eval_mode(module: torch.nn.Module, function: Callable[..., Any]) -> Calla
                 if part.training != mode:
                     part.train(mode)
 
-    return with_flags if plain else with_methods
+    return with_flags if plain else without_gradients(with_methods)
 
 
 def without_gradients(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -133,19 +138,17 @@ class TorchStream:
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
-        self._ours: list[torch.Tensor] = []
-        self._theirs: list[tuple[torch.Generator, torch.Tensor]] = []
+        self._others: list[tuple[torch.Generator, torch.Tensor]] = []  # Each generator's state that is not in use.
 
     def __enter__(self) -> None:
-        generators = (torch.default_generator, *torch.cuda.default_generators)  # None for CUDA until it is in use.
-        self._theirs = [(generator, generator.get_state()) for generator in generators]
-        for number, generator in enumerate(generators):
-            if number < len(self._ours):
-                generator.set_state(self._ours[number])
-            else:
-                generator.manual_seed(self._seed + number)
+        if len(self._others) <= len(torch.cuda.default_generators):  # It has none until CUDA is in use.
+            for generator in (torch.default_generator, *torch.cuda.default_generators)[len(self._others) :]:
+                own = torch.Generator(generator.device).manual_seed(self._seed + len(self._others))
+                self._others.append((generator, own.get_state()))
+        self.__exit__()
 
     def __exit__(self, *exception: object) -> None:
-        self._ours = [generator.get_state() for generator, _ in self._theirs]
-        for generator, state in self._theirs:
+        others = self._others
+        for number, (generator, state) in enumerate(others):
+            others[number] = generator, generator.get_state()
             generator.set_state(state)

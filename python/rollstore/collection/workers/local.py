@@ -32,6 +32,14 @@ class LocalGroup(WorkerGroup):
             self._check_not_hung()
         return [self._call(number, "run", own, progress) for number, own in enumerate(requests)]
 
+    def extend(self, steps: int) -> Counters | None:
+        """See `Worker.extend`. Returns None if it takes a request."""
+        worker = self._workers[0]
+        if self._thread is not None or not worker.extend(steps):
+            return None
+        self.next_id = worker.next_id
+        return worker.rollout.take_counters()
+
     def submit(self, method: str, arguments: Sequence[Sequence[Any]]) -> None:
         self._check_not_hung()
         for number, own in enumerate(arguments):

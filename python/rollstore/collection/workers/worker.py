@@ -105,6 +105,7 @@ class Worker:
         self._spaces = StepSpaces(envs.observation_space, envs.action_space, describe(envs.spec))
         self._call: Generator[Reply, Any, None]
         self._unseen: frozenset[str] | None = None
+        self._extensible: tuple[Quota, Ids] | None = None
         status[WHERE] = IDLE
 
     def run(self, *requests: Request) -> Reply:
@@ -117,6 +118,22 @@ class Worker:
         if type(reply) is Done:
             next(self._call, None)  # Running out costs less than being closed.
         return reply
+
+    def extend(self, steps: int) -> bool:
+        """Take so many more steps on the last request's terms, if it was for steps alone and needs no answer.
+
+        A learner asks for a few between its gradient steps, where setting up a request costs as much as the policy.
+        """
+        if self._extensible is None or steps > self.rollout.envs.num_envs:
+            return False
+        quota, ids = self._extensible
+        quota.budget = steps
+        self.rollout.prepare(quota)
+        try:
+            self.rollout.run(quota)
+        finally:
+            self.next_id = ids.next
+        return True
 
     def describe(self, rates: Sequence[float] = ()) -> Done:
         if self._status[STEPS] and (self._unseen is None or self._unseen):
@@ -157,7 +174,7 @@ class Worker:
 
     def _run(self, requests: Sequence[Request]) -> Generator[Reply, Any, None]:
         rollout, once, rates = self.rollout, self._config.once, []
-        kept, settled = [NOTHING] * len(requests), 0
+        kept, settled, self._extensible = [NOTHING] * len(requests), 0, None
         if once:
             kept = [self._past.settle(request.policy, request.steps) for request in requests]
             rollout.trim(trim for part in kept for trim in part.trims)
@@ -193,6 +210,8 @@ class Worker:
             # A flush waits for the disk, which a call between two gradient steps should not.
             elif request.steps is None or request.steps > rollout.envs.num_envs:
                 rollout.output.flush()
+            elif not (request.random or request.until or quota.has_tasks or rollout.viewer or rollout.unseen):
+                self._extensible = None if rollout.output.is_pending else (quota, ids)
         if once:
             self.close()
         self._status[WHERE] = IDLE

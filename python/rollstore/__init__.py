@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from rollstore.errors import FormatError, NothingToSample
     from rollstore.formats import convert, export
     from rollstore.policies import Policy
+    from rollstore.sampling.goals import Goals
     from rollstore.sampling.orders import Prioritized
     from rollstore.sampling.sampler import Sampler
     from rollstore.storage.buffer import ReplayBuffer
@@ -22,6 +23,7 @@ __all__ = [
     "Dataset",
     "DatasetWriter",
     "FormatError",
+    "Goals",
     "NothingToSample",
     "Policy",
     "Prioritized",
@@ -46,6 +48,7 @@ _HOMES = {
     "errors": ["FormatError", "NothingToSample"],
     "formats": ["convert", "export"],
     "policies": ["Policy"],
+    "sampling.goals": ["Goals"],
     "sampling.orders": ["Prioritized"],
     "sampling.sampler": ["Sampler"],
     "storage.buffer": ["ReplayBuffer"],

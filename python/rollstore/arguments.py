@@ -37,6 +37,13 @@ def real_number(name: str, value: Any, *, most: float = math.inf, positive: bool
     raise (ValueError if is_number else _WrongKind)(f"{name}: expected {expected}, got {value!r:.80}")
 
 
+def flag(name: str, value: Any) -> bool:
+    """`value` as a bool, if it is one, or 0 or 1."""
+    if value not in (True, False):
+        raise _WrongKind(f"{name}: expected True or False, got {value!r:.80}")
+    return bool(value)
+
+
 def names(name: str, value: Any) -> list[str]:
     """One name or several, as a list without repeats."""
     several = isinstance(value, Iterable) and not isinstance(value, str | bytes)

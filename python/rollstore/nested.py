@@ -1,6 +1,6 @@
 """Values of Dict and Tuple spaces: dicts and tuples with anything else at their leaves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 
@@ -26,3 +26,31 @@ def leaves(tree: Any, prefix: str = "") -> dict[str, Any]:
     for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
         found |= leaves(item, f"{prefix}/{key}" if prefix else str(key))
     return found
+
+
+def subtrees(tree: Any, prefix: str) -> dict[str, Any]:
+    """The tree, each of its branches and each of its leaves, under their paths."""
+    found = {prefix: tree}
+    for key, item in tree.items() if isinstance(tree, dict) else enumerate(tree) if isinstance(tree, tuple) else ():
+        found |= subtrees(item, f"{prefix}/{key}")
+    return found
+
+
+def pruned(tree: Any, prefix: str, paths: Container[str]) -> Any:
+    """Only the parts at these paths, or None. In a tuple, `()` keeps the place of a member that is left out."""
+    if prefix in paths:
+        return tree
+    if not isinstance(tree, dict | tuple):
+        return None
+    members = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    kept = {key: part for key, item in members if (part := pruned(item, f"{prefix}/{key}", paths)) is not None}
+    return kept or None if isinstance(tree, dict) or not kept else tuple(kept.get(i, ()) for i in range(len(tree)))
+
+
+def map_named(function: Callable[[str, Any], Any], tree: Any, prefix: str) -> Any:
+    """Call `function` on the path and the value of each leaf."""
+    if isinstance(tree, dict):
+        return {key: map_named(function, item, f"{prefix}/{key}") for key, item in tree.items()}
+    if isinstance(tree, tuple):
+        return tuple(map_named(function, item, f"{prefix}/{key}") for key, item in enumerate(tree))
+    return function(prefix, tree)

@@ -57,11 +57,36 @@ def test_filter_in_place_needs_overwrite_and_a_match(mixed):
 
 def test_filter_refuses_what_it_cannot_judge(mixed, tmp_path):
     plain, kept = write(tmp_path / "plain", [(1, 1, 0, "terminated")]), tmp_path / "kept"
-    assert "stores no cost" in error_of("filter", plain, kept, "--max-cost", 1)
-    assert "0 (good), 1 (poor)" in error_of("filter", mixed, kept, "--policy", "best")
+    assert "stores no cost" in error_of("filter", plain, kept, "--max-cost", 1, code=2)
+    assert "0 (good), 1 (poor)" in error_of("filter", mixed, kept, "--policy", "best", code=2)
     assert "expected a condition" in error_of("filter", mixed, kept, code=2)
     assert "--best" in error_of("filter", mixed, kept, "--best", 10, code=2)
     assert not kept.exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "returns"),
+    [
+        ("--episode 0,3-4", [-10, -30, -50]),
+        ("--drop-episode 1 --drop-episode 3-9", [-10, -1]),
+        ("--where length>=4 --where end=truncated", [-20, -50]),
+        ("--drop-where cost>0 --where has_final_obs", [-10, -1]),
+        ("--where success", [-20, -30]),
+    ],
+)
+def test_filter_by_id_and_by_any_column(mixed, tmp_path, options, returns):
+    rs.Dataset(mixed).annotate(episodes={"success": [False, True, False, True, False]})
+    run("filter", mixed, tmp_path / "kept", *options.split())
+    assert rs.Dataset(tmp_path / "kept").episodes["return"].tolist() == returns
+    assert "no episode has the id 7" in error_of("filter", mixed, tmp_path / "x", "--drop-episode", 7, code=2)
+    assert "one of the columns id, length" in error_of("filter", mixed, tmp_path / "x", "--where", "size>1", code=2)
+
+
+def test_a_damaged_episode_can_be_dropped_as_verify_says(mixed, tmp_path):
+    value, rows = rs.Dataset(mixed).episode(1)["obs"][2].tobytes(), next(mixed.glob("*.rows"))
+    rows.write_bytes(rows.read_bytes().replace(value, bytes(8)))
+    assert error_of("verify", mixed).endswith("--drop-episode 1")
+    assert run_json("filter", mixed, tmp_path / "kept", "--drop-episode", 1)["steps"] == 15
 
 
 def test_merge_keeps_the_policies_apart(mixed, tmp_path):
@@ -107,7 +132,7 @@ def test_a_format_gets_its_own_options(mixed, tmp_path):
     run("export", mixed, tmp_path / "toy-v0", "--format", "minari", "--data-format", "arrow")
     assert list((tmp_path / "toy-v0").rglob("*.arrow"))
     assert run_json("convert", tmp_path / "toy-v0", tmp_path / "back")["steps"] == 21
-    assert "n_step" in error_of("export", mixed, tmp_path / "x.npz", "--format", "omnisafe", "--n-step", 3)
+    assert "n_step" in error_of("export", mixed, tmp_path / "x.npz", "--format", "omnisafe", "--n-step", 3, code=2)
     assert "minari" in error_of("export", mixed, tmp_path / "x.npz", code=2)
 
 

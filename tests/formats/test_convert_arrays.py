@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import sys
 import tracemalloc
 import warnings
 
@@ -170,7 +171,8 @@ def test_bad_arrays_name_the_key_and_leave_nothing(tmp_path, monkeypatch, change
     ("content", "message"),
     [
         (b"", "is empty"),
-        (b"obs,action\n1,2\n", "not an npz, HDF5 or pickle"),
+        (b"name,age\n1,2\n", "not an npz, HDF5, pickle.*nor a CSV file whose header"),
+        (pickle.dumps(3), "no known format has just one int"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"<!DOCTYPE html>", "web page"),
         (b"PK\x03\x04 and no more", "damaged"),
@@ -223,6 +225,7 @@ def test_bad_options_are_named(tmp_path, option):
 
 @pytest.mark.parametrize(("save", "order"), [(np.savez, "C"), (np.savez_compressed, "C"), (np.savez, "F")])
 def test_a_large_npz_streams_with_a_progress_bar(tmp_path, capsys, monkeypatch, save, order):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setattr(columns, "CHUNK_BYTES", 1 << 20)
     rows = 100_000
     obs = np.zeros((rows, 250), np.float32, order=order)

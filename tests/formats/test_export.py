@@ -42,11 +42,11 @@ def test_every_export_is_recognised_and_gives_the_same_steps(tmp_path, format, k
     path = export(source, tmp_path / "new" / "folder" / "out", format)
     assert list(path.parent.iterdir()) == [path]
     again = convert(path, tmp_path / "again", done="truncated")
-    assert again.metadata["source"]["format"] == format
+    assert again.metadata["source"]["format"] == ("arrays" if format == "parquet" else format)
     assert_same(flat(again[:]), expected)
 
 
-@pytest.mark.parametrize("format", sorted(set(registry.WRITABLE) - {"d4rl"}))
+@pytest.mark.parametrize("format", sorted(set(registry.WRITABLE) - {"d4rl", "parquet"}))
 def test_a_made_up_final_observation_is_never_bootstrapped_from(tmp_path, format):
     arrays = counting([(3, "truncated"), (1, "truncated"), (2, "terminated"), (2, "truncated")])
     del arrays["next_obs"]
@@ -100,6 +100,8 @@ def test_an_empty_source_gives_an_empty_file(tmp_path, format):
     if format in ("ding", "openrl", "openrl-v1"):
         content = pickle.loads(path.read_bytes())
         assert (content if format == "ding" else content["obs"]) == []
+    elif format == "parquet":
+        assert len(need("pandas").read_parquet(path)) == 0
     else:
         assert len(convert(path, tmp_path / "again")) == 0
 

@@ -200,5 +200,5 @@ def test_a_checkpoint_cannot_run_code(tmp_path):
 def test_a_truncated_checkpoint(tmp_path, size):
     file = edited(tmp_path, "sac_pendulum") / "torch_save/epoch-3.pt"
     file.write_bytes(file.read_bytes()[:size])
-    with pytest.raises(FormatError, match=r"epoch-3\.pt is damaged"):
+    with pytest.raises(FormatError, match=r"epoch-3\.pt is (damaged|empty)"):
         load(file)

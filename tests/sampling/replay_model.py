@@ -46,6 +46,10 @@ class Kind:
 
     def value(self, key, numbers):
         """What the model's number under a key stands for."""
+        if key.endswith("is_pad"):
+            return numbers
+        if key == "episode_return":
+            return -numbers if self.reward_shape else numbers
         if key.endswith("obs"):
             return self.observe(numbers)
         if key.endswith(("reward", "cost", "_to_go")):
@@ -71,6 +75,7 @@ class Episode:
     steps: list = field(default_factory=list)
     ended: bool = False
     unknown_start: bool = False
+    in_buffer: bool = False
     lost: int = 0  # Its observations that were overwritten or cleared.
 
 
@@ -99,7 +104,7 @@ class History:
 
     def begin(self, env):
         self.end(env)
-        self.open[env] = Episode(len(self.episodes), env, self.heads[env], [self.number()])
+        self.open[env] = Episode(len(self.episodes), env, self.heads[env], [self.number()], in_buffer=bool(self.lane))
         self.episodes.append(self.open[env])
         self.heads[env] += 1
         return self.open[env]
@@ -171,51 +176,138 @@ def random_window(rng):
         options |= {"sequence_length": int(rng.integers(1, 7)), "boundary": str(shape)}
     odds = dict.fromkeys((*STORED[2:], "episode_id", "timestep"), 0.7)
     odds |= dict.fromkeys(("init_obs", "return_to_go", "cost_to_go", "next_action", "next_hidden", "next_reward"), 0.12)
+    odds |= dict.fromkeys(("prev_action", "prev_hidden", "prev_reward", "prev_terminated", "prev_obs"), 0.1)
+    odds |= dict.fromkeys(("steps_left", "final_obs", "episode_length", "episode_return", "episode_env"), 0.05)
+    odds |= {"discounted_return_to_go": 0.15} if "gamma" in options else {}
     if rng.random() < 0.85:
         options["fields"] = ["obs", "action", "step_id", *(key for key, odd in odds.items() if rng.random() < odd)]
+    if shape != "episode" and rng.random() < 0.2:
+        options["stride"] = int(rng.integers(2, 4))
+    if shape != "step" and "final_obs" not in options.get("fields", ()) and rng.random() < 0.25:
+        options["include_final"] = True
+    elif rng.random() < 0.35:
+        options |= random_offsets(rng, options)
     return options
 
 
+def random_offsets(rng, options):
+    """Those of `action` start with 0."""
+
+    def steps():
+        return rng.integers(-4, 6, rng.integers(1, 5)).tolist()
+
+    if rng.random() < 0.3:
+        return {"offsets": [0, *steps()], "pad_mode": str(rng.choice(["edge", "zeros"]))}
+    movable = [key for key in keys_of(options) if key.removeprefix("prev_") in (*STORED, "discount")]
+    offsets = {key: [0] * (key == "action") + steps() for key in movable if key == "obs" or rng.random() < 0.4}
+    return {"offsets": offsets, "pad_mode": {key: "zeros" for key in offsets if rng.random() < 0.5} or "edge"}
+
+
 def keys_of(options):
-    keys = list(options.get("fields", STORED))
+    offsets = options.get("offsets")
+    usual = [key for key in STORED if key != "next_obs" or offsets is None or key in offsets]
+    keys = list(options.get("fields", usual))
     keys += ["has_next"] * any(key.startswith("next_") and key != "next_obs" for key in keys)
-    keys += ["discount"] * ("gamma" in options)
+    keys += ["discount"] * ("gamma" in options) + ["is_last"] * ("include_final" in options)
     keys += ["mask"] * (options.get("boundary") == "pad" or options.get("sequence_length") == "episode")
+    keys += [f"{key}_is_pad" for key in offsets] if isinstance(offsets, dict) else ["is_pad"] * (offsets is not None)
     return keys + ["is_first"] * (options.get("boundary") == "cross")
 
 
-def cell(episode, time, options, keys):
-    """The values of one step in a batch, or None if something that was asked for does not exist."""
+class Missing(Exception):
+    """Something that was asked for does not exist, or not yet."""
+
+
+def need(condition):
+    if not condition:
+        raise Missing
+
+
+def value(episode, time, key, options):
+    """The value of one key at a step, or at the final observation."""
     length, stack, gamma = len(episode.steps), options.get("frame_stack", 1), options.get("gamma", 1)
     taken = episode.steps[time : time + options.get("n_step", 1)]
     end, from_reset = time + len(taken), not episode.lost and not episode.unknown_start
-    missing = (
-        time < episode.lost,
-        time - (stack - 1) < episode.lost and not from_reset,
-        "init_obs" in keys and not from_reset,
-        len(taken) < options.get("n_step", 1) and not episode.ended,
-        any(key.endswith("_to_go") for key in keys) and not episode.ended,
-        "has_next" in keys and end == length and not episode.ended,
-        "next_obs" in keys and episode.obs[end] == 0 and not taken[-1]["terminated"],
-    )
-    if any(missing):
-        return None
+    need(time >= episode.lost)
 
     def frames(newest):
+        need(from_reset or time - (stack - 1) >= episode.lost)
+        if time == length and key == "next_obs":
+            return [0] * stack if stack > 1 else 0
         return (
             [episode.obs[max(0, newest - age)] for age in reversed(range(stack))] if stack > 1 else episode.obs[newest]
         )
 
-    values = taken[0] | {key: taken[-1][key] for key in ("terminated", "truncated")}
-    values |= {"obs": frames(time), "next_obs": frames(end), "init_obs": episode.obs[0], "has_next": end < length}
-    values |= {"episode_id": episode.id, "timestep": time, "mask": True, "is_first": time == 0}
-    values["discount"] = 0.0 if taken[-1]["terminated"] else float(gamma ** len(taken))
-    for key, to_go in (("reward", "return_to_go"), ("cost", "cost_to_go")):
-        values[key] = sum(gamma**age * step[key] for age, step in enumerate(taken))
-        values[to_go] = sum(step[key] for step in episode.steps[time:])
-    for key in ("action", "reward", "hidden"):
-        values[f"next_{key}"] = episode.steps[end][key] if end < length else 0
-    return values
+    if key in ("next_obs", "reward", "cost", "terminated", "truncated", "discount", "has_next"):
+        need(episode.ended or len(taken) == options.get("n_step", 1))
+    if key.endswith("_to_go") or key in ("steps_left", "final_obs", "episode_length", "episode_return", "episode_env"):
+        need(episode.ended)
+    match key:
+        case "obs":
+            return frames(time)
+        case "next_obs":
+            need(not taken or episode.obs[end] or taken[-1]["terminated"])
+            return frames(end)
+        case "init_obs" | "final_obs":
+            need(from_reset if key == "init_obs" else episode.obs[-1])
+            return episode.obs[0 if key == "init_obs" else -1]
+        case "prev_obs":
+            need(from_reset or time > episode.lost)
+            return episode.obs[time - 1] if time else 0
+        case "prev_action" | "prev_hidden" | "prev_reward" | "prev_terminated":
+            return episode.steps[time - 1][key[5:]] if time else type(episode.steps[0][key[5:]])()
+        case "next_action" | "next_hidden" | "next_reward":
+            return episode.steps[end][key[5:]] if end < length else 0
+        case "has_next":
+            need(end < length or episode.ended)
+            return end < length
+        case "action" | "hidden":
+            return taken[0][key] if taken else 0
+        case "terminated" | "truncated":
+            return bool(taken) and taken[-1][key]
+        case "reward" | "cost":
+            return sum(gamma**age * step[key] for age, step in enumerate(taken))
+        case "discount":
+            return float(gamma ** len(taken)) if taken and not taken[-1]["terminated"] else 0.0
+        case "return_to_go" | "cost_to_go":
+            return sum(step["cost" if key == "cost_to_go" else "reward"] for step in episode.steps[time:])
+        case "discounted_return_to_go":
+            return sum(gamma**age * step["reward"] for age, step in enumerate(episode.steps[time:]))
+        case "episode_return":
+            need(from_reset or not episode.in_buffer)
+            return sum(step["reward"] for step in episode.steps)
+    plain = {"episode_id": episode.id, "episode_length": length, "episode_env": episode.env, "step_id": 0}
+    plain |= {"timestep": time, "steps_left": length - time, "is_first": time == 0, "is_last": time == length}
+    return (plain | {"mask": True})[key]
+
+
+def around(episode, time, key, options):
+    """The value of one key, with the axis of its offsets if it has any."""
+    offsets, modes, length = options.get("offsets"), options.get("pad_mode", "edge"), len(episode.steps)
+    is_pad = key.endswith("is_pad")
+    if isinstance(offsets, dict):
+        offsets = offsets.get(key.removesuffix("_is_pad"))
+    if offsets is None or not (is_pad or key.removeprefix("prev_") in (*STORED, "discount")):
+        return value(episode, time, key, options)
+    need(all(max(time + by, 0) >= episode.lost and (time + by < length or episode.ended) for by in offsets))
+    if is_pad:
+        return [not 0 <= time + by < length for by in offsets]
+    value(episode, time, key, options)  # The drawn step must have it too.
+    nearest = [value(episode, min(max(time + by, 0), length - 1), key, options) for by in offsets]
+    is_edge = (modes.get(key, "edge") if isinstance(modes, dict) else modes) == "edge"
+    inside = [is_edge or 0 <= time + by < length for by in offsets]
+    return [found if keep else np.zeros_like(found).tolist() for found, keep in zip(nearest, inside, strict=True)]
+
+
+def cell(episode, time, options, keys):
+    """The values of one position in a batch, or None if something that was asked for does not exist."""
+    try:
+        need(episode.ended or time + options.get("n_step", 1) <= len(episode.steps))
+        values = {key: around(episode, time, key, options) for key in keys}
+    except Missing:
+        return None
+    is_start = time < len(episode.steps) and time % options.get("stride", 1) == 0
+    return values | {"number": episode.steps[time]["action"] if is_start else None}
 
 
 def windows(episodes, options):
@@ -224,14 +316,21 @@ def windows(episodes, options):
     chains, found = {}, {}
     for episode in episodes:
         cells = [cell(episode, time, options, keys) for time in range(len(episode.steps))]
+        if (
+            "include_final" in options
+            and episode.ended
+            and cells[-1]
+            and (episode.obs[-1] or episode.steps[-1]["terminated"])
+        ):
+            cells.append(cell(episode, len(episode.steps), options, keys))
         if length != "episode" or episode.ended:
             chains.setdefault(episode.env if boundary == "cross" else (episode.id,), []).extend(cells)
     for chain in chains.values():
         for start in range(1 if length == "episode" else len(chain)):
             window = [*(chain if length == "episode" else chain[start : start + length]), None]
             window = window[: window.index(None)]
-            if window and (length == "episode" or boundary == "pad" or len(window) == length):
-                found[window[0]["action"]] = window
+            if window and window[0]["number"] and (length == "episode" or boundary == "pad" or len(window) == length):
+                found[window[0]["number"]] = window
     return found
 
 
@@ -239,17 +338,18 @@ def check_batch(batch, expected, options, kind):
     """Compare all of a batch with the model's windows, and return the number of each one's first step."""
     keys, length = keys_of(options), options.get("sequence_length")
     assert batch.keys() - {"step_id", "weight"} == set(keys) - {"step_id"}
-    drawn = batch["action"] if length is None else batch["action"][:, 0]
+    drawn = batch["action"].reshape(len(batch["action"]), -1)[:, 0]
     assert set(drawn.tolist()) <= expected.keys()
     numbers, rows = np.unique(drawn, return_inverse=True)
     chosen = [expected[number] for number in numbers.tolist()]
     width = max(map(len, chosen)) if length == "episode" else length or 1
     for key in set(keys) - {"step_id"}:
-        zero = np.zeros_like(chosen[0][0][key]).tolist()
+        zero = np.full_like(chosen[0][0][key], key.endswith("is_pad")).tolist()
         table = np.array([[step[key] for step in window] + [zero] * (width - len(window)) for window in chosen])
         wanted, got = leaves(kind.value(key, table[:, 0] if length is None else table), key), leaves(batch[key], key)
         assert got.keys() == wanted.keys()
         for name, values in wanted.items():
             assert got[name].dtype == (np.float32 if values.dtype == np.float64 else values.dtype), name
-            assert np.array_equal(got[name], values[rows]), name
+            is_rounded = name == "discounted_return_to_go"
+            assert (np.allclose if is_rounded else np.array_equal)(got[name], values[rows]), name
     return drawn

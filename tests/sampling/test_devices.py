@@ -1,5 +1,7 @@
 """The ways to a device give the batches that NumPy gets. Without a GPU, the CPU stands in as far as it can."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -15,10 +17,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*too short for sequence_length"
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+NOT_RESIDENT = ("frame_stack", "offsets", "pad_mode", "include_final")
 ORDERS = ["uniform", "epoch", "blocks", rs.Prioritized()]
 
 
-def random_cases(seed, path, kinds, **fixed):
+def random_cases(seed, path, kinds, without=(), **fixed):
     """A dataset, with several samplers' arguments under which it has something to draw."""
     rng, kind = np.random.default_rng(seed), KINDS[kinds[seed % len(kinds)]]
     with rs.DatasetWriter(path / "data", kind.space, ACTIONS, compress=True, **kind.arguments(2)) as writer:
@@ -27,6 +30,7 @@ def random_cases(seed, path, kinds, **fixed):
     for episode in history.episodes:
         episode.ended = True
     cases = [random_window(rng) | {"order": order, "seed": seed} | fixed for order in ORDERS * 2]
+    cases = [{key: value for key, value in options.items() if key not in without} for options in cases]
     return [(rs.Dataset(path / "data"), options) for options in cases if windows(history.episodes, options)]
 
 
@@ -34,7 +38,7 @@ def random_cases(seed, path, kinds, **fixed):
 @pytest.mark.parametrize("seed", range(6))
 def test_resident_data_gives_the_same_batches(tmp_path, monkeypatch, device, seed):
     monkeypatch.setattr(resident, "_UPLOAD_BYTES", 2000)
-    for data, options in random_cases(seed, tmp_path, ["vector", "agents", "image"], frame_stack=1):
+    for data, options in random_cases(seed, tmp_path, ["vector", "agents", "image"], NOT_RESIDENT):
         data = data.select(np.arange(len(data.episodes["id"]))[::-1])
         ours, usual = rs.Sampler(data, 5, device=device, resident=True, **options), rs.Sampler(data, 5, **options)
         for _ in range(4):
@@ -63,6 +67,9 @@ def test_what_cannot_be_resident_is_refused(tmp_path):
         (buffer_of(3), {}, "one Dataset"),
         ([(data, 1), (data, 1)], {}, "one Dataset"),
         (data, {"frame_stack": 2}, "frame_stack"),
+        (data, {"offsets": [0, 1]}, "offsets"),
+        (data, {"goals": {"goal": rs.Goals(future=1)}}, "goals"),
+        (data, {"fields": ["episode_end"]}, "episode_end"),
         (rs.save(words, tmp_path / "words"), {}, "action"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -77,7 +84,7 @@ class LateLink:
 
     def allocate(self, size):
         self.allocations += 1
-        return torch.empty(size, dtype=torch.uint8)
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
 
     def send(self, staged):
         self.copies.append(LateCopy(staged))
@@ -136,3 +143,57 @@ def test_cuda_batches_are_right_while_the_gpu_is_busy(tmp_path, seed, prefetch):
             assert all(values.is_cuda for values in batch.values())
             copies.append({key: values.clone() for key, values in batch.items()})
         assert [plain(batch) for batch in copies] == take(rs.Sampler(data, 16, **options), 12)
+
+
+class PromptLink(LateLink):
+    def send(self, staged):
+        block, event = super().send(staged)
+        event.synchronize()
+        return block, event
+
+
+def staged(source, device, **options):
+    """What draws batches through staging buffers: a GPU's own sampler, or its like on the CPU."""
+    sampler = rs.Sampler(source, 64, device=device, **options)
+    return sampler.sample if device == "cuda" else Staging(sampler._core, PromptLink()).sample
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_one_tensor_may_change_while_autograd_needs_another(device):
+    batch = staged(buffer_of(9), device, dtypes={"obs": "float32"})()
+    weight = torch.ones((), device=device, requires_grad=True)
+    loss = (weight * batch["obs"]).sum()
+    batch["reward"] *= 0.1
+    loss.backward()
+    assert weight.grad == batch["obs"].sum()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_threads_that_share_a_sampler_get_whole_batches(device):
+    draw = staged(buffer_of(90, 90), device, fields=["obs", "next_obs"], seed=0)
+    with ThreadPoolExecutor(4) as threads:
+        batches = list(threads.map(lambda _: plain(draw()), range(400)))
+    expected = take(rs.Sampler(buffer_of(90, 90), 64, fields=["obs", "next_obs"], seed=0), 400)
+    assert sorted(map(str, batches)) == sorted(map(str, expected))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_another_default_device_changes_nothing(tmp_path, device):
+    data = rs.save(buffer_of(9), tmp_path / "data")
+    with torch.device("meta" if device == "cpu" else device):
+        batches = [staged(data, device, seed=0)(), rs.Sampler(data, 64, device=device, resident=True, seed=0).sample()]
+    assert [plain(batch) for batch in batches] == take(rs.Sampler(data, 64, seed=0), 1) * 2
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_forked_worker_hears_what_to_do(device):
+    draw = staged(buffer_of(9), device)
+    with pytest.raises(RuntimeError, match="Use prefetch= in place of workers"):
+        next(
+            iter(
+                torch.utils.data.DataLoader(
+                    [0], num_workers=1, collate_fn=lambda _: draw(), multiprocessing_context="fork"
+                )
+            )
+        )

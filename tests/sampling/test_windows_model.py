@@ -8,7 +8,8 @@ import rollstore as rs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too short for sequence_length")
 
-ORDERS = ["uniform", "epoch", "blocks", rs.Prioritized()]
+ORDERS = ["uniform", "epoch", "blocks", "sequential", rs.Prioritized()]
+PASSES = ORDERS[1:4]
 SOME_KINDS = ["vector", "vector", "agents", "vector", "image", "nested"]
 
 
@@ -30,7 +31,7 @@ def drawn_from(sampler, order, expected, options, kind):
     seen = []
     for count, batch in enumerate(sampler):
         seen += check_batch(batch, expected, options, kind).tolist()
-        if order not in ("epoch", "blocks") and (count == 30 or set(seen) == expected.keys()):
+        if order not in PASSES and (count == 30 or set(seen) == expected.keys()):
             seen = set(seen)
             break
     assert sorted(seen) == sorted(expected)
@@ -42,13 +43,15 @@ def check_source(rng, source, episodes, kind, rounds):
         options = random_window(rng)
         expected = windows(episodes, options)
         for order in ORDERS:
-            size = int(rng.integers(20, 40)) if order in ("epoch", "blocks") else 300
+            size = int(rng.integers(20, 40)) if order in PASSES else 300
             sampler = rs.Sampler(source, size, order=order, device=None, seed=int(rng.integers(99)), **options)
             print(order, options)
             batch = drawn_from(sampler, order, expected, options, kind)
             if batch and "step_id" in batch and isinstance(source, rs.Dataset):
                 real = batch["action"] > 0
-                assert np.array_equal(source["action"][batch["step_id"][real]], batch["action"][real])
+                assert "offsets" in options or np.array_equal(
+                    source["action"][batch["step_id"][real]], batch["action"][real]
+                )
 
 
 def check_table(source, episodes):

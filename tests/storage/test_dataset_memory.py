@@ -93,7 +93,21 @@ def saving_a_buffer_and_large_infos(folder):
         assert len(rs.save(rs.Dataset(folder / "data"), folder / "saved")[999]["info"]["text"]) == 80_000
 
 
-@pytest.mark.parametrize("job", [recording, many_open_episodes, saving_a_buffer_and_large_infos])
+def editing(folder):
+    with rs.DatasetWriter(folder / "data", NUMBER, CHOICE) as writer:
+        obs, flags = np.arange(10_001.0), np.zeros(10_000, bool)
+        steps = {"obs": obs[:-1], "next_obs": obs[1:], "action": flags, "reward": flags}
+        for _ in range(1000):
+            writer.add_episode(steps | {"terminated": flags, "truncated": flags})
+    with growth_below(30, "annotating 10M steps"):
+        data = rs.Dataset(folder / "data").annotate(steps={"x": lambda episode: episode["obs"][:, None] * [1, -1]})
+    with growth_below(60, "their quantiles"):
+        assert data.statistics(["x"], quantiles=[0.5])["x"]["quantiles"].tolist() == [[4999.5, -4999.5]]
+    with growth_below(50, "mapping them"):
+        assert len(rs.save(data.select(slice(300)), folder / "mapped", map=lambda episode: episode)) == 3_000_000
+
+
+@pytest.mark.parametrize("job", [recording, many_open_episodes, saving_a_buffer_and_large_infos, editing])
 def test_memory_stays_flat(job):
     # In a process of its own, where no memory that other tests freed can hide the growth.
     subprocess.run([sys.executable, __file__, job.__name__], check=True)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
-from numpy.typing import NDArray
 
 import rollstore as rs
-from rollstore.cli import episodes, options, report
+from rollstore.cli import options, report
+from rollstore.cli.conditions import choose, id_ranges
 from rollstore.storage.access import schema_of
 
 _saving = options.together(
@@ -24,7 +22,6 @@ _saving = options.together(
     options.as_json,
 )
 _SAVING = ("extras", "no_extras", "overwrite", "compress", "progress", "as_json")
-_BY_TOTALS = ("min_return", "max_return", "min_cost", "max_cost", "best")
 
 
 @click.command(short_help="Copy the episodes that meet some conditions.")
@@ -37,6 +34,10 @@ _BY_TOTALS = ("min_return", "max_return", "min_cost", "max_cost", "best")
 @click.option("--min-length", type=options.count, metavar="N", help="Keep episodes of at least N steps.")
 @click.option("--max-length", type=options.count, metavar="N", help="Keep episodes of at most N steps.")
 @click.option("--policy", multiple=True, metavar="POLICY", help="Keep this policy, by number or name. Repeatable.")
+@click.option("--episode", type=id_ranges, multiple=True, metavar="IDS", help="Keep these ids, as in 3,10-20.")
+@click.option("--drop-episode", type=id_ranges, multiple=True, metavar="IDS", help="Leave these ids out.")
+@click.option("--where", multiple=True, metavar="TEST", help="Keep those that pass, as in success or 'task>=3'.")
+@click.option("--drop-where", multiple=True, metavar="TEST", help="Leave out those that pass, as in end=cut.")
 @click.option(
     "--best",
     type=click.FloatRange(0, 1, min_open=True),
@@ -55,58 +56,21 @@ def filter(source: Path, path: Path, **given: Any) -> None:
     \b
     rollstore filter data/mixed data/top --best 0.1
     rollstore filter data/mixed data/safe --max-cost 25 --min-return 10
+    rollstore filter data/demos data/good --where success --drop-episode 17
     """
     saving = {name: given.pop(name) for name in _SAVING}
     conditions = {name: value for name, value in given.items() if value not in (None, ())}
     if not conditions:
         raise click.UsageError("expected a condition, such as --min-return, --max-cost, --policy or --best")
     data = rs.Dataset(source)
-    positions, note = _choose(data, conditions)
+    positions, note = choose(data, conditions)
     view = data.select(positions)
-    view.metadata["filter"] = conditions | ({"policy": list(given["policy"])} if given["policy"] else {})
+    view.metadata["filter"] = {
+        name: list(value) if type(value) is tuple else value for name, value in conditions.items()
+    }
     _save([view], path, **saving)
     if note:
         click.echo(f"note: {note}", err=True)
-
-
-def _choose(data: rs.Dataset, conditions: Mapping[str, Any]) -> tuple[NDArray[np.intp], str]:
-    """The positions of the episodes that meet the conditions, and a note on fragments that the user may miss."""
-    table = data.episodes
-    keep = np.ones(len(table["id"]), bool)
-    for name, bound in conditions.items():
-        side, _, key = name.partition("_")
-        if side in ("min", "max"):
-            if key not in table:
-                raise ValueError(f"--{side}-{key}: {data.path} stores no {key}")
-            keep &= table[key] >= bound if side == "min" else table[key] <= bound
-    if "policy" in conditions:
-        keep &= np.isin(table["policy"], _policy_numbers(data, conditions["policy"]))
-
-    # A fragment's sums are partial: where rewards are negative, the shortest would count as the best.
-    note = ""
-    if not conditions.get("fragments", conditions.keys().isdisjoint(_BY_TOTALS)):
-        whole = episodes.whole(table)
-        if (left_out := int((keep & ~whole).sum())) and "fragments" not in conditions:
-            note = f"fragments (cut, or of unknown start) left out: {left_out:,}; --fragments would consider them"
-        keep &= whole
-    if not keep.any():
-        raise ValueError(f"none of the {len(keep):,} episodes meets the conditions{note and '; '}{note}")
-
-    positions = np.flatnonzero(keep)
-    # Rounded first, because 0.07 * 100 is a little more than 7.
-    count = max(1, math.ceil(round(conditions.get("best", 1) * len(positions), 6)))
-    return np.sort(positions[np.argsort(-table["return"][positions], kind="stable")[:count]]), note
-
-
-def _policy_numbers(data: rs.Dataset, wanted: Sequence[str]) -> list[int]:
-    names, numbers = episodes.policy_names(data), []
-    for text in wanted:
-        found = [n for n in names if str(n) == text] or [n for n, name in names.items() if name == text]
-        if not found:
-            known = ", ".join(f"{number} ({name})" for number, name in names.items())
-            raise ValueError(f"--policy: expected one of {known}, got {text!r}")
-        numbers += found
-    return numbers
 
 
 @click.command(short_help="Join several datasets into a new one.")

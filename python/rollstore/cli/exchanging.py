@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 import rollstore as rs
-from rollstore.cli import options, report
-from rollstore.formats.table import READABLE, WRITABLE
+from rollstore.cli import options, references, report
+from rollstore.formats.registry import READABLE, WRITABLE
 
 
 @click.command(short_help="Make a dataset from another library's file.")
@@ -28,11 +28,13 @@ from rollstore.formats.table import READABLE, WRITABLE
     help="What a bare done flag means.  [default: terminated, with a warning]",
 )
 @click.option("--episode-length", type=options.count, metavar="N", help="The time limit, where episodes are truncated.")
+@click.option("--last-row", type=click.Choice(["final", "step"]), help="What a row with is_last is.  [default: final]")
+@click.option("--env", metavar="ENV", help="Take the spaces from this env: a Gymnasium id, or module:function.")
 @options.overwrite
 @options.encoding
 @options.progress
 @options.as_json
-def convert(source: str, path: Path, as_json: bool, **given: Any) -> None:
+def convert(source: str, path: Path, env: str | None, as_json: bool, **given: Any) -> None:
     """Make a dataset at PATH from SOURCE: another library's file or folder, or a hosted dataset's name.
 
     No code in SOURCE is run. What had to be guessed or left out is shown, and kept with the dataset.
@@ -41,6 +43,9 @@ def convert(source: str, path: Path, as_json: bool, **given: Any) -> None:
     rollstore convert hopper-medium-v2.hdf5 data/hopper
     rollstore convert Pendulum-v1_data.npz data/pendulum --done truncated
     """
+    if env is not None:
+        with rs.Collector(references.env(env), None) as probe:
+            given |= {"observation_space": probe.observation_space, "action_space": probe.action_space}
     log, quiet = logging.getLogger("rollstore"), logging.NullHandler()
     log.addHandler(quiet)  # The description has the notes that convert would log.
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -76,5 +77,7 @@ def _verify(path: Path, progress: bool) -> dict[str, Any]:
             data.verify(progress=lambda checked, total: bar.update(checked - bar.n))
     except (rs.FormatError, OSError) as error:
         text = " ".join(str(error).split())
+        if ids := dict.fromkeys(re.findall(r"episode (\d+) \(segment", text)):
+            text += f". To keep the others: rollstore filter SOURCE PATH --drop-episode {','.join(ids)}"
         return {"path": str(path), "ok": False, "error": text if path.name in text else f"{path}: {text}"}
     return {"path": str(path), "ok": True, "steps": len(data)}

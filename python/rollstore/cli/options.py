@@ -5,7 +5,9 @@ from __future__ import annotations
 import ast
 import contextlib
 import json
+import re
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,6 +30,10 @@ def count(text: str) -> int:
 
 def counts(text: str) -> int | list[int]:
     """One count, or several with commas between them."""
+    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text):
+        if ",0" in text:
+            raise ValueError(f"commas part the counts of several envs: write {text} as {text.replace(',', '_')}")
+        warnings.warn(f"{text} is a count for each env; as one number, write {text.replace(',', '_')}", stacklevel=1)
     return [count(part) for part in text.split(",")] if "," in text else count(text)
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import gymnasium
 
 from rollstore import policies
+from rollstore.errors import FormatError
 from rollstore.policies.noise import Noise
 
 _REFERENCE = re.compile(r"(?P<module>[\w.]+|.+\.py):(?P<name>[^\W\d][\w.]*)")
@@ -94,4 +95,4 @@ def tasks(text: str) -> Any:
     try:
         return json.loads(Path(text).expanduser().read_bytes())
     except ValueError as error:
-        raise ValueError(f"tasks: expected {text} to hold a JSON list ({error})") from error
+        raise FormatError(f"tasks: expected {text} to hold a JSON list ({error})") from error

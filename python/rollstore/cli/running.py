@@ -100,12 +100,12 @@ def collect(
 
 @click.command(short_help="Measure a policy's return, and store nothing.")
 @click.argument("env")
-@click.option("--policy", default="random", metavar="POLICY", help=_POLICY)
+@click.option("--policy", multiple=True, metavar="POLICY", help=_POLICY)
 @_episodes
 @click.option("--video", type=options.PATH, metavar="FOLDER", help="Write episode-<id>.mp4 files there.")
 @click.option("--deterministic/--no-deterministic", default=True, help="Take the likeliest action.  [default: do]")
 @_rollout
-def evaluate(env: str, policy: str, as_json: bool, **given: Any) -> None:
+def evaluate(env: str, policy: Sequence[str], as_json: bool, **given: Any) -> None:
     """Run whole episodes in ENV, and print the mean return with its 95% confidence interval.
 
     ENV is a Gymnasium id, or module:function of your own. Without --episodes or --tasks, it runs 10 episodes.
@@ -113,10 +113,12 @@ def evaluate(env: str, policy: str, as_json: bool, **given: Any) -> None:
     \b
     rollstore evaluate Pendulum-v1 --policy runs/sac --episodes 100 --num-envs 20
     """
+    if len(set(policy)) > 1:
+        raise click.UsageError(f"expected one --policy, got {len(policy)}: evaluate each by itself")
     if given["episodes"] is None and given["tasks"] is None:
         given["episodes"] = 10
     with _keeping_stdout_for(as_json):
-        (actor,) = _policies([policy], given)
+        (actor,) = _policies(policy[:1] or ["random"], given)
         stats = rs.evaluate(references.env(env), actor, **_arguments(given))
     if not as_json:
         click.echo(stats)

@@ -28,6 +28,7 @@ from rollstore.policies.base import Policy
 from rollstore.storage.dataset import Dataset
 from rollstore.storage.folder import is_dataset, locate, staged, update_metadata
 from rollstore.storage.spaces import dtype_name
+from rollstore.storage.tasks import TaskLog
 
 
 def collect(
@@ -59,7 +60,8 @@ def collect(
         steps: Keep exactly this many steps: each worker's first in the order its episodes started, so that
             short episodes are not favoured. At most one episode per policy and worker is cut.
         episodes: Start exactly this many episodes and finish them all. A list gives each env its own count.
-        tasks: Each item is passed once, as ``reset(options=item)``. With a quota it may be endless.
+        tasks: Each item is passed once, as ``reset(options=item)``. With a quota it may be endless. They are
+            stored, as the dataset's `tasks`.
         resume: Keep the finished episodes at `path` and run the missing ones. Quotas are totals.
         overwrite: Replace the dataset at `path`, once the new one is complete. Other files in its folder stay.
         compress: Store large fields, such as images, compressed without loss.
@@ -113,7 +115,8 @@ def collect(
     rates: list[float] = []
     if not complete:
         config = WorkerConfig(policies, options, shares, once=True, generation=earlier.episodes if earlier else 0)
-        numbered = None if tasks is None else enumerate(tasks)
+        log = TaskLog({} if earlier is None else earlier.tasks)
+        numbered = None if tasks is None else log.numbered(tasks)
         requests = [
             [
                 Request(first_id, split[number][worker] if split else None, by_episode, own_tasks, policy=number)
@@ -131,8 +134,12 @@ def collect(
         with staged(path, overwrite=True, keep=True) if replacing else contextlib.nullcontext(path) as draft:
             new = NewDataset(Path(draft), metadata, options.info, dtypes, compress, exists=earlier is not None)
             unit = "episode" if by_step is None else "step"
-            results = run_once(make_group(config, envs, new), requests, "collect" if progress else None, total, unit)
-            new.create(results[0].spaces)  # For a run without a single step.
+            log.path, store = Path(draft), None if tasks is None else log.store
+            try:
+                results = run_once(make_group(config, envs, new), requests, "collect", total, progress, unit, store)
+                new.create(results[0].spaces)  # For a run without a single step.
+            finally:
+                log.store(at_once=True)
         side_by_side = np.mean if make_group is LocalGroup else np.sum
         rates = side_by_side([result.rates for result in results], axis=0).tolist()
     data = Dataset(path)

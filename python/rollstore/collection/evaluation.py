@@ -65,7 +65,7 @@ def evaluate(
     group = make_group(config, divide(env, options.num_envs, shares, options.env_kwargs), None)
     dealt = deal_tasks(None if tasks is None else enumerate(tasks), quota, shares, lazily=make_group is LocalGroup)
     requests = [[Request(episodes=quota, tasks=own)] for own in dealt]
-    run_once(group, requests, "evaluate" if progress else None, expected_episodes(quota, tasks), "episode")
+    run_once(group, requests, "evaluate", expected_episodes(quota, tasks), progress, "episode")
     counters = combined(group.take_counters())
     counters.total = time.perf_counter() - began
     return Stats(counters, Labels(options.seed, [config.policies[0].name], options.reward_metric, options.info))

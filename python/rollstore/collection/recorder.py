@@ -13,6 +13,7 @@ import gymnasium.vector
 from rollstore.arguments import info_keys, whole_number
 from rollstore.collection.envs.multi_agent import is_parallel
 from rollstore.collection.envs.vector_kinds import is_vector
+from rollstore.collection.openrl import OpenRLRecording
 from rollstore.collection.options import Autoreset, check_autoreset
 from rollstore.collection.recording import AgentsRecording, Recording, SingleRecording, VectorRecording
 
@@ -27,7 +28,8 @@ class Recorder:
     mid-episode cuts that episode and keeps its steps. Around a Gymnasium env, the result is a Gymnasium wrapper.
 
     Args:
-        env: A Gymnasium, Safety-Gymnasium, old Gym or PettingZoo parallel env, or a vector env in any autoreset mode.
+        env: A Gymnasium, Safety-Gymnasium, old Gym or PettingZoo parallel env, or a vector env in any autoreset mode,
+            OpenRL's too.
         into: A `ReplayBuffer`, a `DatasetWriter`, or the path of a new dataset, which is complete after `close`.
         episodes: Record only this many: the first to start, so that short ones are not favoured. One that a
             `reset` cuts does not count.
@@ -52,8 +54,10 @@ class Recorder:
         if not (hasattr(env, "step") and hasattr(env, "reset")):
             raise TypeError(f"env: expected an env or a vector env to wrap, got {type(env).__name__}")
         quota = None if episodes is None else whole_number("episodes", episodes)
-        kind = VectorRecording if is_vector(env) else AgentsRecording if is_parallel(env) else SingleRecording
-        self._recording: Recording = kind(env, into, quota, info_keys(info), check_autoreset(autoreset))
+        kind: type[Recording | OpenRLRecording] = OpenRLRecording
+        if isinstance(env, gymnasium.Env) or not hasattr(env, "parallel_env_num"):
+            kind = VectorRecording if is_vector(env) else AgentsRecording if is_parallel(env) else SingleRecording
+        self._recording = kind(env, into, quota, info_keys(info), check_autoreset(autoreset))
         self._wrap(env)
 
     def _wrap(self, env: Any) -> None:

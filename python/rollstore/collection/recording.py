@@ -100,7 +100,7 @@ class Recording(ABC):
         self._output.cut(envs)
 
     @contextlib.contextmanager
-    def _cut_on_error(self) -> Iterator[None]:
+    def cut_on_error(self) -> Iterator[None]:
         """After a step that was interrupted or not stored, the next would be joined to the wrong observation."""
         try:
             yield
@@ -160,7 +160,7 @@ class SingleRecording(Recording):
         if not self._recording[0]:
             return self._pass_through(action)
         sent = self._actions.stack([to_numpy(action) if hasattr(action, "detach") else action])
-        with self._cut_on_error():
+        with self.cut_on_error():
             result = self._env.step(action)
             same_step = self._autoreset == "same_step"
             obs, reward, terminated, truncated, extras, infos = unpack(
@@ -203,7 +203,7 @@ class AgentsRecording(Recording):
         if not self._recording[0]:
             return self._env.step(action)
         acting, sent = list(self._env.agents), self._actions.stack([self._agents.actions.join(action)])
-        with self._cut_on_error():
+        with self.cut_on_error():
             result = self._env.step(action)
             obs, reward, terminated, truncated, _, infos = unpack([self._agents.join(acting, result)])
             extras = Agents.extras([self._agents])
@@ -257,7 +257,7 @@ class VectorRecording(Recording):
         if not len(envs) and not self._to_start:
             return self._env.step(action)
         sent = take(self._actions.conform(action, len(self._all)), envs)
-        with self._cut_on_error():
+        with self.cut_on_error():
             result = self._env.step(action)
             step = self._state.read(result)
             if len(envs):

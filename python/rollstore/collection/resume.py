@@ -11,6 +11,7 @@ import numpy as np
 
 from rollstore.collection.envs.batch import Rows
 from rollstore.collection.loop.quotas import Trim
+from rollstore.storage.access import task_texts
 from rollstore.storage.dataset import Dataset
 
 # The dataset's own setting holds for these where the call leaves them out.
@@ -32,6 +33,9 @@ class EarlierCall:
         self._ids, self._lengths, self._policies = table["id"].astype(np.int64), table["length"], table["policy"]
         self._finished = table["end"] != "cut"
         self.episodes = len(self._ids)
+        texts = task_texts(data)
+        # The stored tasks that the finished episodes ran, by number.
+        self.tasks = {task: texts[task] for task in table["task"][self._finished].tolist() if 0 <= task < len(texts)}
 
     def check(self, arguments: Mapping[str, Any], seed: int, env_id: str | None) -> None:
         """Raise if the new arguments would make a different dataset, rather than more or less of the same."""

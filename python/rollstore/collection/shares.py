@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 from rollstore.collection.envs.status import KEPT_EPISODES, KEPT_STEPS
@@ -43,16 +43,24 @@ def expected_episodes(episodes: int | tuple[int, ...] | None, tasks: Iterable[An
 
 
 def run_once(
-    group: WorkerGroup, requests: Sequence[Sequence[Request]], name: str | None, total: int | None, unit: str
+    group: WorkerGroup,
+    requests: Sequence[Sequence[Request]],
+    name: str,
+    total: int | None,
+    progress: bool,
+    unit: str,
+    meanwhile: Callable[[], None] | None = None,
 ) -> list[Done]:
-    """Run the requests and close the group. With a `name`, one bar counts the steps or episodes of all workers."""
+    """Run the requests and close the group. One bar counts the steps or the episodes of all workers."""
     kept = KEPT_STEPS if unit == "step" else KEPT_EPISODES
-    with progress_bar(name or "", total, name is not None, unit) as bar, contextlib.closing(group):
+    with progress_bar(name, total, progress, unit) as bar, contextlib.closing(group):
 
         def show() -> None:
             bar.update(sum(status[kept] for status in group.statuses) - bar.n)
+            if meanwhile:
+                meanwhile()
 
-        results = group.run(requests, None if bar.disable else show)
+        results = group.run(requests, None if bar.disable and not meanwhile else show)
     group.warn_of_unseen_infos()
     return results
 

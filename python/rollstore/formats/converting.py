@@ -3,50 +3,62 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from numbers import Integral
 from pathlib import Path
 from typing import Any, get_args
 
+from gymnasium import Space
 from numpy.typing import DTypeLike
 
-from rollstore.formats import hosted, registry
-from rollstore.formats.containers import blaming, opened
-from rollstore.formats.steps.recording import Ending, Piece, Reading, Recording
+from rollstore.formats import hosted, registry, zipped
+from rollstore.formats.containers import blaming, is_in_memory, opened
+from rollstore.formats.steps.given_spaces import with_spaces
+from rollstore.formats.steps.recording import Ending, LastRow, Piece, Reading, Recording
 from rollstore.progress import progress_bar
 from rollstore.storage.bulk import add_steps
 from rollstore.storage.dataset import Dataset
 from rollstore.storage.folder import staged, update_metadata
+from rollstore.storage.save import save
+from rollstore.storage.scratch import scratch_folder
+from rollstore.storage.spaces import check_space
 from rollstore.storage.writer import DatasetWriter
 
 _log = logging.getLogger("rollstore")
 
 
 def convert(
-    source: str | os.PathLike[str] | Mapping[str, Any],
+    source: str | os.PathLike[str] | Mapping[str, Any] | Sequence[Any] | Any,
     path: str | os.PathLike[str],
     *,
     format: str | None = None,
     done: Ending | None = None,
     episode_length: int | None = None,
+    last_row: LastRow | None = None,
+    observation_space: Space[Any] | None = None,
+    action_space: Space[Any] | None = None,
     overwrite: bool = False,
     compress: bool = False,
     dtypes: Mapping[str, DTypeLike] | None = None,
     progress: bool = True,
 ) -> Dataset:
-    """Make a dataset at `path` from another library's file or folder, a hosted dataset's name, or a dict of arrays.
+    """Make a dataset at `path` from another library's files, or from steps that you have saved in your own way.
 
     What had to be guessed or left out is logged and kept in `metadata["source"]["notes"]`. If anything goes wrong,
     `path` stays as it was.
 
     Args:
-        source: What to read. No code in it is run.
+        source: A file, a folder or a hosted dataset's name; or a dict of arrays, a list or deque of transitions or
+            episodes, or a DataFrame. No code in a file is run.
         path: The folder to create.
         format: The source's format. By default it is recognised from the content.
         done: What a bare `done` flag means. Without it, such a flag is taken as terminated, with a warning.
         episode_length: The time limit: an episode that reaches this many steps ends there, truncated.
+        last_row: With `is_last`, whether that row is the "final" observation alone, or a real "step".
+        observation_space: The space of the observations, if you know it. Values get its shapes and dtypes.
+        action_space: The same for the actions.
         overwrite: Whether to replace a dataset at `path`.
         compress: Whether to compress images, as in `DatasetWriter`.
         dtypes: Narrower dtypes for chosen fields, as in `DatasetWriter`.
@@ -58,25 +70,46 @@ def convert(
         raise ValueError(f"done must be 'terminated' or 'truncated', got {done!r}")
     if episode_length is not None and (not isinstance(episode_length, Integral) or episode_length < 1):
         raise ValueError(f"episode_length must be a positive integer, got {episode_length!r}")
-    if not isinstance(source, (str, os.PathLike, Mapping)):
-        raise TypeError(f"source must be a path, a hosted dataset's name or a dict, got {type(source).__name__}")
+    if last_row is not None and last_row not in get_args(LastRow):
+        raise ValueError(f"last_row must be 'final' or 'step', got {last_row!r}")
+    for name, space in (("observation_space", observation_space), ("action_space", action_space)):
+        if space is not None:
+            check_space(name, space)
+    if not (isinstance(source, str | os.PathLike) or is_in_memory(source)):
+        raise TypeError(
+            f"source must be a path, a hosted name, a dict, a list or a DataFrame, got {type(source).__name__}"
+        )
 
-    file = None if isinstance(source, Mapping) else Path(source).expanduser()
+    file = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
     entry = hosted.lookup(str(file)) if file is not None and not file.exists() else None
     path = Path(path).expanduser()
     if file is not None and entry is None and file.resolve().is_relative_to(path.resolve()):
         raise ValueError(f"the dataset at {path} would replace its own source, {file}")
 
+    if file is not None and (folder := zipped.folder_in(file)) is not None:
+        if any(
+            option is not None for option in (format, done, episode_length, observation_space, action_space, dtypes)
+        ):
+            raise ValueError(f"{file} holds a rollstore dataset, which is copied as it is: leave out the other options")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with scratch_folder(path.parent) as scratch:
+            with blaming(file):
+                zipped.unpack(file, folder, scratch)
+                sent = Dataset(scratch)
+            return save(sent, path, overwrite=overwrite, compress=compress or None, progress=progress)
+
     with staged(path, overwrite=overwrite) as draft:
         if entry is not None:
             file, episode_length = hosted.fetch(entry.name, progress=progress), episode_length or entry.episode_length
-        label = file or "the dict"
+        label = file or f"the {type(source).__name__}"
         with ExitStack() as stack:
-            found = stack.enter_context(opened(source if isinstance(source, Mapping) else Path(label), draft.parent))
-            reading = Reading(*found, file, done, episode_length, stack)
+            found = stack.enter_context(opened(file or source, label, draft.parent))
+            reading = Reading(*found, file, done, episode_length, stack, last_row)
             with blaming(label):
                 format, read = registry.reader(reading, format)
-                recording = read(reading)
+                recording = with_spaces(read(reading), observation_space, action_space, reading)
+            if action_space is not None:
+                reading.notes = [note for note in reading.notes if not note.startswith("the action space")]
             _store(recording, label, draft, progress, metadata=reading.metadata, compress=compress, dtypes=dtypes)
 
         _note_boundaries(Dataset(draft).episodes, reading)

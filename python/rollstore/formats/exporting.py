@@ -12,7 +12,7 @@ from rollstore.formats.libraries import minari
 from rollstore.formats.steps.outgoing import Outgoing
 from rollstore.interrupts import deferred
 from rollstore.progress import progress_bar
-from rollstore.storage.access import verify_episodes
+from rollstore.storage.access import episode_annotations, verify_episodes
 from rollstore.storage.buffer import ReplayBuffer
 from rollstore.storage.dataset import Dataset
 from rollstore.storage.folder import is_dataset, is_vacant
@@ -66,6 +66,8 @@ def export(
         with progress_bar("export", len(source), progress) as bar:
             outgoing = Outgoing(source, format, target, bar.update)
             write(outgoing, draft, **options)
+        if format != "parquet" and (names := episode_annotations(source)):
+            outgoing.losses.append(f"the annotations {names} of episodes are left out; 'parquet' takes them")
         for loss in outgoing.losses:
             warnings.warn(f"{path}: {loss}", stacklevel=2)
         _replace(target, draft)

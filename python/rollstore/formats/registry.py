@@ -1,6 +1,7 @@
 """Every format, in the order in which they are tried on a source."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Literal, NamedTuple
 
 from rollstore.errors import FormatError
@@ -10,16 +11,21 @@ from rollstore.formats.libraries import (
     d3rlpy,
     d4rl,
     ding,
+    dreamer,
     imitation,
+    lists,
     minari,
     ogbench,
     omnisafe,
     openrl,
+    parquet,
+    rllib,
+    sb3,
     tianshou,
 )
 from rollstore.formats.steps.recording import Container, Reading, Recording
 
-Writable = Literal["omnisafe", "d4rl", "minari", "ding", "ding-hdf5", "openrl", "openrl-v1"]
+Writable = Literal["omnisafe", "d4rl", "minari", "ding", "ding-hdf5", "openrl", "openrl-v1", "parquet"]
 
 
 class Format(NamedTuple):
@@ -31,7 +37,9 @@ class Format(NamedTuple):
     write: Callable[..., None] | None = None  # (outgoing, path, *, options)
 
 
+_ARRAYS: tuple[Container, ...] = ("dict", "npz", "hdf5", "pickle", "table")
 FORMATS: dict[str, Format] = {
+    "sb3": Format(("dict", "npz", "pickle"), sb3.recognise, sb3.read),
     "minari": Format(("folder", "hdf5"), minari.recognise, minari.read, minari.write),
     "tianshou": Format(("hdf5",), tianshou.recognise, tianshou.read),
     "d3rlpy": Format(("hdf5",), d3rlpy.recognise, d3rlpy.read),
@@ -44,7 +52,13 @@ FORMATS: dict[str, Format] = {
     "stable-baselines": Format(("npz",), baselines.recognise, baselines.read),
     "omnisafe": Format(("npz",), omnisafe.recognise, omnisafe.read, omnisafe.write),
     "ogbench": Format(("npz",), ogbench.recognise, ogbench.read),
-    "arrays": Format(("dict", "npz", "hdf5", "pickle"), arrays.recognise, arrays.read),
+    "rllib": Format(("table",), rllib.recognise, rllib.read),
+    "flagged-rows": Format(_ARRAYS, dreamer.recognise, dreamer.read),
+    "rlds": Format((), dreamer.recognise, partial(dreamer.read, writer="rlds")),
+    "dreamer": Format((), dreamer.recognise, partial(dreamer.read, writer="dreamer")),
+    "lists": Format(("dict", "npz", "pickle"), lists.recognise, lists.read),
+    "arrays": Format(_ARRAYS, arrays.recognise, arrays.read),
+    "parquet": Format((), arrays.recognise, arrays.read, parquet.write),
 }
 READABLE = tuple(FORMATS)
 WRITABLE = tuple(name for name, format in FORMATS.items() if format.write)
@@ -59,6 +73,6 @@ def reader(reading: Reading, name: str | None) -> tuple[str, Callable[[Reading],
             return name, format.read
     content = reading.content
     if reading.container == "folder":
-        raise FormatError("the only folders that can be read are Minari's, and this has no data/metadata.json")
-    found = f"the keys {list(content)[:20]}" if isinstance(content, Mapping) else f"a {type(content).__name__}"
+        raise FormatError("expected Minari's data/metadata.json in the folder, or Parquet, JSON Lines or CSV files")
+    found = f"the keys {list(content)[:20]}" if isinstance(content, Mapping) else f"just one {type(content).__name__}"
     raise FormatError(f"no known format has {found}; the formats are {', '.join(READABLE)}")

@@ -30,6 +30,10 @@ def is_module(thing: Any) -> bool:
     return "torch" in sys.modules and isinstance(thing, sys.modules["torch"].nn.Module)
 
 
+def _is_sb3(kind: type) -> bool:
+    return kind.__module__.startswith("stable_baselines3.")
+
+
 def as_policy(policy: Any) -> Policy:
     """Return a `Policy` that shares the weights of `policy`."""
     if policy is None:
@@ -38,6 +42,10 @@ def as_policy(policy: Any) -> Policy:
         return policy
     if isinstance(policy, (str, os.PathLike)):
         return load(policy)
+    if any(kind.__name__ in ("BaseAlgorithm", "BasePolicy") and _is_sb3(kind) for kind in type(policy).__mro__):
+        from rollstore.policies.checkpoints.sb3 import from_live
+
+        return from_live(policy)
     if is_module(policy):
         from rollstore.policies.modules import ModulePolicy
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +12,18 @@ import torch
 from gymnasium import Space
 from torch import distributions
 
+from rollstore.nested import map_leaves
 from rollstore.policies.base import Context, Policy
+
+_HOST_DTYPES: dict[torch.dtype, Any] = {torch.float64: np.float64, torch.int64: np.int64}
 
 
 class ModulePolicy(Policy):
-    """Gives a module float32 tensors on its own device, and samples if it returns a distribution."""
+    """Gives a module tensors on its own device, and samples if it returns a distribution.
+
+    They are float32, unless the module's first call fails on those: then they are in the dtype of its weights, or
+    integers stay integers, as an `Embedding` needs.
+    """
 
     _may_change_obs = _may_give_extras = False
 
@@ -27,37 +35,70 @@ class ModulePolicy(Policy):
         return ModulePolicy, (self.module,)
 
     def bind(self, observation_space: Space[Any], action_space: Space[Any]) -> None:
-        # Moving a module changes its parameters in place, so this one keeps telling the device.
-        self._weight = next(itertools.chain(self.module.parameters(), self.module.buffers()), None)
-        self._forward = in_eval_mode(self.module, self.module)
+        self._space = action_space
+        self._forward = Forward(self.module, in_eval_mode(self.module, self.module))
 
     def act(self, obs: Any, state: Any, context: Context) -> tuple[Any, None, None]:
+        output = self._forward.call(obs)
+        return output if type(output) is torch.Tensor else actions_of(output, self._space, context), None, None
+
+
+class Forward:
+    """Calls a module's `function` with NumPy observations."""
+
+    def __init__(self, module: torch.nn.Module, function: Callable[[Any], Any]) -> None:
+        self._module, self._function = module, function
+        # Moving a module changes its parameters in place, so this one keeps telling the device.
+        self._weight = next(itertools.chain(module.parameters(), module.buffers()), None)
+        self._dtypes: tuple[torch.dtype, torch.dtype] | None = None  # For floats and for integers.
+
+    def call(self, obs: Any) -> Any:
+        if self._dtypes is None:
+            return self._find_dtypes(obs)
         device = None if self._weight is None or self._weight.is_cpu else self._weight.device
-        return _actions(self._forward(_tensors(obs, device)), context.deterministic), None, None
+        return self._function(_tensors(obs, device, self._dtypes))
+
+    def _find_dtypes(self, obs: Any) -> Any:
+        floats = dict.fromkeys([torch.float32, *(w.dtype for w in self._module.parameters() if w.is_floating_point())])
+        errors = []
+        for self._dtypes in [*((each, each) for each in floats), *((each, torch.int64) for each in floats)]:
+            try:
+                return self.call(obs)
+            except (RuntimeError, IndexError) as error:
+                errors.append(error)
+                if not re.search(r"(?i)type|long|index tensor", str(error)):
+                    break
+        self._dtypes = None
+        raise errors[0] if len(errors) == 2 * len(floats) else errors[-1]
 
 
-def _tensors(obs: Any, device: torch.device | None) -> Any:
-    if isinstance(obs, dict):
-        return {key: _tensors(part, device) for key, part in obs.items()}
-    if isinstance(obs, tuple):
-        return tuple(_tensors(part, device) for part in obs)
-    if obs.dtype.kind == "O":
+def _tensors(obs: Any, device: torch.device | None, dtypes: tuple[torch.dtype, torch.dtype]) -> Any:
+    if type(obs) is not np.ndarray:
+        return map_leaves(lambda leaf: _tensors(np.asarray(leaf), device, dtypes), obs)
+    if (kind := obs.dtype.kind) in "OU":
         return obs.tolist()
-    if device is None:
+    dtype = dtypes[kind != "f"]
+    if device is None and dtype is torch.float32:
         return torch.from_numpy(obs.astype(np.float32))
-    narrow = obs if obs.dtype == np.uint8 else obs.astype(np.float32, copy=False)  # Pixels travel as bytes.
-    return torch.from_numpy(narrow).to(device).float()
+    # Pixels travel as bytes.
+    host = np.uint8 if obs.dtype == np.uint8 else _HOST_DTYPES.get(dtype, np.float32)
+    return torch.from_numpy(obs.astype(host)).to(device).to(dtype)
 
 
-def _actions(output: Any, deterministic: bool) -> Any:
-    if isinstance(output, torch.Tensor):
-        return output
+def actions_of(output: Any, space: Any, context: Context) -> Any:
+    """A module's output with an action in place of each distribution."""
     if isinstance(output, distributions.Distribution):
-        return _most_likely(output) if deterministic else output.sample()
+        inner = output.base_dist if isinstance(output, distributions.Independent) else output
+        drawn = _most_likely(output) if context.deterministic else output.sample()
+        start = getattr(space, "start", 0) if isinstance(inner, distributions.Categorical) else 0
+        return drawn + torch.as_tensor(start, device=drawn.device) if np.any(start) else drawn
+    parts = getattr(space, "spaces", None)
     if isinstance(output, dict):
-        return {key: _actions(part, deterministic) for key, part in output.items()}
+        named = parts if isinstance(parts, dict) else {}
+        return {key: actions_of(part, named.get(key), context) for key, part in output.items()}
     if isinstance(output, (tuple, list)):
-        return tuple(_actions(part, deterministic) for part in output)
+        own = parts if isinstance(parts, tuple) and len(parts) == len(output) else [None] * len(output)
+        return tuple(actions_of(*pair, context) for pair in zip(output, own, strict=True))
     return output
 
 
@@ -138,11 +179,14 @@ class TorchStream:
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
+        self._always = [torch.default_generator]
+        if torch.backends.mps.is_available():
+            self._always.append(torch.mps._get_default_mps_generator())
         self._others: list[tuple[torch.Generator, torch.Tensor]] = []  # Each generator's state that is not in use.
 
     def __enter__(self) -> None:
-        if len(self._others) <= len(torch.cuda.default_generators):  # It has none until CUDA is in use.
-            for generator in (torch.default_generator, *torch.cuda.default_generators)[len(self._others) :]:
+        if len(self._others) < len(self._always) + len(torch.cuda.default_generators):  # None until CUDA is in use.
+            for generator in (*self._always, *torch.cuda.default_generators)[len(self._others) :]:
                 own = torch.Generator(generator.device).manual_seed(self._seed + len(self._others))
                 self._others.append((generator, own.get_state()))
         self.__exit__()

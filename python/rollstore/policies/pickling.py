@@ -1,5 +1,6 @@
 """Pickles the torch modules that torch itself cannot, or only wastefully. Importing this imports torch."""
 
+import inspect
 import io
 from typing import Any
 
@@ -24,8 +25,6 @@ class TorchReducer:
                 (untyped.device, untyped.data_ptr(), untyped.nbytes(), thing.dtype), thing
             )
             return None if first is thing else (_same, (first,))
-        if thing is torch.ops:  # It passes for a submodule that an exported `forward` needs.
-            return getattr, (torch, "ops")
         if not isinstance(thing, torch.nn.Module):
             return None
         if isinstance(thing, getattr(_JIT, "ScriptModule", ())):
@@ -41,7 +40,19 @@ def _attributes(module: torch.nn.Module) -> dict[str, Any]:
     if not isinstance(module, torch.fx.GraphModule):
         return vars(module)
     # Its compiled `forward` needs no graph, whose nodes hold fake tensors.
-    return vars(module) | {"_graph": None, "meta": {}}
+    attributes = vars(module) | {"_graph": None, "meta": {}}
+    if "_guards_fn" not in module._modules:
+        return attributes
+    # `torch.export` checks the inputs twice. Its hook needs the graph, and its guards do not, once they are unwrapped.
+    guards = torch.nn.Module()
+    guards.forward = inspect.unwrap(module._modules["_guards_fn"].forward)  # type: ignore[union-attr]
+    hooks = {key: hook for key, hook in module._forward_pre_hooks.items() if not _is_from_export(hook)}
+    kept = {name: value for name, value in attributes.items() if name not in ("train", "eval")}
+    return kept | {"_modules": module._modules | {"_guards_fn": guards}, "_forward_pre_hooks": hooks}
+
+
+def _is_from_export(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch.export")
 
 
 def _set_attributes(module: torch.nn.Module, attributes: dict[str, Any]) -> None:

@@ -1,6 +1,8 @@
 """The way from the core's memory to a torch device. Importing this imports torch."""
 
 import math
+import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -39,10 +41,20 @@ class Staging:
 
     def __init__(self, core: _core.Sampler, link: "CudaLink") -> None:
         self._core, self._link, self._turn = core, link, 0
-        self._buffers = [torch.empty(0, dtype=torch.uint8)] * _STAGING_BUFFERS
+        self._buffers = [torch.empty(0, dtype=torch.uint8, device="cpu")] * _STAGING_BUFFERS
+        self._lock, self._pid = threading.Lock(), os.getpid()
         self._sent: list[Any] = [None] * _STAGING_BUFFERS
 
     def sample(self) -> Batch | None:
+        if self._pid != os.getpid():
+            raise RuntimeError(
+                "a forked process, such as a DataLoader worker, cannot use its parent's GPU. Use prefetch= in place of "
+                'workers, or give the sampler device="cpu" and the DataLoader pin_memory=True'
+            )
+        with self._lock:
+            return self._sample()
+
+    def _sample(self) -> Batch | None:
         turn = self._turn = (self._turn + 1) % _STAGING_BUFFERS
         if self._sent[turn] is not None:
             self._sent[turn].synchronize()
@@ -56,7 +68,8 @@ class Staging:
 
             def place(offset: int, name: str, shape: list[int]) -> torch.Tensor:
                 dtype = getattr(torch, name)
-                return block[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+                # `data` has a version counter of its own, so autograd lets one tensor change while it needs another.
+                return block[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape).data
 
             return place
 
@@ -70,7 +83,7 @@ class CudaLink:
         self._device, self._stream = device, torch.cuda.Stream(device)
 
     def allocate(self, size: int) -> torch.Tensor:
-        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def send(self, staged: torch.Tensor) -> tuple[torch.Tensor, Any]:
         """The block on the device, safe to use on the current stream, and the event after which `staged` is free."""

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import os
+import pickle
 import secrets
 import time
 import warnings
@@ -18,10 +21,14 @@ from rollstore.arrays import to_numpy
 from rollstore.errors import NothingToSample
 from rollstore.sampling import state as states
 from rollstore.sampling import workers
-from rollstore.sampling.keys import BatchColumns, batch_columns, batch_keys
-from rollstore.sampling.options import Boundary, Options, Order, Source, check_sources
+from rollstore.sampling.columns import BatchColumns, batch_columns
+from rollstore.sampling.epochs import worker_info
+from rollstore.sampling.finishing import Finisher
+from rollstore.sampling.goals import Goals
+from rollstore.sampling.keys import batch_keys
+from rollstore.sampling.options import Boundary, Options, Order, PadMode, Source, check_sources
 from rollstore.sampling.orders import Prioritized
-from rollstore.storage.access import core_source, decode_infos, draw_hooks
+from rollstore.storage.access import core_source, draw_hooks
 from rollstore.storage.buffer import ReplayBuffer
 from rollstore.storage.columns import Column
 
@@ -30,6 +37,7 @@ if TYPE_CHECKING:
 
 Batch = dict[str, Any]
 _POLL_SECONDS = 0.001
+_EMPTY_PASSES = 1000
 
 
 class Sampler:
@@ -42,7 +50,8 @@ class Sampler:
         source: A `Dataset`, a `ReplayBuffer`, or a list of `(source, share)`.
         batch_size: The steps, slices or episodes in a batch.
         order: "uniform", with replacement; "epoch", each once per pass; "blocks", such a pass for data far beyond
-            memory; or an `rs.Prioritized`.
+            memory; "sequential", a pass in stored order; or an `rs.Prioritized`.
+        drop_last: Leave out a pass's last batch if it is smaller.
         n_step: `reward` and `cost` are discounted sums over up to this many steps, and `next_obs` and the flags are
             the last one's.
         gamma: The discount. It adds `discount`: gamma to the power of the steps taken, or 0 after a termination.
@@ -50,8 +59,16 @@ class Sampler:
         sequence_length: Slices of this many steps, or "episode" for whole episodes, padded, with `mask`.
         boundary: Slices stay "inside" an episode, or start anywhere and "pad" (adds `mask`), or "cross" into the env's
             next episode (adds `is_first`).
-        fields: The keys wanted: stored ones, `step_id`, `episode_id`, `timestep`, `init_obs`, `return_to_go`,
-            `cost_to_go`, and `next_<key>`, which adds `has_next`.
+        include_final: In a slice, an episode's final observation is one more position, marked by `is_last`.
+        stride: Draw only steps whose timestep is a multiple of this.
+        offsets: For a field or a leaf, the distances from the drawn step at which it is read, as a new axis. Each adds
+            `<key>_is_pad`. A plain list holds for all stored fields, and adds `is_pad`.
+        pad_mode: What offsets find outside the episode: "edge", the nearest step's value, or "zeros"; or a dict.
+        goals: Names for the batch, each with an `rs.Goals` that says how that goal is drawn.
+        fields: The keys wanted: stored ones or their leaves, such as "obs/state"; `step_id`, `episode_id`, `timestep`,
+            `steps_left`, `source_index`, `init_obs`, `final_obs`, `return_to_go`, `discounted_return_to_go`,
+            `cost_to_go`, `episode_<column>`, `prev_<key>`, and `next_<key>`, which adds `has_next`.
+        transform: A function of a batch. What it returns is what `sample` returns.
         dtypes: The dtype of some keys. Otherwise float64 comes as float32, and all else as it is stored.
         device: A torch device, or None for NumPy arrays.
         seed: Equal data and seed give equal batches, whatever other generators do.
@@ -62,6 +79,7 @@ class Sampler:
 
     # Batches until the next look for episodes that are too short, or 0 if there will be none.
     _until_warning: int
+    _has_warned_of_size = False
 
     def __init__(
         self,
@@ -81,40 +99,53 @@ class Sampler:
         prefetch: int = 0,
         resident: bool = False,
         distributed: bool = True,
+        offsets: Mapping[str, Sequence[int]] | Sequence[int] | None = None,
+        pad_mode: PadMode | Mapping[str, PadMode] = "edge",
+        stride: int = 1,
+        include_final: bool = False,
+        goals: Mapping[str, Goals] | None = None,
+        transform: Callable[[Batch], Any] | None = None,
+        drop_last: bool = False,
     ) -> None:
-        options = Options(
-            batch_size, order, n_step, gamma, frame_stack, sequence_length, boundary, fields, dtypes, prefetch
-        )
-        self._options, self._shares = options, check_sources(source, options)
+        window = (n_step, gamma, frame_stack, sequence_length, boundary)
+        around = (offsets, pad_mode, stride, include_final, goals)
+        options = Options(batch_size, order, *window, fields, dtypes, prefetch, *around, drop_last)
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform: expected a function of a batch, got {transform!r:.80}")
+        self._options, self._shares, self._transform = options, check_sources(source, options), transform
         self._device, self._resident, self._distributed = device, resident, distributed
         self._seed = None if seed is None else whole_number("seed", seed, most=2**64 - 1)
         self._beta = order.beta if isinstance(order, Prioritized) else 0.0
-        self._epochs = workers.Epochs()
         self._start()
-        self._join_ranks()
+        self._part.join_ranks(self._core)
         self._warn_of_short_episodes(stacklevel=3)
         self._until_warning = min(self._until_warning, 1)
 
-    def _start(self) -> None:
+    def _start(self, part: workers.Part | None = None) -> None:
         """Make all that is not pickled."""
-        options, sources = self._options, [source for source, _ in self._shares]
-        keys = batch_keys(sources, options)
-        columns = batch_columns(sources, keys, options)
+        options, mix = self._options, enumerate(self._shares)
+        self._sources = {position: source for position, (source, share) in mix if share > 0}
+        keys = batch_keys(list(self._sources.values()), options)
+        columns = batch_columns(self._sources, keys, options)
+        self._spec = options.spec(columns[0].has_final_obs)
         if self._device is None and self._resident:
             raise ValueError("resident=True keeps the data on a torch device, so it needs one; got device=None")
         self._wrap: Callable[[Any], Any] | None = None
         if self._device is None:
             self._core = self._make_core(columns)
             self._draw: Callable[[], Batch | None] = self._core.sample
+            self._gather: Callable[[Any], Batch] = self._core.gather
         else:
             self._start_on_device(keys, columns)
         self._core.set_beta(self._beta)
-        self._has_info = "info" in keys
-        self._hooks = [
-            (draw_hooks(source), share) for source, share in self._shares if isinstance(source, ReplayBuffer)
-        ]
+        self._finisher = Finisher(self._core, next(iter(self._sources.values())), columns, self._wrap)
+        buffers = [(source, share) for source, share in self._shares if isinstance(source, ReplayBuffer) and share > 0]
+        self._hooks = [(draw_hooks(buffer), share) for buffer, share in buffers]
+        # A buffer is usually one rank's own, so a pass takes all of it.
+        is_split = self._distributed and not (buffers and options.has_passes)
+        self._part = part or workers.Part(options, self._seed, is_split)
         self._busy: object = True
-        self._arrived, self._first_pass = False, 0
+        self._arrived = False
         self._until_warning = self._warning_interval = 1 if options.shape == "inside" and self._hooks else 0
         workers.declare_iterable(Sampler)
         _LIVE.add(self)
@@ -126,56 +157,92 @@ class Sampler:
         self._wrap = device.wrapper(where)
         if not self._resident:
             self._core = self._make_core(columns)
-            self._draw = device.drawer(self._core, where)
+            self._draw, self._gather = device.drawer(self._core, where), self._core.gather
             return
-        data = resident.check([source for source, _ in self._shares], columns[0], self._options)
+        data = resident.check(list(self._sources.values()), columns[0], self._options)
+        tables = resident.Resident(data, columns[0], self._spec, where)
         self._core = self._make_core([resident.drawn_columns(data, keys, self._options)], required=columns[0].columns)
-        self._draw = resident.Resident(data, keys, self._options, where).drawer(device.drawer(self._core, where))
+        draw, gather = device.drawer(self._core, where), self._core.gather
+        self._draw = lambda: (drawn := draw()) and tables.complete(drawn)
+        self._gather = lambda step_ids: tables.complete(gather(step_ids))
 
     def _make_core(self, columns: list[BatchColumns], required: Sequence[Column] = ()) -> _core.Sampler:
-        shares = [
-            (core_source(source), share, own.columns, required)
-            for (source, share), own in zip(self._shares, columns, strict=True)
+        inputs = [
+            (core_source(source), self._shares[position][1], own.columns, required)
+            for (position, source), own in zip(self._sources.items(), columns, strict=True)
         ]
         seed = secrets.randbits(64) if self._seed is None else self._seed
-        return _core.Sampler(self._options.spec(), shares, columns[0].template, seed, self._wrap)
+        return _core.Sampler(self._spec, inputs, columns[0].template, seed, self._wrap)
 
-    def sample(self, timeout: float | None = 0) -> Batch:
+    def sample(self, timeout: float | None = 0) -> Any:
         """The next batch. If no step qualifies, wait `timeout` seconds for one, then raise `rs.NothingToSample`.
 
         A `timeout` above 0 also limits the wait for background actors, under `warmup` or `samples_per_insert`.
         """
+        if timeout:
+            self._check_timeout(timeout)
+        batch = None
         if not self._busy:
-            try:
+            try:  # noqa: SIM105 (`suppress` would take a tenth of a small batch's time)
                 batch = self._draw()
-                if batch is not None:
-                    return batch
             except NothingToSample:
                 pass
         # A pass can end without another batch, when the rest of it was overwritten.
-        batch = self._next(timeout) or self._next(timeout)
+        batch = batch or next(filter(None, (self._next(timeout) for _ in range(_EMPTY_PASSES))), None)
         if batch is None:
-            raise NothingToSample("this worker's part of the pass has no steps")
-        return batch
+            raise NothingToSample("pass after pass has no step for this worker, or is overwritten before it is read")
+        return batch if self._transform is None else self._transform(batch)
 
-    def __iter__(self) -> Iterator[Batch]:
-        """Batches without end, or with "epoch" and "blocks" to the end of the current pass."""
-        self._join_ranks()
-        self._join_workers()
-        return self._rest_of_pass() if self._options.has_passes else iter(self.sample, None)
+    def _check_timeout(self, timeout: float) -> None:
+        if not timeout >= 0:
+            raise ValueError(f"timeout: expected seconds or None, got {timeout!r}")
+        # With a buffer a timeout has a use, so there a size is told by being the sampler's own or a power of two.
+        is_size = isinstance(timeout, int) and timeout >= 16
+        is_size &= not self._hooks or timeout == self._options.batch_size or math.log2(timeout).is_integer()
+        if is_size and not self._has_warned_of_size:
+            self._has_warned_of_size = True
+            warnings.warn(
+                f"sample({timeout}) is a timeout in seconds, and not a size: batches have the sampler's batch_size, "
+                f"{self._options.batch_size}. If it is meant as a timeout, write it as {timeout}.0",
+                stacklevel=3,
+            )
 
-    def _rest_of_pass(self) -> Iterator[Batch]:
-        passes = self._core.passes()
-        while self._core.passes() == passes:
-            if batch := self._next(0):
-                yield batch
+    def gather(self, step_ids: Any) -> Any:
+        """The batch of these steps, or of the slices that start at them, in their order. The sampler does not move.
+
+        The ids are a batch's `step_id`, or for a dataset its indices. A step that lacks what the sampler needs,
+        or was overwritten, raises `rs.NothingToSample`. The same ids get the same goals.
+        """
+        batch = self._finisher.finish(self._gather(to_numpy(step_ids)))
+        return batch if self._transform is None else self._transform(batch)
+
+    def __iter__(self) -> Iterator[Any]:
+        """Batches without end, or with an order that has passes to the end of the current one."""
+        self._arrive()
+        return _Pass(self) if self._options.has_passes else (self.sample() for _ in itertools.repeat(None))
+
+    def __len__(self) -> int:
+        """The batches in a whole pass, for this rank."""
+        if not self._options.has_passes:
+            raise TypeError(f'order={self._options.order!r} is endless, so it has no len; order="epoch" has passes')
+        self._part.join_ranks(self._core)
+        return self._core.pass_length() or 0
+
+    def __bool__(self) -> bool:
+        return True
+
+    def seek(self, epoch: int, batch: int = 0) -> None:
+        """Go to this batch of this pass, both counted from 0. A DataLoader's next epoch starts there too.
+
+        With an endless order, each epoch is a random stream of its own.
+        """
+        most = len(self) if self._options.has_passes and not self._hooks else 2**32
+        self._part.seek(self._core, whole_number("epoch", epoch, most=2**63), whole_number("batch", batch, most=most))
+        self._leave()
 
     def _next(self, timeout: float | None) -> Batch | None:
-        if timeout is not None and not timeout >= 0:
-            raise ValueError(f"timeout: expected seconds or None, got {timeout!r}")
         if not self._arrived:
-            self._join_ranks()
-            self._join_workers()
+            self._arrive()
         options, deadline = self._options, time.monotonic() + (np.inf if timeout is None else timeout)
         steps = options.batch_size * (options.sequence_length if isinstance(options.sequence_length, int) else 1)
         while True:
@@ -187,7 +254,7 @@ class Sampler:
                 break
             except NothingToSample as error:
                 if not self._hooks or time.monotonic() >= deadline:
-                    held = " and ".join(f"{len(source):,}" for source, _ in self._shares)
+                    held = " and ".join(f"{len(source):,}" for source in self._sources.values())
                     raise NothingToSample(f"{error}; the source has {held} steps, and this is {self!r}") from None
             steps = 0
             time.sleep(_POLL_SECONDS)
@@ -196,14 +263,7 @@ class Sampler:
             if not self._until_warning:
                 self._warn_of_short_episodes(stacklevel=4)
                 self._choose_path()
-        return self._decode_info(batch) if batch and self._has_info else batch
-
-    def _decode_info(self, batch: Batch) -> Batch:
-        info = decode_infos(self._shares[0][0], batch)["info"]
-        for key, column in info.items():
-            column = column.astype(np.float32) if column.dtype == np.float64 else column
-            info[key] = self._wrap(column) if self._wrap and column.dtype != object else column
-        return batch
+        return batch and self._finisher.finish(batch)
 
     def _warn_of_short_episodes(self, stacklevel: int) -> None:
         """Look once at a dataset, and ever more rarely at a buffer, until there is something to say."""
@@ -218,29 +278,25 @@ class Sampler:
                 stacklevel=stacklevel,
             )
 
-    def _join_ranks(self) -> None:
-        # A buffer is usually one rank's own, so a pass takes all of it.
-        if self._distributed and not (self._hooks and self._options.has_passes):
-            workers.join_ranks(self._core)
-
-    def _join_workers(self) -> None:
-        """In a DataLoader worker, start this worker's part of the loader's next epoch."""
-        if info := workers.worker():
-            if not self._arrived:
-                self._first_pass = workers.fresh_pass(self._core)
-            if info.id == 0 and isinstance(self._options.order, Prioritized):
-                warnings.warn(
-                    "a DataLoader worker draws from its own copy of the priorities, which update_priorities in the "
-                    "main process never reaches: call sample() there instead",
-                    stacklevel=2,
-                )
-            workers.join_workers(self._core, info, self._first_pass + self._epochs.begin(info))
+    def _arrive(self) -> None:
+        """Take this process's part of the batches."""
+        if (info := worker_info()) and info.id == 0 and isinstance(self._options.order, Prioritized):
+            warnings.warn(
+                "a DataLoader worker draws from its own copy of the priorities, which update_priorities in the "
+                "main process never reaches: call sample() there instead",
+                stacklevel=2,
+            )
+        self._part.arrive(self._core)
         self._arrived = True
         self._choose_path()
 
+    def _leave(self) -> None:
+        """Have the next draw find out again which part is this process's."""
+        self._busy, self._arrived = True, False
+
     def _choose_path(self) -> None:
         """While `_busy` is false, `sample` only draws. For a lone buffer it is the list of its draw hooks."""
-        simple = not self._has_info and not self._until_warning and len(self._hooks) <= 1
+        simple = self._finisher.is_idle and not self._until_warning and len(self._hooks) <= 1
         self._busy = not simple or (self._hooks and self._hooks[0][0])
 
     def update_priorities(self, step_id: Any, priorities: Any) -> None:
@@ -270,29 +326,73 @@ class Sampler:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the sampler is, with its priorities, as plain values that JSON and `torch.load` both take."""
-        return states.save(self._core, self._options.spec(), self._beta)
+        """Where the sampler is, with its priorities, as plain values that JSON and `torch.load` both take.
+
+        After an epoch of DataLoader workers, that is the start of the next.
+        """
+        if self._part.follow_workers(self._core) and self._options.has_passes:
+            warnings.warn(
+                "DataLoader workers are in the middle of a pass, and only the loop knows how far: this state is the "
+                "start of the next pass. To go on within it, call sampler.seek(epoch, batch), or use torchdata's "
+                "StatefulDataLoader",
+                stacklevel=2,
+            )
+        return states.save(self._core, self._spec, self._beta)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict` of a sampler with the same order, on the same data. A rank keeps its own part."""
-        self._beta = states.load(self._core, self._options.spec(), state)
+        self._beta = states.load(self._core, self._spec, state)
         self._core.set_beta(self._beta)
+        self._part.moved(self._core)
+        self._leave()
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        # A spawned DataLoader worker is in no process group, and learns its rank from the state.
-        self._join_ranks()
-        kept = ("_options", "_shares", "_device", "_resident", "_distributed", "_seed", "_beta", "_epochs")
-        return {name: getattr(self, name) for name in kept}, self.state_dict()
+        import cloudpickle
+
+        self._part.follow_workers(self._core)
+        self._part.join_ranks(self._core)
+        kept = ("_options", "_shares", "_device", "_resident", "_distributed", "_seed", "_beta", "_part")
+        values = {name: getattr(self, name) for name in kept} | {"_transform": cloudpickle.dumps(self._transform)}
+        return values, states.save(self._core, self._spec, self._beta)
 
     def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
         vars(self).update(state[0])
-        self._start()
-        self.load_state_dict(state[1])
+        self._transform = pickle.loads(state[0]["_transform"]) if "_transform" in state[0] else None
+        self._start(state[0].get("_part"))
+        states.load(self._core, self._spec, state[1], is_copy=True)
 
     def __repr__(self) -> str:
         plain = {"order": "uniform", "n_step": 1, "frame_stack": 1, "boundary": "inside", "prefetch": 0}
+        plain |= {"pad_mode": "edge", "stride": 1, "include_final": False, "drop_last": False}
         given = [f"{name}={value!r}" for name, value in vars(self._options).items() if value != plain.get(name)]
         return f"Sampler({', '.join(given)})"
+
+
+class _Pass:
+    """The rest of a pass. With its own state, which torchdata saves, a pass that was finished stays so."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler, self._number, self._is_over = sampler, sampler._core.passes(), False
+
+    def __iter__(self) -> _Pass:
+        return self
+
+    def __next__(self) -> Any:
+        sampler = self._sampler
+        while not self._is_over and sampler._core.passes() == self._number:
+            if batch := sampler._next(0):
+                return batch if sampler._transform is None else sampler._transform(batch)
+        if not self._is_over:
+            self._is_over = True
+            sampler._part.finish(sampler._core)
+        raise StopIteration
+
+    def state_dict(self) -> dict[str, int]:
+        return {"pass": self._number}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._number = state["pass"]
+        self._sampler._part.moved(self._sampler._core, self._number)
 
 
 _LIVE: weakref.WeakSet[Sampler] = weakref.WeakSet()
@@ -301,7 +401,13 @@ _LIVE: weakref.WeakSet[Sampler] = weakref.WeakSet()
 def _after_fork() -> None:
     """The child may be a DataLoader worker, which each sampler finds out before it next draws."""
     for sampler in _LIVE:
-        sampler._busy, sampler._arrived = True, False
+        sampler._leave()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+def _after_fork_in_parent() -> None:
+    """Workers may begin an epoch, whose batches the parent's samplers then leave to them."""
+    if not worker_info():
+        _after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork, after_in_parent=_after_fork_in_parent)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from rollstore import _core
 from rollstore.arguments import real_number, whole_number
+from rollstore.sampling.epochs import worker_info
 from rollstore.sampling.options import Spec
 
 _VERSION = 1
@@ -21,7 +22,6 @@ class Stream(NamedTuple):
     salt: int
     rank: int
     ranks: int
-    worker: int
     workers: int
 
 
@@ -48,13 +48,14 @@ def save(core: _core.Sampler, spec: Spec, beta: float) -> dict[str, Any]:
         {"step_id": _encode(ids), "scaled": _encode(scaled), "largest": largest}
         for ids, scaled, largest in core.save_priorities()
     ]
-    place = {"stream": stream._asdict(), "position": position._asdict()}
+    worker = worker_info()
+    place = {"stream": stream._asdict() | {"worker": worker.id if worker else 0}, "position": position._asdict()}
     return {"version": _VERSION, "order": _order(spec), **place, "beta": beta, "priorities": priorities}
 
 
-def load(core: _core.Sampler, spec: Spec, state: Mapping[str, Any]) -> float:
+def load(core: _core.Sampler, spec: Spec, state: Mapping[str, Any], *, is_copy: bool = False) -> float:
     """Move `core` to a saved state, or raise and leave it as it was. Returns the saved beta."""
-    before = mine, _ = tell(core)
+    before = tell(core)
 
     def numbers(name: str, keys: tuple[str, ...]) -> list[int]:
         return [whole_number(f"state: {key}", state[name][key], most=2**64 - 1) for key in keys]
@@ -71,7 +72,12 @@ def load(core: _core.Sampler, spec: Spec, state: Mapping[str, Any]) -> float:
         ]
     except (KeyError, TypeError) as error:
         raise ValueError(f"state: expected a sampler's state_dict(), got {state!r:.80}") from error
-    core.seek((stream._replace(rank=mine.rank, ranks=mine.ranks) if mine.ranks > 1 else stream, position))
+    if stream.workers not in (1, getattr(worker_info(), "num_workers", 1)) and not is_copy:
+        raise ValueError(
+            f"state: it is that of one of {stream.workers} DataLoader workers, and covers only that worker's batches. "
+            "Load it with as many workers, or go on with sampler.seek(epoch, batch)"
+        )
+    core.seek((stream, position))
     try:
         core.load_priorities(priorities)
     except ValueError:

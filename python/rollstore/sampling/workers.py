@@ -1,54 +1,22 @@
-"""Gives each DataLoader worker and distributed rank its own random stream, and its part of each pass.
+"""Which batches this copy of a sampler draws, as one of several ranks or DataLoader workers.
 
-None of this imports torch: a process that has not imported it is neither a worker nor a rank.
+Ranks divide the steps of a pass. Workers divide a rank's batches: each takes every so manyth, so that the loader gives
+them in the order that they have without workers. None of this imports torch: a process that has not imported it is
+neither a worker nor a rank.
 """
 
-import fcntl
 import os
 import secrets
 import sys
-from collections import Counter
-from functools import cache
-from multiprocessing import context, reduction
+import warnings
+from multiprocessing import context
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from rollstore import _core
-from rollstore.sampling.state import Position, tell
-from rollstore.storage.scratch import anonymous_file
-
-
-def join_ranks(core: _core.Sampler) -> None:
-    """Have `core` draw as this process's rank, if there are several."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is None or not distributed.is_available() or not distributed.is_initialized():
-        return
-    stream, position = tell(core)
-    rank, ranks = distributed.get_rank(), distributed.get_world_size()
-    if ranks > 1 and (stream.rank, stream.ranks) != (rank, ranks):
-        # Ranks must agree on the seed that splits a pass, and often have their own. That only shuffles their part.
-        if stream.ranks == 1:
-            stream = stream._replace(seed=0, salt=stream.seed)
-        core.seek((stream._replace(rank=rank, ranks=ranks), position))
-
-
-def fresh_pass(core: _core.Sampler) -> int:
-    """The number of the first pass from which `core` has drawn nothing."""
-    position = tell(core)[1]
-    return position.passes + bool(position.batches)
-
-
-def join_workers(core: _core.Sampler, info: Any, number: int) -> None:
-    """Have `core` start pass `number` as the DataLoader worker that `info` describes."""
-    core.seek((tell(core)[0]._replace(worker=info.id, workers=info.num_workers), Position(passes=number)))
-
-
-def worker() -> Any:
-    """torch's description of this DataLoader worker, or None."""
-    data = sys.modules.get("torch.utils.data")
-    return data and data.get_worker_info()
+from rollstore.sampling.epochs import Epochs as Epochs  # Samplers that the first release pickled look for it here.
+from rollstore.sampling.epochs import Start, owner, worker_info
+from rollstore.sampling.options import Options
+from rollstore.sampling.state import Position, Stream, tell
 
 
 def declare_iterable(cls: type) -> None:
@@ -57,55 +25,117 @@ def declare_iterable(cls: type) -> None:
         data.IterableDataset.register(cls)
 
 
-class Epochs:
-    """Numbers the epochs of a sampler's DataLoader workers.
+class Part:
+    """Moves a sampler's core to this process's part of its batches."""
 
-    Workers start each epoch from a copy of their parent's sampler, which never moves, and torch's own seed for them
-    depends on its global generator. So each worker signs a nameless file that all share, and finds its epoch there.
-    """
-
-    def __init__(self, register: "_Register | None" = None, sampler: int | None = None) -> None:
-        self._register = register or _register_of(os.getpid())
-        self._sampler = secrets.randbits(63) if sampler is None else sampler
+    def __init__(self, options: Options, seed: int | None, is_split: bool) -> None:
+        self._options, self._seed, self._is_split = options, seed, is_split
+        self._epochs, self._pid = Epochs(), os.getpid()
+        # A spawned process is in no process group, and has the rank of its parent.
+        self._rank = (0, 1)
+        # In a worker: where its copy was made, and whether it has been moved since its last epoch began.
+        self._origin: Start | None = None
+        self._is_placed = False
+        # A place that was given as a batch's number, which means the same with any number of ranks.
+        self._sought: Position | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Epochs, () if context.get_spawning_popen() is None else (self._register, self._sampler)
+        inherited = {"_epochs": self._epochs, "_pid": self._pid, "_rank": self._own_rank()}
+        state = None if context.get_spawning_popen() is None else inherited
+        return Part, (self._options, self._seed, self._is_split), state
 
-    def begin(self, info: Any) -> int:
-        """The number of the epoch that this worker is starting. All workers of one epoch get the same."""
-        base_seed = (info.seed - info.id) % 2**63
-        entries = self._register.sign(self._sampler, base_seed, info.id)
-        # Persistent workers keep their base seed, so an epoch is a base seed and how often a worker has signed with it.
-        signed: Counter[tuple[int, int]] = Counter()
-        epochs: dict[tuple[int, int], int] = {}
-        for _, seed, number in entries[entries[:, 0] == self._sampler].tolist():
-            signed[seed, number] += 1
-            epochs.setdefault((seed, signed[seed, number]), len(epochs))
-        return epochs[base_seed, signed[base_seed, info.id]]
+    def _own_rank(self) -> tuple[int, int]:
+        distributed = sys.modules.get("torch.distributed")
+        if self._is_split and distributed and distributed.is_available() and distributed.is_initialized():
+            return distributed.get_rank(), distributed.get_world_size()
+        return self._rank
+
+    def join_ranks(self, core: _core.Sampler) -> None:
+        """Have `core` draw as this process's rank, whichever rank it last drew as."""
+        stream, position = tell(core)
+        rank, ranks = self._own_rank()
+        if (stream.rank, stream.ranks) == (rank, ranks) or (ranks == 1 and not self._options.has_passes):
+            return
+        own = stream.seed if stream.ranks == 1 else stream.salt
+        is_begun = position.taken > 0 and position != self._sought
+        if is_begun and stream.ranks != ranks:
+            warnings.warn(
+                f"pass {position.passes} was begun by {stream.ranks} ranks and now there are {ranks}, so it begins "
+                "again. sampler.seek(epoch, batch) goes to any batch of it",
+                stacklevel=5,
+            )
+            position = Position(passes=position.passes)
+        elif is_begun and own != self._seed:
+            warnings.warn(
+                f"rank {rank} goes on in the middle of a pass from the state of rank {stream.rank}, which is exact "
+                "only if all ranks had one seed: give them one, or load each rank's own state",
+                stacklevel=5,
+            )
+            own = own if self._seed is None else self._seed
+        # Ranks must agree on the seed that splits a pass, and often have their own. That only shuffles their part.
+        seeds = (own, 0) if ranks == 1 else (0, own)
+        core.seek((Stream(*seeds, rank, ranks, stream.workers), position))
+
+    def follow_workers(self, core: _core.Sampler) -> bool:
+        """Move on by the epochs that workers have begun. Returns whether they have left the last one unfinished."""
+        if worker_info():
+            return False
+        own = _start_of(core)
+        start, is_unfinished = self._epochs.follow(own)
+        if start != own:
+            _go_to(core, start)
+        return is_unfinished
+
+    def arrive(self, core: _core.Sampler) -> None:
+        """Before the first draw in a process or after a move, and before each epoch."""
+        info, (stream, position) = worker_info(), tell(core)
+        if self._pid != owner() and self._seed is None and not position.taken:
+            # Copies of a sampler without a seed part here, but the workers of one copy stay together.
+            seed = hash((stream.seed, stream.salt, owner())) % 2**64 if info else secrets.randbits(64)
+            core.seek((stream._replace(**{"salt" if stream.ranks > 1 else "seed": seed}), position))
+        begins, self._pid, self._is_placed = info and not self._is_placed, owner(), False
+        if begins:
+            self._origin = self._origin or _start_of(core)
+            _go_to(core, self._epochs.begin(self._origin))
+        self.follow_workers(core)
+        self.join_ranks(core)
+        stream, position = tell(core)
+        if info and stream.workers != info.num_workers:
+            turn = self._position(position.passes, position.batches + info.id)
+            core.seek((stream._replace(workers=info.num_workers), turn))
+
+    def finish(self, core: _core.Sampler) -> None:
+        """After the last batch of an epoch."""
+        if worker_info():
+            self._epochs.end(_start_of(core))
+        elif self._epochs.has_had_workers():
+            self._epochs.move(_start_of(core))
+
+    def seek(self, core: _core.Sampler, passes: int, batches: int) -> None:
+        self._sought = self._position(passes, batches)
+        core.seek((tell(core)[0]._replace(workers=1), self._sought))
+        self.moved(core)
+
+    def moved(self, core: _core.Sampler, passes: int | None = None) -> None:
+        """After `core` was sent somewhere, which is where the next epoch begins.
+
+        A worker is within that epoch already. If it has been through all its batches, `passes` says of which pass.
+        """
+        start, self._pid = _start_of(core), owner()
+        if not worker_info():
+            self._epochs.move(start)
+            return
+        self._origin, self._is_placed = start._replace(passes=0, batches=0, taken=0), passes is None
+        self._epochs.move(start._replace(passes=start.passes if passes is None else passes).next_pass())
+
+    def _position(self, passes: int, batches: int) -> Position:
+        return Position(batches, passes, batches * self._options.batch_size if self._options.has_passes else 0)
 
 
-class _Register:
-    """The shared file. It is one object for all samplers, because a spawn takes each descriptor only once."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-
-    def __getstate__(self) -> Any:
-        return reduction.DupFd(self._descriptor)
-
-    def __setstate__(self, duplicate: Any) -> None:
-        self._descriptor = duplicate.detach()
-
-    def sign(self, sampler: int, seed: int, worker: int) -> NDArray[np.int64]:
-        """Add an entry, and return all so far."""
-        entry = np.array([sampler, seed, worker], np.int64)
-        os.write(self._descriptor, entry.tobytes())
-        size = os.fstat(self._descriptor).st_size // entry.nbytes * entry.nbytes
-        return np.frombuffer(os.pread(self._descriptor, size, 0), np.int64).reshape(-1, len(entry))
+def _start_of(core: _core.Sampler) -> Start:
+    stream, position = tell(core)
+    return Start(position.passes, position.batches, position.taken, *stream[:4])
 
 
-@cache
-def _register_of(_pid: int) -> _Register:
-    with anonymous_file() as file:
-        fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
-        return _Register(os.dup(file.fileno()))
+def _go_to(core: _core.Sampler, start: Start) -> None:
+    core.seek((Stream(*start[3:], workers=1), Position(start.batches, start.passes, start.taken)))

@@ -33,6 +33,17 @@ def stored_bytes(data: Dataset) -> int:
 def verify_episodes(data: Dataset) -> None:
     """Raise `FormatError` if an episode of this dataset or view is damaged. Others in its folder are not looked at."""
     data._snapshot.verify(lambda _: None, np.unique(data._raw_table()["id"]))
+    data._covering.verify()
+
+
+def episode_annotations(data: Dataset) -> list[str]:
+    """The columns of `episodes` that `annotate` added."""
+    return list(data._covering.of_episodes)
+
+
+def task_texts(source: Source) -> list[str]:
+    """Each of `tasks` as its JSON."""
+    return source._annotations.tasks() if isinstance(source, Dataset) else []
 
 
 def chunks(source: Source, max_bytes: int = 8 << 20) -> Iterator[tuple[Steps, dict[str, Array]]]:

@@ -35,12 +35,14 @@ def add_steps(
     task: ArrayLike | None = None,
     env: ArrayLike | None = None,
     reset_infos: Sequence[Mapping[Any, Any] | str] | None = None,
+    is_one_episode: bool = False,
 ) -> None:
     """Store consecutive steps, with the keys of `data[a:b]`, in one native call.
 
     An episode starts after a flag, where `obs` is not the last `next_obs`, and where `first` is true; it may run on
     into the next call. `no_next_obs` marks a last step whose `next_obs` is unknown. The other arrays, or scalars,
     are read at the steps that start an episode. `reset_infos` has one entry for each true `first`.
+    With `is_one_episode`, a step that does not follow on draws a warning.
     """
     count, schema = len(steps["terminated"]), target._schema
     marks = np.zeros(count, np.uint8)
@@ -52,7 +54,7 @@ def add_steps(
     extras = {name: steps[name] for name in schema.extras if name in steps}
     resets = _encode_resets(target, reset_infos)
     tags = (None, seed, has_seed, task, policy, 0 if env is None else env, unknown_start, resets)
-    target._extend(target._lane(env), [*(steps[key] for key in STEP_KEYS), extras], info, marks, tags)
+    target._extend(target._lane(env), [*(steps[key] for key in STEP_KEYS), extras], info, marks, tags, is_one_episode)
 
 
 def begin_episodes(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from rollstore.nested import map_leaves
-from rollstore.storage.schema import STEP_KEYS, Field, Schema
+from rollstore.storage.schema import STEP_KEYS, Schema
 
 
 class Reads(NamedTuple):
@@ -23,13 +23,32 @@ class Reads(NamedTuple):
     pad: Literal["edge", "zeros"] = "zeros"
 
 
+class Around(NamedTuple):
+    """An axis along which a column has its values for other steps of the episode, so many from the drawn one."""
+
+    offsets: Sequence[int]
+    pad: Literal["edge", "zeros"]
+
+
 class Column(NamedTuple):
-    """One array that the core gathers: a "field", a "sum" or "to_go" of one, or a value such as "step_id"."""
+    """One array that the core gathers: a "field", a "sum" or "to_go" of one, or a value such as "step_id".
+
+    Attributes:
+        goal: The number of the sampler's goal whose observation it reads, in place of the drawn one.
+        checked: Whether to look if `dtype` changes a value by more than rounding.
+        numbers: What a "constant" is, the shape of an episode's value in a "table", or further fields.
+        table: The value of each of a dataset's episodes.
+    """
 
     value: str
     dtype: str
     field: int | None = None
     reads: Reads | None = None
+    around: Around | None = None
+    goal: int | None = None
+    checked: bool = False
+    numbers: Sequence[int] = ()
+    table: bytes = b""
 
 
 BEFORE, AFTER = Reads("step"), Reads("step", (1,))
@@ -41,6 +60,23 @@ def stored_keys(schema: Schema) -> list[str]:
     return [*STEP_KEYS, *schema.extras, *(["info"] if schema.info and schema.info is not True else [])]
 
 
+def stored_tree(schema: Schema, key: str) -> Any:
+    """The numbers of the fields of one of `stored_keys`."""
+    if key == "info" and schema.info is not True:
+        return dict(zip(schema.info, schema.info_fields, strict=True))
+    return schema.tree["obs" if key == "next_obs" else key]
+
+
+def stored_reads(key: str) -> Reads:
+    """The rows that one of `stored_keys` is read from."""
+    return _READS.get(key, AFTER)
+
+
+def is_under(name: str, key: str) -> bool:
+    """Whether `name` is `key`, or names a part of it."""
+    return name == key or name.startswith(f"{key}/")
+
+
 class Columns:
     """A list of columns that grows as keys are asked for. Each request returns its tree of column numbers."""
 
@@ -48,24 +84,14 @@ class Columns:
         self.schema = schema
         self.columns: list[Column] = []
 
-    def dtype(self, key: str, field: Field) -> str:
-        """The dtype in which `field` is delivered under `key`."""
-        return field.dtype
-
     def add(self, column: Column) -> int:
         self.columns.append(column)
         return len(self.columns) - 1
 
-    def fields(self, key: str, tree: Any, reads: Reads | None, value: str = "field") -> Any:
+    def fields(self, tree: Any, reads: Reads) -> Any:
         """A column for each field in `tree`."""
-        return map_leaves(lambda n: self.add(Column(value, self.dtype(key, self.schema.fields[n]), n, reads)), tree)
-
-    def reads(self, key: str) -> Reads:
-        """The rows that a stored key is read from."""
-        return _READS.get(key, AFTER)
+        return map_leaves(lambda n: self.add(Column("field", self.schema.fields[n].dtype, n, reads)), tree)
 
     def stored(self, key: str) -> Any:
         """One of `stored_keys`. Info keys come as their JSON."""
-        if key == "info" and self.schema.info is not True:
-            return self.fields(key, dict(zip(self.schema.info, self.schema.info_fields, strict=True)), AFTER)
-        return self.fields(key, self.schema.tree["obs" if key == "next_obs" else key], self.reads(key))
+        return self.fields(stored_tree(self.schema, key), stored_reads(key))

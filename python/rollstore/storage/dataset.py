@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import math
+import warnings
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rollstore import _core
+from rollstore.arguments import names
 from rollstore.errors import FormatError
-from rollstore.nested import leaves, map_leaves
-from rollstore.storage import folder, infos
-from rollstore.storage.columns import AFTER, BEFORE, Columns, stored_keys
+from rollstore.nested import leaves, map_leaves, subtrees
+from rollstore.storage import folder, infos, values
+from rollstore.storage.annotating import annotate
+from rollstore.storage.annotations import Annotations, Covering
+from rollstore.storage.columns import AFTER, BEFORE, Columns, Reads, is_under, stored_keys, stored_reads, stored_tree
 from rollstore.storage.folder import PathLike
+from rollstore.storage.manifest import Entry
+from rollstore.storage.schema import Schema
 from rollstore.storage.source import Array, Source, Steps, Table, position_in, read_only
 from rollstore.storage.statistics import field_statistics
 
@@ -29,8 +35,8 @@ class Dataset(Source):
     """The steps that were committed in a dataset's folder when this was made.
 
     Opening reads no step. `data[i]`, `data[a:b]` and `data[indices]` give steps as a dict of NumPy arrays in their
-    stored dtypes, ordered by episode id and then by time; `data["obs"]` gives one field of all steps. It pickles as a
-    small handle, and is a map-style dataset for torch.
+    stored dtypes, ordered by episode id and then by time; `data["obs"]` gives one field of all steps, and
+    `data["obs/state"]` one leaf. It pickles as a small handle, and is a map-style dataset for torch.
 
     Attributes:
         path: The folder.
@@ -43,7 +49,7 @@ class Dataset(Source):
     def __init__(self, path: PathLike) -> None:
         self._open(folder.locate(path), None, None)
 
-    def _open(self, path: Path, pin: str | None, chosen: Array | None) -> None:
+    def _open(self, path: Path, pin: str | None, chosen: Array | None, entries: Sequence[Entry] | None = None) -> None:
         if not path.exists():
             raise FileNotFoundError(f"there is no dataset at {path}")
         if not folder.is_dataset(path):
@@ -51,28 +57,41 @@ class Dataset(Source):
                 f"{path} is not a rollstore dataset, a folder with a {folder.DESCRIPTION}; rs.convert reads others"
             )
         self.path, self._snapshot = path, _core.Snapshot(path, pin)
-        self._schema, self.metadata = folder.interpret(path, *self._snapshot.describe(), self._snapshot.cost_given())
+        described = self._snapshot.describe()
+        self._stored_schema, self.metadata = folder.interpret(path, *described, self._snapshot.cost_given())
+        self._annotations = Annotations(path, self._snapshot.uid(), entries)
         # For a view, the positions of its episodes in the snapshot.
         self._chosen = chosen
 
     @cached_property
-    def _source(self) -> _core.Source:  # type: ignore[override]
+    def _covering(self) -> Covering:
+        return Covering(self._annotations, self._stored_schema, self._snapshot.pin(), self._raw_table)
+
+    @cached_property
+    def _schema(self) -> Schema:  # type: ignore[override]
+        return self._covering.schema
+
+    @cached_property
+    def _stored_source(self) -> _core.Source:
         whole = self._snapshot.source()
         return whole if self._chosen is None else whole.select(self._chosen)
 
-    def __getstate__(self) -> tuple[Path, str, bytes | None]:
-        gaps = None if self._chosen is None else zlib.compress(np.diff(self._chosen, prepend=np.uint32(0)).tobytes())
-        return self.path, self._snapshot.pin(), gaps
+    @cached_property
+    def _source(self) -> _core.Source:  # type: ignore[override]
+        return self._covering.source(self._stored_source)
 
-    def __setstate__(self, state: tuple[Path, str, bytes | None]) -> None:
-        path, pin, gaps = state
-        self._open(
-            path, pin, None if gaps is None else np.frombuffer(zlib.decompress(gaps), np.uint32).cumsum(dtype=np.uint32)
-        )
+    def __getstate__(self) -> tuple[Any, ...]:
+        gaps = None if self._chosen is None else zlib.compress(np.diff(self._chosen, prepend=np.uint32(0)).tobytes())
+        return self.path, self._snapshot.pin(), gaps, [tuple(entry) for entry in self._annotations.entries()]
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        path, pin, gaps, *entries = state  # The first release pickled no entries.
+        chosen = None if gaps is None else np.frombuffer(zlib.decompress(gaps), np.uint32).cumsum(dtype=np.uint32)
+        self._open(path, pin, chosen, [Entry(*entry) for entry in entries[0]] if entries else None)
 
     def __len__(self) -> int:
         """The number of steps."""
-        return self._snapshot.steps() if self._chosen is None else self._source.steps()
+        return self._snapshot.steps() if self._chosen is None else self._stored_source.steps()
 
     @cached_property
     def _step_bytes(self) -> int:
@@ -81,37 +100,70 @@ class Dataset(Source):
 
     @cached_property
     def _table(self) -> dict[str, Array]:
-        return {key: read_only(column) for key, column in self._source.episodes().items()}
+        return {key: read_only(column) for key, column in self._stored_source.episodes().items()}
 
     def _raw_table(self) -> dict[str, Array]:
         return self._table
 
     @cached_property
     def _finished_table(self) -> Table:
-        return map_leaves(read_only, super()._episode_table())  # type: ignore[no-any-return]
+        table = super()._episode_table()
+        if "cost" in table and "cost" in self._schema.annotations:
+            table["cost"], reader = np.zeros(len(table["id"])), self._reader(["cost"])
+            for ids, places in self._stretches(self._table, 8 << 20):
+                np.add.at(table["cost"], places["episode"], reader.take(ids)["cost"].reshape(len(ids), -1).sum(axis=1))
+        return map_leaves(read_only, table | self._annotated_columns)  # type: ignore[no-any-return]
+
+    @cached_property
+    def _annotated_columns(self) -> Table:
+        return self._covering.columns(self._table) if self._covering.of_episodes else {}
 
     def _episode_table(self) -> Table:
-        return dict(self._finished_table)
+        return self._explaining(dict(self._finished_table))
+
+    def _explaining(self, found: Steps) -> Steps:
+        return _Explaining(found, self._schema.lacking) if self._schema.lacking else found
 
     def __getitem__(self, index: str | int | slice | ArrayLike) -> Any:
         if isinstance(index, str):
-            if index not in stored_keys(self._schema):
-                raise KeyError(f"expected one of the fields {stored_keys(self._schema)}, got {index!r}")
-            return self._decoded(self._reader([index]).run(0, len(self)))[index]
+            return self._field(index)
         if isinstance(index, slice):
             steps = range(len(self))[index]
             if steps.step == 1:
-                return self._decoded(self._steps.run(steps.start, len(steps)))
+                return self._explaining(self._decoded(self._steps.run(steps.start, len(steps))))
             index = np.arange(steps.start, steps.stop, steps.step)
         positions = _positions("index", index, len(self))
         found = self._decoded(self._steps.take(positions.reshape(-1)))
-        if positions.ndim == 1:
-            return found
-        return map_leaves(lambda column: column.reshape(positions.shape + column.shape[1:])[()], found)
+        if positions.ndim != 1:
+            found = map_leaves(lambda column: column.reshape(positions.shape + column.shape[1:])[()], found)
+        return self._explaining(found)
+
+    @cached_property
+    def _parts(self) -> dict[str, tuple[Any, Reads]]:
+        """Each field, branch and leaf, with the numbers of its fields and the rows that they are read from."""
+        keys = stored_keys(self._schema)
+        trees = {key: subtrees(stored_tree(self._schema, key), key) for key in keys}
+        inner = {name: (tree, stored_reads(key)) for key in keys for name, tree in trees[key].items()}
+        return inner | {key: (trees[key][key], stored_reads(key)) for key in keys}
+
+    def _part(self, key: str) -> tuple[Any, Reads]:
+        if key not in self._parts:
+            reason = next((why for name, why in self._schema.lacking.items() if is_under(key, name)), None)
+            raise KeyError(reason or f"expected one of the fields {list(self._parts)}, got {key!r}")
+        return self._parts[key]
+
+    def _field(self, key: str) -> Any:
+        columns = Columns(self._schema)
+        template = columns.fields(*self._part(key))
+        found = _core.Reader(self._source, columns.columns, template).run(0, len(self))
+        if key == "info":
+            return self._decoded({key: found})[key]
+        is_info = key.startswith("info/") and key not in self._schema.extras
+        return self._decoded({"info": {key[5:]: found}})["info"][key[5:]] if is_info else found
 
     def __contains__(self, key: object) -> bool:
         """Whether `data[key]` is a field."""
-        return isinstance(key, str) and key in stored_keys(self._schema)
+        return isinstance(key, str) and key in self._parts
 
     def __getitems__(self, indices: Sequence[int]) -> list[Steps]:
         """The steps of one `DataLoader` batch, read in one native call."""
@@ -124,7 +176,7 @@ class Dataset(Source):
         The arrays are read-only. Large ones are maps of the files, which are read only where they are used. `seed` is
         None if it is not known. If infos are stored whole, `infos` has the reset's and then each step's.
         """
-        position = position_in("episode", index, self._source.episode_count())
+        position = position_in("episode", index, self._stored_source.episode_count())
         line = self._source.episodes(position)
         first, length = int(line["first_step"][0]), int(line["length"][0])
 
@@ -141,30 +193,54 @@ class Dataset(Source):
             found = {key: mapped(key) for key in keys}
         rest = [key for key in keys if found[key] is None]
         found |= self._decoded((self._steps if rest == keys else self._reader(rest)).run(first, length))
+        annotated = map_leaves(lambda column: column[position], self._annotated_columns)
         episode = self._episode(line, found)
+        episode |= {name: value for name, value in annotated.items() if name not in episode}
         if self._schema.info is True:
             before, after = self._info_texts.run(first, length)
             episode["infos"] = infos.decode_whole(np.concatenate([before[:1], after[0]], axis=None))
-        return episode
+        return self._explaining(episode)
 
     @cached_property
     def _info_texts(self) -> _core.Reader:
         """Reads the whole info before each step, and each info field after it, as they are stored."""
         columns, fields = Columns(self._schema), tuple(self._schema.info_fields)
-        template = (columns.fields("info", fields[0], BEFORE), columns.fields("info", fields, AFTER))
+        template = (columns.fields(fields[0], BEFORE), columns.fields(fields, AFTER))
         return _core.Reader(self._source, columns.columns, template)
 
     def select(self, episodes: ArrayLike | slice) -> Dataset:
         """A view of some episodes, given by a mask, or by their positions in the order wanted. They keep their ids."""
-        count = self._source.episode_count()
+        count = self._stored_source.episode_count()
         wanted = np.arange(count)[episodes] if isinstance(episodes, slice) else episodes
         positions = _positions("episodes", wanted, count).reshape(-1).astype(np.uint32)
-        view = Dataset.__new__(Dataset)
-        view.path, view._snapshot, view._schema = self.path, self._snapshot, self._schema
-        view.metadata = copy.deepcopy(self.metadata)
-        view._source = self._source.select(positions)
-        view._chosen = positions if self._chosen is None else self._chosen[positions]
-        return view
+        chosen = positions if self._chosen is None else self._chosen[positions]
+        return self._derived(chosen, self._stored_source.select(positions), self._annotations)
+
+    def _derived(self, chosen: Array | None, source: _core.Source, annotations: Annotations) -> Dataset:
+        other = Dataset.__new__(Dataset)
+        other.path, other._snapshot, other._stored_schema = self.path, self._snapshot, self._stored_schema
+        other._chosen, other._stored_source, other._annotations = chosen, source, annotations
+        other.metadata = copy.deepcopy(self.metadata)
+        return other
+
+    def annotate(self, *, steps: Mapping[str, Any] | None = None, episodes: Mapping[str, Any] | None = None) -> Dataset:
+        """Add fields to the dataset on disk, without copying it, and return these episodes with them.
+
+        All names are committed at once, or none is. One that was annotated before is replaced, and None removes it.
+        Episodes that are added or go on later lack it, and so do those outside a view.
+
+        Args:
+            steps: Names, each with an array that has a row for each step, or a function that is called with each
+                episode and returns its rows. They then work as extras do. Values may be text, or dicts of arrays.
+            episodes: The same with one value for each episode. They become columns of `episodes`.
+        """
+        annotate(self, steps, episodes)
+        return self._derived(self._chosen, self._stored_source, Annotations(self.path, self._snapshot.uid()))
+
+    @cached_property
+    def tasks(self) -> list[Any]:
+        """The items of `rs.collect(tasks=)`. The `task` column of `episodes` has positions in this list."""
+        return [values.loads(text) for text in self._annotations.tasks()]
 
     def split(self, fractions: Sequence[float], seed: int | None = None) -> list[Dataset]:
         """Views that divide the episodes at random, in these fractions, which add up to 1."""
@@ -172,17 +248,29 @@ class Dataset(Source):
         are_numbers = shares.ndim == 1 and shares.dtype.kind in "iuf"
         if not are_numbers or not (shares >= 0).all() or not math.isclose(shares.sum(), 1, abs_tol=1e-6):
             raise ValueError(f"fractions: expected numbers that are not negative and add up to 1, got {fractions!r}")
-        order = np.random.default_rng(seed).permutation(self._source.episode_count())
+        order = np.random.default_rng(seed).permutation(self._stored_source.episode_count())
         edges = np.round(np.cumsum(shares)[:-1] * len(order)).astype(int)
-        return [self.select(np.sort(part)) for part in np.split(order, edges)]
+        parts = np.split(order, edges)
+        if empty := [float(share) for share, part in zip(shares, parts, strict=True) if share and not len(part)]:
+            warnings.warn(
+                f"fractions: {empty[0]} of {len(order)} episodes is none, so that part is empty. Give it more",
+                stacklevel=2,
+            )
+        return [self.select(np.sort(part)) for part in parts]
 
-    def statistics(self) -> dict[str, Any]:
+    def statistics(self, keys: Sequence[str] | None = None, *, quantiles: ArrayLike | None = None) -> dict[str, Any]:
         """For each field of numbers, its `mean`, `std`, `min` and `max` over all steps, element by element.
 
         `statistics()["obs"]["mean"]` is `data["obs"].mean(axis=0)` in float64, from one streaming pass. For a Dict or
         Tuple space, each of the four is nested as the space is.
+
+        Args:
+            keys: The fields or leaves wanted, if not all.
+            quantiles: Adds `quantiles`, with a row for each of these numbers from 0 to 1. They are exact, as
+                `np.quantile`'s in float64, and take a few more passes but no more memory.
         """
-        return field_statistics(self._source, self._schema)
+        keys = ["obs", "action", "reward", "next_obs", *self._schema.extras] if keys is None else names("keys", keys)
+        return field_statistics(self._source, self._schema, {key: self._part(key) for key in keys}, quantiles)
 
     def verify(self, *, progress: Callable[[int, int], object] | None = None) -> None:
         """Check every byte of the dataset's files, and raise `FormatError`, naming the episodes, if any is damaged.
@@ -191,11 +279,26 @@ class Dataset(Source):
         """
         total = self._snapshot.size()
         self._snapshot.verify(lambda checked: progress and progress(checked, total))
+        self._annotations.verify()
 
     def __repr__(self) -> str:
-        steps, episodes = len(self), self._source.episode_count()
+        steps, episodes = len(self), self._stored_source.episode_count()
         counts = f"{steps:,} step{'s' * (steps != 1)} in {episodes:,} episode{'s' * (episodes != 1)}"
         return f"Dataset({'' if self._chosen is None else 'a view of '}{str(self.path)!r}: {counts}; {self._summary()})"
+
+
+class _Explaining(dict[str, Any]):
+    """Says why an annotation is not among its keys."""
+
+    def __init__(self, found: Steps, lacking: Mapping[str, str]) -> None:
+        super().__init__(found)
+        self._lacking = lacking
+
+    def __missing__(self, key: str) -> Any:
+        raise KeyError(self._lacking.get(key, key))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 def _positions(name: str, index: Any, count: int) -> Array:

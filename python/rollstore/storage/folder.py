@@ -111,17 +111,28 @@ def interpret(
         raise FormatError(f"{path / DESCRIPTION} is malformed: {error!r}") from error
 
 
-def update_metadata(path: PathLike, changes: Mapping[str, Any]) -> None:
-    """Replace some top-level entries of the metadata, all at once. Updates by several writers take turns."""
-    folder = locate(path)
-    descriptor = os.open(folder, os.O_RDONLY)
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Those who change a dataset's description or its annotations take turns."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
-        schema, metadata = interpret(folder, *_core.describe(folder))
-        _core.set_about(folder, _about(schema.about, {**metadata, **changes}))
+        yield
     finally:
         fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child that was forked meanwhile has the descriptor too.
         os.close(descriptor)
+
+
+def update_metadata(path: PathLike, changes: Mapping[str, Any]) -> None:
+    """Replace some top-level entries of the metadata, all at once."""
+    with locked(folder := locate(path)):
+        schema, metadata = interpret(folder, *_core.describe(folder))
+        _core.set_about(folder, schema.fields, _about(schema.about, {**metadata, **changes}))
+
+
+def replace_schema(path: Path, schema: Schema) -> None:
+    """Give a draft other spaces, whose values are stored in the same way."""
+    _core.set_about(path, schema.fields, _about(schema.about, interpret(path, *_core.describe(path))[1]))
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Copying views and buffers into a dataset, and merging several."""
 
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, chain
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,19 @@ from rollstore import _core
 from rollstore.errors import NothingToSample
 from rollstore.progress import progress_bar
 from rollstore.storage import folder
-from rollstore.storage.access import verify_episodes
+from rollstore.storage.access import schema_of, verify_episodes
+from rollstore.storage.annotating import stacked
 from rollstore.storage.buffer import ReplayBuffer
 from rollstore.storage.bulk import ENCODED_INFO, add_steps
 from rollstore.storage.dataset import Dataset
-from rollstore.storage.folder import PathLike
-from rollstore.storage.schema import STEP_KEYS, Schema
+from rollstore.storage.folder import Metadata, PathLike
+from rollstore.storage.mapping import Map, MappedWriter, results_of
+from rollstore.storage.merging import merged_columns, merged_metadata, merged_schema, merged_tasks
+from rollstore.storage.schema import STEP_KEYS
+from rollstore.storage.scratch import scratch_folder
 from rollstore.storage.shares import ShareWriter
 from rollstore.storage.source import Array, Steps
-from rollstore.storage.spaces import Json
+from rollstore.storage.tasks import store_tasks
 from rollstore.storage.writer import DatasetWriter
 
 _CHUNK_BYTES = 4 << 20
@@ -33,41 +37,64 @@ def save(
     overwrite: bool = False,
     compress: bool | None = None,
     progress: bool = False,
+    map: Map | None = None,
+    metadata: Metadata = None,
 ) -> Dataset:
     """Copy a dataset, a view or a buffer into a new dataset, or merge a list of them. Ids are renumbered from 0.
 
     The new dataset appears only when it is whole, so a failure changes nothing, even if `path` is a source's own.
     Of a buffer that is being written, the steps that are overwritten before they are copied are left out.
-    A dataset's episodes are verified first, so that damage never gets new checksums.
+    A dataset's episodes are verified first, so that damage never gets new checksums. Annotations of steps become
+    extras.
 
     Args:
-        source: What to copy. All must have the same spaces and fields.
+        source: What to copy. All must have the same spaces and fields, but for bounds that `convert` has guessed.
         path: The new dataset's folder.
         extras: The names of the extras to keep, if not all. The sources may differ in the others.
         overwrite: Replace a dataset that is at `path`. Other files in its folder are kept.
         compress: Whether to compress large fields; None does as the first source does.
         progress: Show a progress bar.
+        map: Is called with each episode, and returns an episode, a list of them, or None to drop it. Spaces and extras
+            follow what it returns, and a new key with a single value becomes a column of `episodes`. What it does not
+            return of an episode's infos, seed, policy, task and annotations is kept.
+        metadata: Entries to add to the sources' metadata, or to replace.
     """
     sources: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
     if not sources or not all(isinstance(item, Dataset | ReplayBuffer) for item in sources):
         raise TypeError(f"source: expected a Dataset, a ReplayBuffer or a list of them, got {source!r:.80}")
-    first, schemas = sources[0], [_keeping(item._schema, extras) for item in sources]
-    for number, other in enumerate(schemas):
-        if difference := schemas[0].difference(other):
-            raise ValueError(f"cannot merge source {number} with the first: {difference}")
+    if map is not None and not callable(map):
+        raise TypeError(f"map: expected a function of an episode, got {map!r:.80}")
+    if not isinstance(metadata, Mapping | None):
+        raise TypeError(f"metadata: expected a dict, got {type(metadata).__name__}")
+    first, schema = sources[0], merged_schema(sources if map is None else sources[:1], extras)
     if compress is None:
         compress = isinstance(first, Dataset) and first._snapshot.is_compressed()
     path = folder.locate(path)
-    metadata, first_policies = _merge_metadata(sources)
+    (merged, first_policies), (tasks, first_tasks) = merged_metadata(sources), merged_tasks(sources)
+    merged, numbers = merged | dict(metadata or {}), list(zip(first_policies, first_tasks, strict=True))
+    for reason in (reason for item in sources for reason in schema_of(item).lacking.values()):
+        warnings.warn(f"the copy is without an annotation: {reason}", stacklevel=2)
     with folder.staged(path, overwrite, check=lambda: _check_unchanged(sources, path)) as draft:
-        folder.create(draft, schemas[0], metadata, compress)
-        bar = progress_bar("save", sum(map(len, sources)), progress)
-        with bar, ShareWriter(draft, share=0, num_envs=None) as writer:
-            for item, first_policy in zip(sources, first_policies, strict=True):
-                if isinstance(item, Dataset):
-                    verify_episodes(item)
-                for count in _copy(item, writer, first_policy):
-                    bar.update(count)
+        for item in sources:
+            if isinstance(item, Dataset):
+                verify_episodes(item)
+        with progress_bar("save", sum(len(item) for item in sources), progress) as bar:
+            if map is None:
+                columns = merged_columns(sources)
+                folder.create(draft, schema, merged, compress)
+                with ShareWriter(draft, share=0, num_envs=None) as writer:
+                    for item, offsets in zip(sources, numbers, strict=True):
+                        _copy(item, writer, offsets, bar.update)
+            else:
+                with MappedWriter(draft, schema, merged, compress) as mapped:
+                    for item, offsets in zip(sources, numbers, strict=True):
+                        _map(item, map, mapped, offsets, extras, bar.update)
+                    mapped.finish()
+                columns = {name: stacked(name, each) for name, each in mapped.columns.items()}
+        if tasks:
+            store_tasks(draft, tasks)
+        if columns and len(written := Dataset(draft)):
+            written.annotate(episodes=columns)
     return Dataset(path)
 
 
@@ -80,44 +107,37 @@ def _check_unchanged(sources: Sequence[Dataset | ReplayBuffer], path: Path) -> N
         raise FileExistsError(f"{path} has changed since it was opened: open it again, or save to another path")
 
 
-def _keeping(schema: Schema, names: Sequence[str] | None) -> Schema:
-    """The schema with only these extras. None leaves out just a cost that was reserved and never given."""
-    if names is None:
-        names = list(schema.extras)
-    if isinstance(names, str) or not all(name in schema.extras for name in names):
-        raise ValueError(f"extras: expected a list of names among {list(schema.extras)}, got {names!r}")
-    extras = [[name, space] for name, space in schema.about["extras"] if name in names]
-    about: Json = schema.about | {"extras": extras, "optional_cost": False}
-    kept = {field.name for field in Schema(about).fields}
-    return Schema(about | {"dtypes": {name: dtype for name, dtype in about["dtypes"].items() if name in kept}})
+def _map(
+    source: Dataset | ReplayBuffer,
+    function: Map,
+    writer: MappedWriter,
+    offsets: tuple[int, int],
+    extras: Sequence[str] | None,
+    advance: Callable[[int], object],
+) -> None:
+    if isinstance(source, ReplayBuffer):  # Its writers may go on.
+        with scratch_folder(writer.path.parent) as scratch:
+            return _map(save(source, scratch / "snapshot"), function, writer, offsets, extras, advance)
+    if source.info != writer.like.info:
+        raise ValueError(f"info: expected {writer.like.info}, as in the first source, got {source.info}")
+    is_alike = all(
+        schema_of(source).about[key] == writer.like.about[key] for key in ("observation_space", "action_space")
+    )
+    dropped = [name for name in source.extras if extras is not None and name not in extras]
+    for position in range(len(source.episodes["id"])):
+        episode = source.episode(position)
+        for result in results_of(function, episode, source):
+            for key, offset in zip(("policy", "task"), offsets, strict=True):
+                result |= {key: result[key] + offset} if key not in source.extras and result[key] >= 0 else {}
+            kept = {key: value for key, value in result.items() if key not in dropped}
+            writer.add(kept, episode if is_alike else {}, list(source._covering.of_episodes))
+        advance(len(episode["terminated"]))
 
 
-def _merge_metadata(sources: Sequence[Dataset | ReplayBuffer]) -> tuple[dict[str, Any], list[int]]:
-    """The entries that all sources agree on, with their policies in one list, and where each one's start in it."""
-    each = [source.metadata if isinstance(source, Dataset) else {} for source in sources]
-    merged = {key: value for key, value in each[0].items() if all(other.get(key) == value for other in each)}
-    # A copy is not the run that `resume=True` could complete, and is written by today's versions.
-    merged = {key: value for key, value in merged.items() if key not in ("collect", "versions")}
-    merged["saved_from"] = [
-        {"path": source.path, "metadata": {key: value for key, value in metadata.items() if key != "saved_from"}}
-        for source, metadata in zip(sources, each, strict=True)
-    ]
-    if not any(isinstance(metadata.get("policies"), list) for metadata in each):
-        return merged, [0] * len(sources)
-    # Views of one dataset share its entries.
-    lists: dict[object, list[Any]] = {}
-    origins = []
-    for source, metadata in zip(sources, each, strict=True):
-        named = metadata["policies"] if isinstance(metadata.get("policies"), list) else []
-        origins.append((source.path or id(source), repr(named)))
-        policies = lists.setdefault(origins[-1], list(named))
-        policies += [{"name": "unknown"}] * (int(source._raw_table()["policy"].max(initial=0)) + 1 - len(policies))
-    starts = dict(zip(lists, accumulate(map(len, lists.values()), initial=0), strict=False))
-    return merged | {"policies": list(chain(*lists.values()))}, [starts[origin] for origin in origins]
-
-
-def _copy(source: Dataset | ReplayBuffer, writer: DatasetWriter, first_policy: int) -> Iterator[int]:
-    """Write all steps of a source, and yield how many as it goes."""
+def _copy(
+    source: Dataset | ReplayBuffer, writer: DatasetWriter, offsets: tuple[int, int], advance: Callable[[int], object]
+) -> None:
+    """Write all steps of a source. Its policies and its tasks are numbered from `offsets`."""
     raw, last_id = source._raw_table(), -2
     reader = source._reader([*STEP_KEYS, *writer._schema.extras])
     for planned, marks in source._stretches(raw, _CHUNK_BYTES):
@@ -138,13 +158,13 @@ def _copy(source: Dataset | ReplayBuffer, writer: DatasetWriter, first_policy: i
             no_next_obs=marks["last"] & ~line["has_final_obs"],
             seed=line["seed"],
             has_seed=line["has_seed"],
-            policy=line["policy"] + first_policy,
-            task=line["task"],
+            policy=line["policy"] + offsets[0],
+            task=np.where(line["task"] < 0, -1, line["task"] + offsets[1]),
             env=line["env"],
             reset_infos=reset_infos,
         )
         last_id = ids[-1] if len(ids) else last_id
-        yield len(planned)
+        advance(len(planned))
 
 
 def _read(source: Dataset | ReplayBuffer, reader: _core.Reader, ids: Array, envs: Array) -> tuple[Steps, Array | slice]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -42,6 +43,9 @@ class Schema:
     def __init__(self, about: Json, *, hide_cost: bool = False) -> None:
         self.about = about
         self.fields: list[Field] = []
+        # The extras that `annotate` added, and for each annotation that these steps lack, the reason.
+        self.annotations: tuple[str, ...] = ()
+        self.lacking: dict[str, str] = {}
         # Each key of a step, with the numbers of its fields at the leaves. Observations come first.
         self.tree: dict[str, Any] = {
             "obs": self._flatten("obs", "obs", about["observation_space"]),
@@ -91,6 +95,18 @@ class Schema:
             if count > 1:
                 raise ValueError(f"{name}: expected one field of this name, got {count}: a key contains a slash")
         return cls(about | {"dtypes": plain._narrowed(dtypes)})
+
+    def annotated(self, added: Mapping[str, Json], lacking: dict[str, str]) -> Schema:
+        """This schema with more extras, whose fields come after all stored ones."""
+        schema = copy.copy(self)
+        schema.fields, schema.annotations, schema.lacking = list(self.fields), tuple(added), lacking
+        # A cost that was reserved and never given makes way, with its dtype.
+        stored = [[name, space] for name, space in self.about["extras"] if name not in added]
+        dtypes = {name: dtype for name, dtype in self.about["dtypes"].items() if name not in added}
+        schema.about = self.about | {"extras": [*stored, *map(list, added.items())], "dtypes": dtypes}
+        trees = {name: schema._flatten(name, "step", space) for name, space in added.items()}
+        schema.extras, schema.tree = self.extras | trees, self.tree | trees
+        return schema
 
     def _add(self, field: Field) -> int:
         self.fields.append(field)

@@ -18,8 +18,10 @@ Array = NDArray[Any]
 Table = dict[str, Any]
 Steps = dict[str, Any]
 
-_STARTS = np.array(["reset", "unknown"])
-_ENDS = np.array(["cut", "terminated", "truncated"])
+# What `source.episode(i)` has from the episode table.
+LINE_KEYS = ("id", "length", "return", "start", "end", "seed", "has_seed", "policy", "task", "env", "has_final_obs")
+STARTS = np.array(["reset", "unknown"])
+ENDS = np.array(["cut", "terminated", "truncated"])
 # An info key's usual dtype and shape are taken from the first steps, up to so many and so many bytes.
 _PROBE_STEPS = 20_000
 _PROBE_BYTES = 16 << 20
@@ -28,7 +30,7 @@ _PROBE_BYTES = 16 << 20
 def episode_table(raw: dict[str, Array], with_cost: bool) -> Table:
     """The core's table in the words of the interface."""
     table = {"id": raw["id"], "length": raw["length"], "return": raw["reward"]}
-    table |= {"start": _STARTS[raw["unknown_start"].view(np.uint8)], "end": _ENDS[raw["end"]]}
+    table |= {"start": STARTS[raw["unknown_start"].view(np.uint8)], "end": ENDS[raw["end"]]}
     table |= {key: raw[key] for key in ("seed", "has_seed", "policy", "task", "env", "has_final_obs")}
     return table | ({"cost": raw["cost"]} if with_cost else {})
 

@@ -159,3 +159,20 @@ def leaf_layout(space: Json) -> tuple[str, list[int]]:
         case "MultiDiscrete":
             return space["dtype"], list(np.shape(space["nvec"]))
     return space["dtype"], space.get("shape", [])
+
+
+def bounds_of(space: Any) -> tuple[np.ndarray[Any, Any], ...] | None:
+    """The least and the greatest value of each element."""
+    from gymnasium import spaces
+
+    edges: tuple[Any, Any]
+    if isinstance(space, spaces.Box):
+        edges = space.low, space.high
+    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        start = getattr(space, "start", 0)
+        edges = start, start + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
+    elif isinstance(space, spaces.MultiBinary):
+        edges = 0, 1
+    else:
+        return None
+    return tuple(np.full(space.shape or (), edge, space.dtype) for edge in edges)

@@ -11,10 +11,9 @@ from rollstore.arguments import whole_number
 from rollstore.storage import infos as stored_infos
 from rollstore.storage.bulk import add_steps
 from rollstore.storage.schema import STEP_KEYS, Described
+from rollstore.storage.source import LINE_KEYS
 
 MAX_ENVS = 1 << 16
-# What `source.episode(i)` has from the episode table.
-_LINE_KEYS = ("id", "length", "return", "start", "end", "seed", "has_seed", "policy", "task", "env", "has_final_obs")
 
 
 def check_num_envs(num_envs: int | None) -> int | None:
@@ -32,6 +31,19 @@ def _episode_length(episode: Mapping[str, Any]) -> int:
     return int(shape[0])
 
 
+def _of_a_part(episode: Mapping[str, Any], line: Mapping[str, Any]) -> dict[str, Any]:
+    """What is no longer true of an episode whose arrays were sliced, as its `length` shows."""
+    if episode["terminated"][-1] or episode["truncated"][-1]:
+        return {"start": "unknown", "has_seed": False}
+    if line.get("start") == "reset":
+        warnings.warn(
+            "episode: it has fewer steps than its length says, and is taken to begin at its reset. If steps were "
+            "sliced off its head, set start='unknown' and seed=None; if not, set its length",
+            stacklevel=3,
+        )
+    return {}
+
+
 class Target(_core.Target, Described):
     num_envs: int | None
 
@@ -40,16 +52,18 @@ class Target(_core.Target, Described):
 
         The six keys of a step and the extras are needed; `start`, `seed`, `policy`, `task`, `env` and
         `has_final_obs` are kept if they are there. Without a flag at its last step, it ends as cut. Steps that do not
-        follow on from each other make several episodes, as they would in `add`.
+        follow on from each other make several episodes, as they would in `add`, with a warning.
         """
         length = _episode_length(episode)
         extras = self._schema.extras
-        if unknown := [key for key in episode if key not in (*STEP_KEYS, *extras, *_LINE_KEYS, "info", "infos")]:
+        if unknown := [key for key in episode if key not in (*STEP_KEYS, *extras, *LINE_KEYS, "info", "infos")]:
             warnings.warn(f"episode: {unknown} are not among the extras {list(extras)}, so not stored", stacklevel=2)
         # An extra hides the table's value of the same name.
-        line = {key: episode[key] for key in _LINE_KEYS if key in episode and key not in extras}
+        line = {key: episode[key] for key in LINE_KEYS if key in episode and key not in extras}
         if line.get("start", "reset") not in ("reset", "unknown"):
             raise ValueError(f"start: expected 'reset' or 'unknown', got {line['start']!r}")
+        if np.ndim(line.get("length", length)) == 0 and line.get("length", length) > length:
+            line |= _of_a_part(episode, line)
         steps = {key: episode[key] for key in (*STEP_KEYS, *extras) if key in episode}
         reset_infos = None
         if self._schema.info and "infos" in episode:
@@ -66,6 +80,7 @@ class Target(_core.Target, Described):
             no_next_obs=(step == length - 1) & (not line.get("has_final_obs", True)),
             has_seed=(step == 0) & bool(line.get("has_seed", True)),
             reset_infos=reset_infos,
+            is_one_episode=True,
             **{key: line.get(key) for key in ("seed", "policy", "task", "env")},
         )
         self._end_episode(line.get("env"))

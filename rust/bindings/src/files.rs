@@ -45,11 +45,20 @@ pub fn describe(path: PathBuf) -> PyResult<Contents> {
     Ok(contents(&Description::read(&path).or_raise()?))
 }
 
+/// The variable fields take their limits from `fields`, which has no bearing on where anything is stored.
 #[pyfunction]
-pub fn set_about(py: Python<'_>, path: PathBuf, about: String) -> PyResult<()> {
+pub fn set_about(py: Python<'_>, path: PathBuf, fields: Vec<spec::Field>, about: String) -> PyResult<()> {
+    let limits = spec::fields(fields)?;
     let replace = || {
         let Description { uid, layout, .. } = Description::read(&path)?;
-        Description::new(uid, (*layout).clone(), about)?.write(&path, true)
+        let mut layout = (*layout).clone();
+        layout
+            .fields
+            .iter_mut()
+            .zip(limits)
+            .filter(|(own, _)| own.variable)
+            .for_each(|(own, new)| own.shape = new.shape);
+        Description::new(uid, layout, about)?.write(&path, true)
     };
     py.detach(replace).or_raise()
 }

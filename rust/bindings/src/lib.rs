@@ -2,6 +2,7 @@
 
 #![deny(unsafe_code)]
 
+mod annotation;
 #[allow(unsafe_code)]
 mod array;
 mod envs;
@@ -24,6 +25,8 @@ use pyo3::prelude::*;
 
 #[pymodule(gil_used = true)]
 mod _core {
+    #[pymodule_export]
+    use super::annotation::{Annotation, AnnotationWriter};
     #[pymodule_export]
     use super::files::{Snapshot, cost_given, create_dataset, describe, exchange, is_own_file, set_about};
     #[pymodule_export]

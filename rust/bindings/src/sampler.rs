@@ -22,7 +22,9 @@ pub struct Sampler {
 }
 
 /// The fields of `Stream` and of `Position`, in their order.
-type State = ((u64, u64, u64, u64, u64, u64), (u64, u64, u64));
+type State = ((u64, u64, u64, u64, u64), (u64, u64, u64));
+/// A source, its fraction, its columns and its required columns.
+type Given<'py> = (PyRef<'py, Source>, f64, Vec<spec::Column>, Vec<spec::Column>);
 type Saved = (Py<PyArray1<u64>>, Py<PyArray1<f64>>, f64);
 
 impl Sampler {
@@ -31,6 +33,15 @@ impl Sampler {
         let sampler = &mut *self.inner.take(py)?;
         let batch = if sampler.is_brief() { sampler.sample(lent) } else { py.detach(|| sampler.sample(lent)) };
         Ok(Some(batch.or_raise()?).filter(|batch| batch.windows > 0))
+    }
+
+    /// A slice is known by its first step.
+    fn first_steps(&self, step_ids: &Bound<'_, PyAny>) -> PyResult<Vec<u64>> {
+        let (ids, shape) = numbers::<u64>("step_id", step_ids, Dtype::Int64)?;
+        Ok(match (self.sequences, shape.as_slice()) {
+            (true, &[_, length]) => ids.into_iter().step_by(length.max(1)).collect(),
+            _ => ids,
+        })
     }
 }
 
@@ -63,12 +74,12 @@ pub fn dismiss_helpers() {
 
 #[pymethods]
 impl Sampler {
-    /// Each input is a source, its fraction, its columns and its required columns. `wrap` is called on each array.
+    /// `wrap` is called on each array.
     #[new]
     fn new(
         py: Python<'_>,
         spec: spec::Spec,
-        inputs: Vec<(PyRef<Source>, f64, Vec<spec::Column>, Vec<spec::Column>)>,
+        inputs: Vec<Given<'_>>,
         template: &Bound<'_, PyAny>,
         seed: u64,
         wrap: Option<Py<PyAny>>,
@@ -78,8 +89,8 @@ impl Sampler {
             Ok(Input { source: source.0.clone(), fraction, columns, required })
         };
         let (spec, inputs) = (spec.checked()?, inputs.into_iter().map(input).collect::<PyResult<Vec<_>>>()?);
-        let inner = py.detach(|| sample::Sampler::new(spec, inputs.clone(), Stream::new(seed))).or_raise()?;
         let sequences = spec.shape != Shape::Step;
+        let inner = py.detach(|| sample::Sampler::new(spec, inputs.clone(), Stream::new(seed))).or_raise()?;
         let form = Form::new(inputs[0].source.layout(), &inputs[0].columns, sequences, template)?;
         Ok(Sampler { inner: Lock::new("sampler", inner), form, wrap, sequences })
     }
@@ -117,18 +128,32 @@ impl Sampler {
         self.form.deliver(py, batch, Some(&place), true).map(Some)
     }
 
+    /// The batch whose windows start at these steps.
+    fn gather<'py>(&self, py: Python<'py>, step_ids: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let (ids, sampler) = (self.first_steps(step_ids)?, &mut *self.inner.take(py)?);
+        let batch = py.detach(|| sampler.gather(&ids)).or_raise()?;
+        self.form.deliver(py, batch, self.wrap.as_ref().map(|wrap| wrap.bind(py)), false)
+    }
+
+    fn pass_length(&self, py: Python<'_>) -> PyResult<Option<u64>> {
+        Ok(self.inner.take(py)?.pass_length())
+    }
+
+    /// Those of these columns whose dtype has changed a value by more than rounding.
+    fn changed(&self, py: Python<'_>, mut columns: Vec<usize>) -> PyResult<Vec<usize>> {
+        let sampler = self.inner.take(py)?;
+        columns.retain(|&column| sampler.has_changed(column));
+        Ok(columns)
+    }
+
     fn update_priorities(
         &self,
         py: Python<'_>,
         step_ids: &Bound<'_, PyAny>,
         priorities: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
-        let (mut ids, id_shape) = numbers::<u64>("step_id", step_ids, Dtype::Int64)?;
+        let ids = self.first_steps(step_ids)?;
         let (mut priorities, shape) = numbers::<f64>("priorities", priorities, Dtype::Float64)?;
-        // A slice is known by its first step.
-        if let (true, &[_, length]) = (self.sequences, id_shape.as_slice()) {
-            ids = ids.into_iter().step_by(length.max(1)).collect();
-        }
         if ids.len() != priorities.len() || shape.iter().skip(1).any(|&axis| axis != 1) {
             let each = if self.sequences { "slice" } else { "step" };
             let message =
@@ -152,14 +177,13 @@ impl Sampler {
     }
 
     fn tell(&self, py: Python<'_>) -> PyResult<State> {
-        let (Stream { seed, salt, rank, ranks, worker, workers }, at) = self.inner.take(py)?.state();
-        Ok(((seed, salt, rank, ranks, worker, workers), (at.batches, at.passes, at.taken)))
+        let (Stream { seed, salt, rank, ranks, workers }, at) = self.inner.take(py)?.state();
+        Ok(((seed, salt, rank, ranks, workers), (at.batches, at.passes, at.taken)))
     }
 
     fn seek(&self, py: Python<'_>, state: State) -> PyResult<()> {
-        let ((seed, salt, rank, ranks, worker, workers), (batches, passes, taken)) = state;
-        let (stream, position) =
-            (Stream { seed, salt, rank, ranks, worker, workers }, Position { batches, passes, taken });
+        let ((seed, salt, rank, ranks, workers), (batches, passes, taken)) = state;
+        let (stream, position) = (Stream { seed, salt, rank, ranks, workers }, Position { batches, passes, taken });
         self.inner.take(py)?.seek(stream, position).or_raise()
     }
 

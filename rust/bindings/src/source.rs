@@ -15,6 +15,7 @@ use rollstore_core::sample::{self, Column};
 use rollstore_core::source;
 use rollstore_core::view::{Spot, View};
 
+use crate::annotation::Annotation;
 use crate::errors::OrRaise;
 use crate::output::{self, Form};
 use crate::spec;
@@ -23,7 +24,7 @@ use crate::spec;
 pub struct Source(pub source::Source);
 
 impl Source {
-    fn dataset(&self) -> PyResult<&Dataset> {
+    pub fn dataset(&self) -> PyResult<&Dataset> {
         let source::Source::Dataset(dataset) = &self.0 else { return Err(PyTypeError::new_err("expected a dataset")) };
         Ok(dataset)
     }
@@ -134,6 +135,14 @@ impl Source {
 
     fn select(&self, positions: PyReadonlyArray1<u32>) -> PyResult<Source> {
         Ok(Source(source::Source::Dataset(Arc::new(self.dataset()?.select(positions.as_slice()?).or_raise()?))))
+    }
+
+    /// The same episodes, with these fields after the stored ones.
+    fn annotated(&self, fields: Vec<spec::Field>, files: Vec<PyRef<Annotation>>) -> PyResult<Source> {
+        let dataset = self.dataset()?;
+        let copy = dataset.select(&(0..dataset.episode_count() as u32).collect::<Vec<_>>()).or_raise()?;
+        let added = spec::fields(fields)?.into_iter().zip(files.iter().map(|file| file.0.clone())).collect();
+        Ok(Source(source::Source::Dataset(Arc::new(copy.annotated(added).or_raise()?))))
     }
 
     /// One field in all rows of a dataset's episode, as a copy-on-write map, if that is better than a copy.

@@ -2,9 +2,10 @@
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 use rollstore_core::dtype::Dtype;
 use rollstore_core::layout::{self, Role};
-use rollstore_core::sample::{self, Anchor, OrderKind, Pad, Shape, Value};
+use rollstore_core::sample::{self, Anchor, OrderKind, Pad, Property, Shape, Value};
 
 fn unknown<T>(what: &str, name: &str) -> PyResult<T> {
     Err(PyValueError::new_err(format!("there is no {what} {name:?}")))
@@ -54,13 +55,22 @@ impl Reads {
             "first" => Anchor::First,
             other => return unknown("anchor", other),
         };
-        let pad = match self.pad.as_str() {
-            "edge" => Pad::Edge,
-            "zeros" => Pad::Zeros,
-            other => return unknown("padding", other),
-        };
-        Ok(sample::Reads { anchor, offsets: self.offsets, axis: self.axis, pad })
+        Ok(sample::Reads { anchor, offsets: self.offsets, axis: self.axis, pad: pad(&self.pad)? })
     }
+}
+
+fn pad(name: &str) -> PyResult<Pad> {
+    match name {
+        "edge" => Ok(Pad::Edge),
+        "zeros" => Ok(Pad::Zeros),
+        other => unknown("padding", other),
+    }
+}
+
+#[derive(FromPyObject)]
+struct Around {
+    offsets: Vec<i32>,
+    pad: String,
 }
 
 #[derive(FromPyObject)]
@@ -69,27 +79,68 @@ pub struct Column {
     dtype: String,
     field: Option<usize>,
     reads: Option<Reads>,
+    around: Option<Around>,
+    goal: Option<usize>,
+    checked: bool,
+    numbers: Vec<usize>,
+    table: PyBackedBytes,
+}
+
+fn property(name: &str, field: Option<usize>) -> PyResult<Property> {
+    Ok(match (name, field) {
+        ("length", _) => Property::Length,
+        ("total", Some(field)) => Property::Total(field),
+        ("start", _) => Property::Start,
+        ("end", _) => Property::End,
+        ("seed", _) => Property::Seed,
+        ("has_seed", _) => Property::HasSeed,
+        ("policy", _) => Property::Policy,
+        ("task", _) => Property::Task,
+        ("env", _) => Property::Env,
+        ("has_final_obs", _) => Property::HasFinalObs,
+        (other, _) => return unknown("column", other),
+    })
 }
 
 pub fn columns(columns: Vec<Column>) -> PyResult<Vec<sample::Column>> {
-    let column = |column: Column| {
-        let value = match (column.value.as_str(), column.field, column.reads) {
-            ("field", Some(field), Some(reads)) => Value::Field { field, reads: reads.checked()? },
-            ("sum", Some(field), _) => Value::Sum { field },
-            ("to_go", Some(field), _) => Value::ToGo { field },
+    let column = |Column { value, field, reads, around, goal, checked, numbers, table, dtype: name }| {
+        let value = match (value.as_str(), field, reads, &numbers[..]) {
+            ("field", Some(field), Some(reads), _) => Value::Field { field, reads: reads.checked()? },
+            ("sum", Some(field), ..) => Value::Sum { field },
+            ("any", Some(field), ..) => Value::Any { field },
+            ("to_go", Some(field), ..) => Value::ToGo { field, discounted: false },
+            ("discounted_to_go", Some(field), ..) => Value::ToGo { field, discounted: true },
             ("discount", ..) => Value::Discount,
+            ("agent_discount", Some(terminated), _, &[truncated, present]) => {
+                Value::AgentDiscount { terminated, truncated, present }
+            }
             ("step_id", ..) => Value::StepId,
             ("episode_id", ..) => Value::EpisodeId,
             ("timestep", ..) => Value::Timestep,
+            ("steps_left", ..) => Value::StepsLeft,
             ("mask", ..) => Value::Mask,
+            ("is_pad", ..) => Value::IsPad,
             ("is_first", ..) => Value::IsFirst,
+            ("is_last", ..) => Value::IsLast,
             ("has_next", ..) => Value::HasNext,
+            ("constant", _, _, &[number]) => Value::Constant(number as u64),
+            ("table", ..) => Value::Table { values: table[..].into(), shape: numbers },
+            ("goal_steps", ..) => Value::GoalSteps,
             ("weight", ..) => Value::Weight,
-            (other, ..) => return unknown("column", other),
+            (other, ..) => Value::Episode(property(other, field)?),
         };
-        Ok(sample::Column { value, dtype: dtype(&column.dtype)? })
+        let around =
+            around.map(|it| pad(&it.pad).map(|pad| sample::Around { offsets: it.offsets, pad })).transpose()?;
+        Ok(sample::Column { value, dtype: dtype(&name)?, around, goal, checked })
     };
     columns.into_iter().map(column).collect()
+}
+
+#[derive(FromPyObject)]
+struct Goal {
+    shares: [f64; 4],
+    gamma: Option<f64>,
+    must_be_final: bool,
 }
 
 #[derive(FromPyObject)]
@@ -102,15 +153,20 @@ pub struct Spec {
     n_step: u32,
     gamma: f64,
     prefetch: usize,
+    stride: u32,
+    include_final: bool,
+    drop_last: bool,
+    goals: Vec<Goal>,
 }
 
 impl Spec {
     pub fn checked(self) -> PyResult<sample::Spec> {
-        let Spec { batch_size, alpha, length, n_step, gamma, prefetch, .. } = self;
+        let Spec { batch_size, alpha, length, n_step, gamma, prefetch, stride, include_final, drop_last, .. } = self;
         let order = match self.order.as_str() {
             "uniform" => OrderKind::Uniform,
             "epoch" => OrderKind::Epoch,
             "blocks" => OrderKind::Blocks,
+            "sequential" => OrderKind::Sequential,
             "prioritized" => OrderKind::Prioritized { alpha },
             other => return unknown("order", other),
         };
@@ -122,6 +178,8 @@ impl Spec {
             "episode" => Shape::Episode,
             other => return unknown("window", other),
         };
-        Ok(sample::Spec { batch_size, order, shape, n_step, gamma, prefetch })
+        let goal = |Goal { shares, gamma, must_be_final }| sample::Goal { shares, gamma, must_be_final };
+        let goals = self.goals.into_iter().map(goal).collect();
+        Ok(sample::Spec { batch_size, order, shape, n_step, gamma, prefetch, stride, include_final, drop_last, goals })
     }
 }

@@ -59,13 +59,48 @@ struct Setup {
 pub struct Target {
     setup: OnceLock<Setup>,
     store: Lock<Store>,
-    warned: AtomicBool,
+    warned: [AtomicBool; 3],
+}
+
+/// What is almost surely a mistake. Each draws one warning, before the steps are stored.
+#[derive(Clone, Copy)]
+enum Doubt {
+    Invented,
+    NeverFollows,
+    Split,
 }
 
 impl Target {
     #[inline]
     fn setup(&self) -> PyResult<&Setup> {
         self.setup.get().ok_or_else(|| PyValueError::new_err("the writer is closed"))
+    }
+
+    #[inline]
+    fn unwarned(&self, doubt: Doubt) -> Option<Doubt> {
+        (!self.warned[doubt as usize].load(Relaxed)).then_some(doubt)
+    }
+
+    /// A warning may run any Python code, and may be an error, so the store is not held.
+    #[cold]
+    fn warn(&self, py: Python<'_>, doubt: Doubt) -> PyResult<()> {
+        let message = match doubt {
+            Doubt::Invented => {
+                c"an episode starts from the final observation of the last, with reward 0: this looks like the step \
+                that a vector env's next-step autoreset invents. rs.Recorder leaves such steps out"
+            }
+            Doubt::NeverFollows => {
+                c"obs is never the last next_obs, so each step is an episode of its own, and no n-step return, stack \
+                or slice spans two. Pass the same values as both, in the order of the steps, with num_envs= for several"
+            }
+            Doubt::Split => {
+                c"episode: an obs is not the next_obs of the step before, so it is stored as several episodes, which \
+                no n-step return, stack or slice spans. Give obs[t + 1] and next_obs[t] the same values"
+            }
+        };
+        PyErr::warn(py, &py.get_type::<PyUserWarning>(), message, 1)?;
+        self.warned[doubt as usize].store(true, Relaxed);
+        Ok(())
     }
 
     fn open(&self, py: Python<'_>, store: Store, arguments: Arguments, envs: Envs) -> PyResult<()> {
@@ -107,7 +142,7 @@ impl Target {
         Target {
             setup: OnceLock::new(),
             store: Lock::new("buffer or writer", Store::Closed),
-            warned: AtomicBool::new(false),
+            warned: Default::default(),
         }
     }
 
@@ -142,16 +177,14 @@ impl Target {
         setup.arguments.with_steps(given, count, |steps, cost_given| {
             let envs = &*envs;
             let mut store = target.store.take(py)?;
-            if !target.warned.load(Relaxed)
-                && with_intake!(&mut *store, |intake| Ok(intake.looks_invented(envs, steps))).or_raise()?
-            {
-                // A warning may run any Python code, and may be an error.
+            let doubt = with_intake!(&mut *store, |intake| Ok(if intake.never_follows() {
+                target.unwarned(Doubt::NeverFollows)
+            } else {
+                target.unwarned(Doubt::Invented).filter(|_| intake.looks_invented(envs, steps))
+            }));
+            if let Some(doubt) = doubt.or_raise()? {
                 drop(store);
-                let message =
-                    c"an episode starts from the final observation of the last, with reward 0: this looks like \
-                    the step that a vector env's next-step autoreset invents. rs.Recorder leaves such steps out";
-                PyErr::warn(py, &py.get_type::<PyUserWarning>(), message, 1)?;
-                target.warned.store(true, Relaxed);
+                target.warn(py, doubt)?;
                 store = target.store.take(py)?;
             }
             store.note_cost(cost_given);
@@ -229,6 +262,7 @@ impl Target {
         info: Option<Bound<'py, PyAny>>,
         flags: &Bound<'py, PyAny>,
         tags: Tags<'py>,
+        is_one_episode: bool,
     ) -> PyResult<()> {
         let (py, setup, flags) = (flags.py(), self.setup()?, Array::of(flags)?);
         let (flags, [obs, action, reward, next_obs, terminated, truncated, extras]) = (flags.bytes(), &fields);
@@ -243,6 +277,10 @@ impl Target {
         let tag = |step: usize| -> Tag { tags.get(step, firsts.binary_search(&step).unwrap_or(usize::MAX)) };
         let given = Given { obs, action, reward, next_obs, terminated, truncated, extras: Some(extras), info };
         setup.arguments.with_steps(given, Some(flags.len()), |steps, cost_given| {
+            if let Some(doubt) = self.unwarned(Doubt::Split).filter(|_| is_one_episode) {
+                let found = with_intake!(&mut *self.store.take(py)?, |intake| Ok(intake.first_break(steps)));
+                found.or_raise()?.map_or(Ok(()), |_| self.warn(py, doubt))?;
+            }
             let store = &mut *self.store.take(py)?;
             store.note_cost(cost_given);
             py.detach(|| with_intake!(store, |intake| intake.extend(lane, steps, mark, tag))).or_raise()

@@ -51,7 +51,7 @@ fn adding(criterion: &mut Criterion) {
 fn gathering(criterion: &mut Criterion) {
     let (ring, mut add) = ring(1);
     (0..ROWS).for_each(|_| add());
-    let field = |field, reads, dtype| Column { value: Value::Field { field, reads }, dtype };
+    let field = |field, reads, dtype| Column::new(Value::Field { field, reads }, dtype);
     let cases = [
         ("uniform 256", 256, Shape::Step, 1),
         ("3-step 256", 256, Shape::Step, 3),
@@ -66,13 +66,13 @@ fn gathering(criterion: &mut Criterion) {
         let columns = vec![
             field(0, Reads::one(Anchor::Step, 0), Dtype::Float32),
             field(1, Reads::one(Anchor::Step, 1), Dtype::Float32),
-            Column { value: reward, dtype: Dtype::Float32 },
+            Column::new(reward, Dtype::Float32),
             field(0, Reads::one(Anchor::Last, 0), Dtype::Float32),
             field(3, Reads::one(Anchor::Last, 0), Dtype::Bool),
             field(4, Reads::one(Anchor::Last, 0), Dtype::Bool),
         ];
         let input = Input { source: Source::Ring(ring.clone()), fraction: 1.0, columns, required: Vec::new() };
-        let spec = Spec { batch_size, order: OrderKind::Uniform, shape, n_step, gamma: 0.99, prefetch: 0 };
+        let spec = Spec { n_step, gamma: 0.99, ..Spec::new(batch_size, OrderKind::Uniform, shape) };
         let mut sampler = Sampler::new(spec, vec![input], Stream::new(0)).unwrap();
         criterion.bench_function(&format!("gather/{name}"), |bencher| bencher.iter(|| sampler.sample(None).unwrap()));
     }

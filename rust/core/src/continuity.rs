@@ -84,6 +84,16 @@ impl Continuity {
         self.sort();
     }
 
+    /// The first of some consecutive steps whose `obs` is not the `next_obs` of a step before that has no flag.
+    pub fn first_break(layout: &Layout, steps: Steps) -> Option<usize> {
+        let after = |index: usize, step| steps.after[index].get(&layout.fields[index], step);
+        (1..steps.count).find(|&step| {
+            let differs = |index: usize| steps.before[index].get(&layout.fields[index], step) != after(index, step - 1);
+            let is_flagged = |flag| after(flag, step - 1) != [0];
+            (0..layout.obs_fields).any(differs) && ![layout.terminated, layout.truncated].into_iter().any(is_flagged)
+        })
+    }
+
     /// The steps of the last call whose `obs` did not follow on, in order.
     #[inline]
     pub fn breaks(&self) -> &[usize] {

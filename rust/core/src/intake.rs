@@ -100,6 +100,8 @@ pub struct Intake<S> {
     calls: u64,
     /// The envs whose last step ended an episode with a flag.
     just_ended: usize,
+    /// The calls of `add` in a row that cut every open episode that they named.
+    broken_calls: u32,
     /// An episode's first row, then a chunk of the rows that steps end in.
     rows: Vec<u8>,
 }
@@ -108,13 +110,18 @@ impl<S: Sink> Intake<S> {
     pub fn new(sink: S, layout: Arc<Layout>, envs: usize) -> Self {
         let continuity = Continuity::new(&layout, envs);
         let envs = std::iter::repeat_with(EnvState::default).take(envs).collect();
-        Intake { sink, envs, continuity, layout, calls: 0, just_ended: 0, rows: Vec::new() }
+        Intake { sink, envs, continuity, layout, calls: 0, just_ended: 0, broken_calls: 0, rows: Vec::new() }
     }
 
     /// Stores one step for each of `envs`.
     pub fn add(&mut self, envs: &[usize], steps: Steps) -> Result<()> {
         let run = self.admit(envs)?;
         self.continuity.across(&self.layout, envs, run, steps);
+        if self.continuity.breaks().len() < envs.len() {
+            self.broken_calls = 0;
+        } else if envs.iter().any(|&env| self.envs[env].timestep > 0) {
+            self.broken_calls = self.broken_calls.saturating_add(1);
+        }
         self.store_all(steps, |step| (envs[step], Flags::default()), |_| None)
     }
 
@@ -131,6 +138,17 @@ impl<S: Sink> Intake<S> {
                 && self.continuity.follows(&self.layout, env, steps, step)
         };
         self.just_ended > 0 && envs.iter().enumerate().any(is_invented)
+    }
+
+    /// Whether it looks as if no `obs` will ever be the last `next_obs`.
+    #[inline]
+    pub fn never_follows(&self) -> bool {
+        self.broken_calls >= 3
+    }
+
+    /// See [`Continuity::first_break`].
+    pub fn first_break(&self, steps: Steps) -> Option<usize> {
+        Continuity::first_break(&self.layout, steps)
     }
 
     /// Stores consecutive steps for one env. `tag` is asked about each step that starts an episode.

@@ -48,6 +48,11 @@ pub enum Place {
         offset: usize,
         codec: Codec,
     },
+    /// In a file that was added to a dataset later. No description has this place.
+    #[serde(skip)]
+    Annotation {
+        number: usize,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -165,6 +170,13 @@ impl Layout {
         Layout::checked(fields, end.next_multiple_of(8), medium)
     }
 
+    /// This layout with one more field, which lives in the annotation of that number.
+    pub fn annotated(&self, mut field: Field, number: usize) -> Result<Layout> {
+        field.measure()?;
+        field.place = Place::Annotation { number };
+        Ok(Layout { fields: [&self.fields[..], &[field]].concat(), ..self.clone() })
+    }
+
     /// Accepts places that came from a file. Whatever passes can be read without leaving a row.
     pub fn checked(mut fields: Vec<Field>, row_size: usize, medium: Medium) -> Result<Layout> {
         if fields.len() > MAX_FIELDS {
@@ -181,7 +193,7 @@ impl Layout {
         let mut planes = Vec::new();
         for (index, field) in fields.iter().enumerate() {
             let fits = match field.place {
-                Place::Nowhere => false,
+                Place::Nowhere | Place::Annotation { .. } => false,
                 Place::Row { offset } => !field.variable && in_row(offset, field.size, field.dtype.size()),
                 Place::Plane { plane } => {
                     planes.push((plane, index));

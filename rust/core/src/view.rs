@@ -8,6 +8,7 @@
 use std::ops::Range;
 
 use crate::Result;
+use crate::episode::Episode;
 use crate::layout::{Field, Layout};
 use crate::os::Region;
 use crate::row::{Row, Run};
@@ -36,6 +37,8 @@ pub struct Span {
     pub unknown_start: bool,
     /// The observation in `last` is missing, and would be needed to bootstrap.
     pub open_ended: bool,
+    /// It is missing, whether or not it is needed.
+    pub no_final_obs: bool,
 }
 
 /// A source while it is being read.
@@ -76,6 +79,8 @@ pub unsafe trait View: Sync {
     /// The inverse of `step_id`, and an error for an id that no step ever had.
     fn spot(&self, step_id: u64) -> Result<Spot>;
     fn episode_id(&self, spot: Spot) -> u64;
+    /// The line of an episode that has ended, without its sums.
+    fn describe(&self, span: &Span) -> Episode;
 
     /// Each step has a slot below this number, which a later step may take over.
     fn slots(&self) -> u64;

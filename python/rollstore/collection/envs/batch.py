@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from rollstore import _core
 from rollstore.arrays import checked_cast, to_numpy
 from rollstore.nested import map_leaves
+from rollstore.storage.spaces import bounds_of
 
 Rows = NDArray[np.int64]
 
@@ -43,15 +44,16 @@ def put(batch: Any, rows: Rows, values: Any) -> Any:
 
 
 def _put_leaf(leaf: Any, values: Any, rows: Rows) -> Any:
-    if leaf.dtype != values.dtype:
-        if isinstance(leaf, np.ndarray):
-            leaf = leaf.astype(np.promote_types(leaf.dtype, np.asarray(values).dtype))
-        else:
-            import torch
+    if isinstance(leaf, np.ndarray) and getattr(values, "is_cpu", True):
+        if leaf.dtype != values.dtype:
+            values = to_numpy(values)
+            leaf = leaf.astype(np.promote_types(leaf.dtype, values.dtype))
+    else:  # A policy's state may start on the CPU, and go on where the policy has put it.
+        import torch
 
-            values = torch.as_tensor(values, device=leaf.device)
-            dtype = torch.promote_types(leaf.dtype, values.dtype)
-            leaf, values = leaf.to(dtype), values.to(dtype)
+        leaf, values = torch.as_tensor(leaf), torch.as_tensor(values)
+        device, dtype = (values if leaf.is_cpu else leaf).device, torch.promote_types(leaf.dtype, values.dtype)
+        leaf, values = leaf.to(device, dtype), values.to(device, dtype)
     leaf[rows] = values
     return leaf
 
@@ -103,7 +105,7 @@ class Batcher:
         self._warn = warn
         self._space, self._warned = space, False
         self._is_box = isinstance(space, spaces.Box)
-        self._bounds = _bounds(space)
+        self._bounds = bounds_of(space)
 
     def stack(self, values: Sequence[Any]) -> Any:
         """Return a new batch of these single values."""
@@ -153,21 +155,6 @@ class Batcher:
             self._warn = False
             warnings.warn(f"{self.name}: {batch.dtype} values are rounded to the space's {self.dtype}", stacklevel=2)
         return cast
-
-
-def _bounds(space: Any) -> tuple[NDArray[Any], ...] | None:
-    """The least and the greatest value of each element."""
-    edges: tuple[Any, Any]
-    if isinstance(space, spaces.Box):
-        edges = space.low, space.high
-    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        start = getattr(space, "start", 0)
-        edges = start, start + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
-    elif isinstance(space, spaces.MultiBinary):
-        edges = 0, 1
-    else:
-        return None
-    return tuple(np.full(space.shape or (), edge, space.dtype) for edge in edges)
 
 
 class _Texts(Batcher):

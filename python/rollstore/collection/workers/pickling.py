@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import io
 import pickle
 import sys
@@ -75,6 +76,10 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     def reducer_override(self, thing: Any) -> Any:
         if copying.is_generator(thing):
             return _generator, (id(thing), pickle.dumps(thing))
+        if isinstance(thing, types.ModuleType) and type(thing) is not types.ModuleType:  # Such as `torch.ops`.
+            name = next((name for name, module in list(sys.modules.items()) if module is thing), None)
+            if name is not None:
+                return importlib.import_module, (name,)
         if copying.is_remade(thing):
             return copying.reduce_faithfully(thing, functools.partial(self._can_pickle, thing))
         if "torch" in sys.modules and (reduced := self._torch.reduce(thing)) is not None:

@@ -16,6 +16,7 @@ from rollstore.compat.ding.envs import DingEnv, opened_envs
 from rollstore.formats import export
 from rollstore.policies.checkpoints.ding import build_network
 from rollstore.policies.checkpoints.ding.config import Config, read_config
+from rollstore.policies.checkpoints.ding.default_model import default_model
 from rollstore.policies.checkpoints.locate import locate
 from rollstore.policies.checkpoints.network import NetworkPolicy
 from rollstore.policies.checkpoints.weights import read_checkpoint
@@ -23,6 +24,8 @@ from rollstore.storage.scratch import scratch_folder
 
 PathLike = str | os.PathLike[str]
 InputConfig = PathLike | Sequence[Mapping[str, Any]]
+
+_LOAD_PATHS = ("policy.load_path", "policy.learn.learner.load_path")
 
 
 def eval(
@@ -40,7 +43,7 @@ def eval(
         input_cfg: A config file's path, or the pair ``(main_config, create_config)``.
         seed: Determines the episodes' seeds.
         env_setting: ``[env_fn, collector_cfgs, evaluator_cfgs]``, for envs other than the config's.
-        model: The network, if it is not DI-engine's DQN.
+        model: The network. DQN's needs none, and where DI-engine is installed, neither does any other that it makes.
         state_dict: A loaded checkpoint.
         load_path: A checkpoint's path, used if there is no `state_dict`. By default it is the config's.
         replay_path: A folder for a video of each episode. By default it is the config's.
@@ -158,10 +161,10 @@ def _policy(
 ) -> NetworkPolicy:
     kind = config.get("policy.type", "dqn")
     if model is None and kind not in ("dqn", "dqn_command"):
-        raise ValueError(f"only DQN checkpoints load by themselves: pass the network of this {kind!r} policy as model=")
+        model = default_model(config)
     name = "state_dict"
     if state_dict is None:
-        if not (path := path or config.get(setting) or config.get("policy.load_path")):
+        if not (path := path or next(filter(None, map(config.get, (setting, *_LOAD_PATHS))), None)):
             raise ValueError(f"expected the weights as state_dict=, {argument}= or the config's {setting}, got none")
         file = locate(Path(path).expanduser())
         name, state_dict = file.name, read_checkpoint(file)

@@ -76,6 +76,14 @@ def _from_config(config: Config, role: str, video: object) -> Iterator[Any]:
     if wrapping := [key for key in _WRAPPING if config.get(f"env.{key}")] + delayed:
         raise ValueError(f"{config.name}: env.{wrapping[0]} needs DI-engine's own env; {_ADVICE}")
     env_id = next((name for name in (given, kind, _TYPES.get(kind)) if name in gymnasium.registry), None)
+    name = str(given).rpartition("-v")[0]
+    versions = [spec for spec in gymnasium.registry.values() if spec.name == name and spec.namespace is None]
+    if versions and (given not in gymnasium.registry or _is_retired(gymnasium.registry[given])):
+        newest = max(versions, key=lambda spec: spec.version or 0).id
+        raise ValueError(
+            f"{config.name}: Gymnasium no longer has {given}. Set env.env_id to {newest!r}, after checking that its "
+            f"observations are those that the policy was trained on; or {_ADVICE}"
+        )
     if env_id is None or (given not in (None, env_id) and "-v" in str(given)):
         raise ValueError(
             f"{config.name}: expected env.env_id to be an id that Gymnasium knows, or env.type to be one of "
@@ -89,6 +97,11 @@ def _from_config(config: Config, role: str, video: object) -> Iterator[Any]:
             warnings.filterwarnings("ignore", ".*CartPole-v0 is out of date")  # It is the one that DI-engine runs.
             env = gymnasium.make(env_id, **({"render_mode": "rgb_array"} if video else {}))  # type: ignore[arg-type]
         yield env
+
+
+def _is_retired(spec: Any) -> bool:
+    """Gymnasium keeps the ids of MuJoCo's versions 2 and 3, only to say that they are gone."""
+    return getattr(spec.entry_point, "__name__", "").startswith("_raise")
 
 
 def _with_actions(env: Any, config: Config) -> Any:

@@ -15,7 +15,7 @@ from rollstore.arguments import whole_number
 from rollstore.arrays import to_numpy
 from rollstore.collection import Recorder
 from rollstore.collection.envs.batch import copy
-from rollstore.compat.openrl.relay import Relay
+from rollstore.collection.openrl import Relay
 from rollstore.formats import export
 from rollstore.progress import progress_bar
 from rollstore.storage.dataset import Dataset

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,14 @@ Row = dict[str, Any]
 """Tianshou's keys: obs, act, rew, done, obs_next, info and policy."""
 
 
-def store(buffer: Any, rows: list[Row], *, truncated: bool) -> None:
+def store(buffer: Any, rows: list[Row], env: int, *, truncated: bool) -> None:
     """Add an episode to one of rollstore's buffers or writers, or to one of Tianshou's buffers."""
+    if hasattr(buffer, "last_index"):  # Tianshou's from 0.4 on, which take a batch with a row for each env.
+        batch = sys.modules["tianshou.data"].Batch
+        for row in rows:
+            flags = {"terminated": row["done"] and not truncated, "truncated": row["done"] and truncated}
+            buffer.add(batch([row | flags]), buffer_ids=[env % getattr(buffer, "buffer_num", 1)])
+        return
     if not hasattr(type(buffer), "add_episode"):
         for row in rows:
             buffer.add(**{key: as_batch(value) for key, value in row.items()})

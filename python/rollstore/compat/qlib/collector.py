@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,9 +15,11 @@ from rollstore.arguments import whole_number
 from rollstore.collection.collector import collect_until
 from rollstore.compat.qlib import buffers
 from rollstore.compat.qlib.batch import as_batch, as_tree, row_of
-from rollstore.compat.qlib.envs import UNKNOWN_SPACE, task_envs
+from rollstore.compat.qlib.envs import UNKNOWN_SPACE, FiniteEnvs, task_envs
 from rollstore.compat.qlib.policy import BatchPolicy, CalledNoise, takes_batches
 from rollstore.policies.noise import Noise
+
+Call = Callable[..., collection.Stats]
 
 _STEP_KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "info", "env", "episode_id", "task")
 
@@ -28,7 +30,8 @@ class Collector:
     Args:
         policy: Called as ``policy(batch, state)`` for a Batch with `act`, and perhaps `state` and `policy`. Any policy
             that `rollstore.Collector` takes will do as well.
-        env: Qlib's vector env. Or one env with ``reset(task)`` and a `sampler` attribute, or a list of envs of which
+        env: Qlib's vector env, or pyqlib's `FiniteVectorEnv`.
+            Or one env with ``reset(task)`` and a `sampler` attribute, or a list of envs of which
             the first has it. ``sampler.sample()`` gives a task, or None after the last; ``sampler.reset()`` rewinds.
         testing: Whether `collect` may be called without a quota, to run all remaining tasks.
         buffer: Gets whole episodes as they finish: Tianshou's ReplayBuffer, or rollstore's, or a DatasetWriter.
@@ -39,6 +42,7 @@ class Collector:
         reward_metric: Reduces the sum of an episode's rewards to one number.
         seed: Seeds random actions and the policy's torch draws. By default it is drawn from torch, so that
             ``torch.manual_seed`` repeats a run.
+        exploration_noise: Pass the actions through ``policy.exploration_noise``, as Tianshou 0.4 does.
     """
 
     def __init__(
@@ -52,12 +56,15 @@ class Collector:
         reward_metric: Callable[[Any], Any] | None = np.sum,
         *,
         seed: int | None = None,
+        exploration_noise: bool = False,
     ) -> None:
+        if buffer is None and hasattr(testing, "add"):  # Tianshou 0.4's order, which pyqlib follows.
+            testing, buffer = False, testing
         self.env, self.testing, self.buffer, self.preprocess_fn = env, testing, buffer, preprocess_fn
         self._envs = task_envs(env)
         self.env_num = self._envs.num_envs
-        self._policy, self._noise, self._metric = policy, action_noise, reward_metric or np.sum
-        self._batch_policy = BatchPolicy(policy, self.env_num) if takes_batches(policy) else None
+        self._noise, self._metric, self._explores = action_noise, reward_metric or np.sum, exploration_noise
+        self._take(policy)
         as_it_is = action_noise is None or isinstance(action_noise, Noise)
         self._collector = collection.Collector(
             self._envs,
@@ -81,6 +88,17 @@ class Collector:
     def policy(self) -> Any:
         """The policy, whose current weights each `collect` uses."""
         return self._policy
+
+    @policy.setter
+    def policy(self, policy: Any) -> None:
+        self._take(policy)
+        self._collector.update_policy(self._batch_policy or policy)
+
+    def _take(self, policy: Any) -> None:
+        self._policy = policy
+        self._batch_policy = BatchPolicy(policy, self.env_num, self._explores) if takes_batches(policy) else None
+        if isinstance(self._envs, FiniteEnvs):
+            self._envs.map_action = getattr(policy, "map_action", lambda action: action)
 
     def get_env_num(self) -> int:
         """Return the number of envs."""
@@ -139,8 +157,10 @@ class Collector:
         if random and self._envs.action_space is UNKNOWN_SPACE:
             raise ValueError("random=True needs the envs to have an action_space")
         self._prepare()
-        quotas = self._quotas(n_step, n_episode)
         self._log_fn, self._returns, self._steps = log_fn, [], 0
+        quotas: Iterable[Call] = self._quotas(n_step, n_episode)
+        if isinstance(self._envs, FiniteEnvs) and not np.iterable(n_episode):
+            quotas = self._until_exhausted(self._envs, next(iter(quotas)), n_step, n_episode)
         if self._batch_policy:
             self._batch_policy.no_grad, self._batch_policy.latest = no_grad, {}
         try:
@@ -162,7 +182,7 @@ class Collector:
             self._sampler = self._envs.sampler
             self._tasks = None if self._sampler is None else _drawn(self._sampler)
 
-    def _quotas(self, n_step: int | None, n_episode: Any) -> list[Callable[..., collection.Stats]]:
+    def _quotas(self, n_step: int | None, n_episode: Any) -> Sequence[Call]:
         """The calls that fulfil a quota. Open episodes are finished, and count towards it."""
         collect = self._collector.collect
         is_open = [bool(rows) for rows in self._open]
@@ -182,8 +202,21 @@ class Collector:
         counts = [max(whole_number("n_episode", n) - has, 0) for n, has in zip(n_episode, is_open, strict=True)]
         return [partial(collect, episodes=0), partial(collect, episodes=counts)]
 
+    def _until_exhausted(self, envs: FiniteEnvs, first: Call, n_step: int | None, n_episode: Any) -> Iterator[Call]:
+        """One env's tasks may run out while another, which is still in an episode, has more of its own."""
+        call = first
+        while True:
+            self._tasks = _drawn(envs)
+            yield call
+            missing = math.inf if n_episode is None else n_episode - len(self._returns)
+            if envs.is_exhausted or missing <= 0 or self._steps >= (n_step or math.inf):
+                return
+            call = call if n_episode is None else partial(self._collector.collect, episodes=int(missing))
+
     def _drop_open(self) -> None:
         self._collector.reset()
+        if isinstance(self._envs, FiniteEnvs):
+            self._envs.rewind()
         self._open = [[] for _ in range(self.env_num)]
         if self._batch_policy:
             self._batch_policy.restart()
@@ -227,7 +260,7 @@ class Collector:
         self._returns.append(float(self._metric(np.sum([row["rew"] for row in rows], axis=0))))
         self._steps += len(rows)
         if self.buffer is not None:
-            buffers.store(self.buffer, rows, truncated=truncated)
+            buffers.store(self.buffer, rows, env, truncated=truncated)
 
     def _result(self, seconds: dict[str, float]) -> dict[str, float]:
         steps, episodes, duration = self._steps, len(self._returns), max(seconds["total"], 1e-9)

@@ -5,7 +5,8 @@ The loop draws each task just before the reset that uses it, so no env ever draw
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -89,6 +90,53 @@ class PoolEnvs(TaskEnvs):
         return [self.holder.render()]
 
 
+class FiniteEnvs(TaskEnvs):
+    """pyqlib's `FiniteVectorEnv`. Each env draws its own task when it is reset, and dies if there is none.
+
+    So here a task is an env that has just been reset, with its observation, and any of the loop's envs takes it.
+    """
+
+    def __init__(self, pool: Any) -> None:
+        super().__init__(pool, pool, len(pool))
+        self.map_action: Callable[[Any], Any] = lambda action: action
+        self._ids: dict[int, int] = {}  # For each of the loop's envs that is in an episode, the pool's.
+        self._busy: set[int] = set()
+
+    @property
+    def sampler(self) -> Any:
+        return self
+
+    @property
+    def is_exhausted(self) -> bool:
+        return bool(self.holder._zombie)
+
+    def rewind(self) -> None:
+        self._busy.clear()
+
+    def sample(self) -> tuple[int, Any] | None:
+        for env in sorted(self.holder._alive_env_ids - self._busy):
+            with contextlib.suppress(StopIteration):  # The last env has died.
+                (obs,) = self.holder.reset([env])
+                if env in self.holder._alive_env_ids:
+                    self._busy.add(env)
+                    return env, obs
+        return None
+
+    def reset(self, envs: Rows, seeds: list[int] | None, options: list[Any] | None) -> tuple[Any, Infos]:
+        ids, obs = zip(*options or (), strict=True)
+        self._ids.update(zip(envs.tolist(), ids, strict=True))
+        return as_tree(list(obs)), [{} for _ in envs]
+
+    def step(self, envs: Rows, action: Any) -> Outcome:
+        ids = [self._ids[env] for env in envs.tolist()]
+        results = list(zip(*self.holder.step(self.map_action(copy(action)), ids), strict=True))
+        self._busy -= {env for env, result in zip(ids, results, strict=True) if result[2]}
+        return _outcome(results)
+
+    def render(self, envs: Rows) -> list[Any]:
+        return [self.holder.render()]
+
+
 class SingleEnvs(TaskEnvs):
     """Envs that step one after another in this process. The first has the `sampler`, if there is one."""
 
@@ -119,6 +167,8 @@ def task_envs(env: Any) -> TaskEnvs:
     """Wrap a pool, one env or a list of envs."""
     if isinstance(env, list | tuple):
         return SingleEnvs(env)
+    if hasattr(type(env), "collector_guard"):
+        return FiniteEnvs(env)
     return PoolEnvs(env) if hasattr(env, "__len__") and hasattr(env, "reset_sampler") else SingleEnvs([env])
 
 

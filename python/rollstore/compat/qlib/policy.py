@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from gymnasium import Space
 
+from rollstore.arrays import to_numpy
 from rollstore.collection.envs.batch import Rows, copy, put, take, widen
 from rollstore.compat.qlib.batch import as_batch, as_tree
 from rollstore.nested import map_leaves
@@ -36,8 +37,8 @@ class BatchPolicy(Policy):
         latest: The `policy` part of the last result, with the new state as `_state`.
     """
 
-    def __init__(self, policy: Any, num_envs: int) -> None:
-        self.policy = policy
+    def __init__(self, policy: Any, num_envs: int, explores: bool) -> None:
+        self.policy, self._explores = policy, explores
         self.no_grad = True
         self.latest: dict[str, Any] = {}
         self._num_envs = num_envs
@@ -46,7 +47,8 @@ class BatchPolicy(Policy):
     def act(self, obs: Any, state: Any, context: Context) -> tuple[Any, None, None]:
         empty: dict[str, Any] = {key: {} for key in ("act", "rew", "done", "info", "obs_next", "policy", "state")}
         with torch.set_grad_enabled(not self.no_grad):
-            result = self.policy(as_batch({"obs": obs, **empty}), as_batch(take(self._state, context.envs)))
+            batch = as_batch({"obs": obs, **empty})
+            result = self.policy(batch, as_batch(take(self._state, context.envs)))
             parts = as_tree(result) if hasattr(result, "keys") else getattr(result, "__dict__", {})
             if "act" not in parts:
                 raise TypeError(f"policy: expected it to return a Batch with `act`, got {type(result).__name__}")
@@ -56,7 +58,11 @@ class BatchPolicy(Policy):
                 self.latest["_state"] = copy(state)
                 known = _zeroed(widen(state, self._num_envs)) if self._state is None else copy(self._state)
                 self._state = put(known, context.envs, state)
-        return parts["act"], None, None
+        return (
+            self.policy.exploration_noise(to_numpy(parts["act"]), batch) if self._explores else parts["act"],
+            None,
+            None,
+        )
 
     def restart(self, envs: Rows | None = None) -> None:
         """Zero the state of these envs, or forget all state."""

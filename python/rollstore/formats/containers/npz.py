@@ -75,12 +75,11 @@ class Member:
             pass
 
 
-def read(path: Path, scratch: Path, stack: ExitStack) -> dict[str, Member]:
+def read(archive: zipfile.ZipFile, scratch: Path, stack: ExitStack) -> dict[str, Member]:
     """Open an archive's arrays by name, until `stack` closes. Pickled members are listed and cannot be read."""
-    archive = stack.enter_context(zipfile.ZipFile(path))
     entries = [entry for entry in archive.infolist() if entry.filename.endswith(".npy")]
     if not entries:
-        raise FormatError("it is a zip archive without arrays (a checkpoint is read by rollstore.policies.load)")
+        raise FormatError("it is a zip archive without arrays: unpack it, or load a checkpoint with rs.policies.load")
     return {entry.filename[:-4]: Member(archive, entry, scratch, stack) for entry in entries}
 
 

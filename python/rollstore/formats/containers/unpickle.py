@@ -8,10 +8,11 @@ import io
 import math
 import os
 import pickle
-from collections import OrderedDict
+import zipfile
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import numpy as np
 from gymnasium import spaces
@@ -30,6 +31,7 @@ _STORAGES = {
     "HalfStorage": "f2",
     "FloatStorage": "f4",
     "DoubleStorage": "f8",
+    "BFloat16Storage": "V2",
 }
 # An expanded tensor has more elements than its storage. Past this many, it is a way to exhaust memory.
 _MOST_EXPANDED = 1 << 20
@@ -44,13 +46,47 @@ def load(path: str | os.PathLike[str], *, tensors: Literal["numpy", "torch"] = "
         import torch
 
         wrap = torch.from_numpy
+    try:
+        return read(path, wrap)
+    except FormatError as error:
+        raise FormatError(f"{os.fspath(path)}: {error}") from None
+    except OSError:
+        raise
+    except Exception as error:  # A damaged pickle can end in any exception at all.
+        raise FormatError(f"{os.fspath(path)} is a damaged pickle ({type(error).__name__}: {error})") from error
+
+
+def read(path: str | os.PathLike[str], wrap: Callable[[NDArray[Any]], Any] = np.asarray) -> Any:
+    """A pickle, or what `torch.save` wrote before torch 1.6: five pickles, then each storage's size and values."""
     with open(path, "rb") as file:
-        try:
-            return _finish(_Unpickler(file).load(), wrap, {})
-        except FormatError as error:
-            raise FormatError(f"{os.fspath(path)}: {error}") from None
-        except Exception as error:  # A damaged pickle can end in any exception at all.
-            raise FormatError(f"{os.fspath(path)} is a damaged pickle ({type(error).__name__}: {error})") from error
+        content = _Unpickler(file).load()
+        if type(content) is int and content == _TORCH_MAGIC:
+            _, system = (_Unpickler(file).load() for _ in range(2))
+            storages = _Storages(file, os.fstat(file.fileno()).st_size, system["little_endian"])
+            content = storages.load()
+            for key in _Unpickler(file).load():
+                file.seek(8, os.SEEK_CUR)
+                storages.fill(key, file)
+            storages.check()
+        return _finish(content, wrap, {})
+
+
+def loads(pickled: bytes) -> Any:
+    return _finish(_Unpickler(io.BytesIO(pickled)).load(), np.asarray, {})
+
+
+def read_torch_zip(archive: zipfile.ZipFile) -> Any:
+    """What `torch.save` writes: a pickle, and a member for each storage."""
+    names = archive.namelist()
+    folder = next(name for name in names if name.rpartition("/")[2] == "data.pkl").removesuffix("data.pkl")
+    is_little = f"{folder}byteorder" not in names or archive.read(f"{folder}byteorder") == b"little"
+    with archive.open(f"{folder}data.pkl") as file:
+        storages = _Storages(file, sum(entry.file_size for entry in archive.infolist()), is_little)
+        content = storages.load()
+    for key in list(storages.unfilled):
+        with archive.open(f"{folder}data/{key}") as member:
+            storages.fill(key, member)
+    return _finish(content, np.asarray, {})
 
 
 class _Pending:
@@ -110,14 +146,36 @@ class _Space(_Pending):
                 self.value = spaces.Tuple(fields["spaces"])
 
 
+class _Attributes(_Pending):
+    """An object that is read as the dict of its attributes."""
+
+    def __setstate__(self, state: Any) -> None:
+        self.value = dict(state)
+
+
+class _Fields(tuple[Any, ...]):
+    """A named tuple, whose names are not in the pickle."""
+
+    def __new__(cls, *fields: Any) -> Any:
+        return fields
+
+
 class _Tensor:
     def __init__(self, storage: NDArray[Any], offset: int, shape: Any, strides: Any, *autograd: Any) -> None:
         size = storage.dtype.itemsize
         if storage.dtype.hasobject or math.prod(shape) > max(storage.size, _MOST_EXPANDED):
             raise FormatError(f"a tensor of shape {shape} does not fit its storage of {storage.size} elements")
         # This constructor checks that every element lies inside the buffer.
-        view: NDArray[Any] = np.ndarray(shape, storage.dtype, storage, offset * size, [size * s for s in strides])
-        self.value = view.astype(view.dtype.newbyteorder("="), order="C")
+        self._view: NDArray[Any] = np.ndarray(shape, storage.dtype, storage, offset * size, [size * s for s in strides])
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+    def array(self) -> NDArray[Any]:
+        """A copy, for once the storage is filled."""
+        if self._view.dtype.kind == "V":  # A bfloat16 is the upper half of a float32.
+            return np.asarray(self._view.view("<u2").astype(np.uint32) << np.uint32(16)).view(np.float32)
+        return self._view.astype(self._view.dtype.newbyteorder("="), order="C")
 
 
 def _from_buffer(data: Any, dtype: _DType, shape: Any, order: Any, axes: Any = None) -> NDArray[Any]:
@@ -147,6 +205,12 @@ _CALLS: dict[str, Callable[..., Any]] = {
     "builtins.frozenset": frozenset,
     "builtins.set": set,
     "collections.OrderedDict": OrderedDict,
+    "collections.defaultdict": lambda factory=None: {},
+    "collections.deque": lambda items=(), maxlen=None: deque(items, maxlen),
+    "builtins.list": _Pending,  # only ever the factory of a defaultdict
+    "torch._utils._rebuild_parameter": lambda data, *autograd: data,
+    "torch.device": _Pending,
+    "stable_baselines3.her.goal_selection_strategy.GoalSelectionStrategy": _Pending,
     "easydict.EasyDict": OrderedDict,
     "numpy.core.multiarray._reconstruct": _Array,
     "numpy.core.multiarray.scalar": _scalar,
@@ -180,6 +244,12 @@ class _Unpickler(pickle.Unpickler):
             return type(name, (_Space,), {"kind": name})
         if module == "torch" and name in _STORAGES:
             return name
+        if module.startswith("stable_baselines3.") and name.endswith("ReplayBuffer"):
+            return type(name, (_Attributes,), {})
+        if name in ("Transition", "Experience"):  # What the tutorials call their named tuples.
+            return type(name, (_Fields,), {})
+        if module.startswith("pandas."):
+            raise FormatError("it is a pickle of pandas objects, which could run code: pass the DataFrame itself")
         raise FormatError(
             f"refusing to unpickle {module}.{name}, which could run code: only containers, numbers, strings, "
             "NumPy arrays, torch tensors and Gymnasium spaces are allowed"
@@ -191,19 +261,48 @@ class _StorageUnpickler(_Unpickler):
         return pid
 
 
+class _Storages(_Unpickler):
+    """Makes each storage empty, since its elements come after the pickle. Together they have `size` bytes at most."""
+
+    def __init__(self, file: IO[bytes], size: int, is_little: bool) -> None:
+        super().__init__(file)
+        self._left, self._order = size, "<" if is_little else ">"
+        self.unfilled: dict[str, NDArray[Any]] = {}
+
+    def persistent_load(self, pid: Any) -> NDArray[Any]:
+        _, kind, key, _, count, *_ = pid
+        if key not in self.unfilled:
+            dtype = np.dtype(self._order + _STORAGES[kind])
+            self._left -= count * dtype.itemsize
+            if self._left < 0:
+                raise FormatError("its tensors are larger than the file, which may have been cut short")
+            self.unfilled[key] = np.zeros(count, dtype)
+        return self.unfilled[key]
+
+    def fill(self, key: str, file: Any) -> None:
+        room = self.unfilled.pop(key).view(np.uint8)
+        for start in range(0, len(room), 1 << 24):
+            if file.readinto(piece := room[start : start + (1 << 24)]) != len(piece):
+                raise FormatError("a tensor's values end early")
+
+    def check(self) -> None:
+        if self.unfilled:
+            raise FormatError("a tensor's values are missing")
+
+
 def _finish(value: Any, wrap: Callable[[NDArray[Any]], Any], seen: dict[int, tuple[Any, Any]]) -> Any:
     """Replace the stand-ins within `value`. What the pickle shared stays shared."""
     if isinstance(value, _Pending):
         value = value.value
     objects = isinstance(value, np.ndarray) and value.dtype.hasobject
-    if not objects and not isinstance(value, (dict, list, tuple, _Tensor)):
+    if not objects and not isinstance(value, (dict, list, deque, tuple, _Tensor)):
         return value
     if id(value) in seen:
         return seen[id(value)][1]
     result = value
     seen[id(value)] = value, result
     if isinstance(value, _Tensor):
-        result = wrap(value.value)
+        result = wrap(value.array())
     elif isinstance(value, tuple):
         result = tuple(_finish(item, wrap, seen) for item in value)
     elif isinstance(value, dict):
@@ -211,6 +310,8 @@ def _finish(value: Any, wrap: Callable[[NDArray[Any]], Any], seen: dict[int, tup
             value[key] = _finish(value[key], wrap, seen)
     elif isinstance(value, list):
         value[:] = [_finish(item, wrap, seen) for item in value]
+    elif isinstance(value, deque):
+        result = deque([_finish(item, wrap, seen) for item in value], value.maxlen)
     else:
         for index in np.ndindex(value.shape):
             value[index] = _finish(value[index], wrap, seen)

@@ -1,14 +1,15 @@
-"""d3rlpy's HDF5: flat arrays in version 1, a few datasets for each episode in version 2. No final observations."""
+"""d3rlpy's HDF5: flat arrays up to version 1, and a few datasets for each episode in version 2."""
 
 from typing import Any
 
 import numpy as np
 
 from rollstore.errors import FormatError
-from rollstore.formats.steps.columns import Column, Lazy, joined, marks, squeezed
+from rollstore.formats.steps.columns import Column, Lazy, joined, marks, squeezed, where
 from rollstore.formats.steps.fields import Fields
 from rollstore.formats.steps.flat import Rows, record
 from rollstore.formats.steps.recording import Reading, Recording
+from rollstore.formats.steps.trajectories import Trajectories
 from rollstore.nested import map_leaves
 
 
@@ -30,11 +31,23 @@ def read(reading: Reading) -> Recording:
 
 def _version_1(reading: Reading) -> Rows:
     fields = Fields(reading)
-    fields.drop("version")
-    fields.drop("discrete_action")
+    is_before_1 = fields.drop("version") is None and reading.has("discrete_action")
+    for key in ("discrete_action", "create_mask", "mask_size"):
+        fields.drop(key)
     obs, action, reward = fields.tree("observations"), fields.tree("actions"), fields.numbers("rewards")
     terminals = fields.flag("terminals")
     ends = fields.optional_flag("episode_terminals") or terminals
+    if is_before_1:  # A row has the reward that led to it, and an episode's last only its final observation.
+        extras, episodes = fields.extras(), Trajectories(where(ends), fields.rows())
+        return Rows(
+            obs=episodes.before(obs),
+            action=episodes.before(action),
+            reward=episodes.after(reward),
+            next_obs=episodes.after(obs),
+            terminated=episodes.ends(episodes.is_set(terminals)),
+            truncated=episodes.ends(episodes.is_set(ends) & ~episodes.is_set(terminals)),
+            extras=episodes.before(extras),
+        )
 
     def terminated(start: int, stop: int) -> Any:
         flags, last = terminals[start:stop], ends[start:stop]

@@ -29,7 +29,12 @@ _FIELDS = {
 def recognise(reading: Reading) -> bool:
     """Whether it has at least three of the four required keys, and no flags under other names."""
     present = sum(map(reading.has, ("observations", "actions", "rewards", "terminals")))
-    return present >= 3 and not any(map(reading.has, ("done", "dones", "terminated", "terminations")))
+    is_demonstration = not reading.has("rewards") and not reading.has("timeouts")
+    return (
+        present >= 3
+        and not is_demonstration
+        and not any(map(reading.has, ("done", "dones", "terminated", "terminations")))
+    )
 
 
 def read(reading: Reading) -> Recording:

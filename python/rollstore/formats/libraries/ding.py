@@ -11,8 +11,10 @@ import numpy as np
 from rollstore.errors import FormatError
 from rollstore.formats.containers import hdf5
 from rollstore.formats.libraries.arrays import n_step_error
+from rollstore.formats.libraries.lists import shared_columns
+from rollstore.formats.steps import names
 from rollstore.formats.steps.columns import Array, marks, squeezed
-from rollstore.formats.steps.fields import Fields, transposed
+from rollstore.formats.steps.fields import Fields
 from rollstore.formats.steps.flat import Rows, record
 from rollstore.formats.steps.outgoing import Outgoing, items, select
 from rollstore.formats.steps.recording import Reading, Recording
@@ -22,8 +24,17 @@ _KEYS = ("obs", "next_obs", "action", "reward", "done")
 
 
 def recognise(reading: Reading) -> bool:
-    """Whether it is a list of dicts or of lists."""
-    return isinstance(reading.content, list) and all(isinstance(item, (dict, list)) for item in reading.content[:1])
+    """Whether it is a list of dicts, or of lists of them, with at most one key too few, which `read` then names."""
+    first = reading.content
+    for _ in range(2):
+        first = first[0] if isinstance(first, list) and first else first
+    if not isinstance(reading.content, list) or not isinstance(first, dict):
+        return False
+    others = (names.ALL - {*_KEYS, *names.COST, *names.ENV, *names.EPISODE}) & first.keys()
+    missing = set(_KEYS) - first.keys()
+    return (not missing or (len(missing) == 1 and not others and "collect_iter" in first)) and np.size(
+        first.get("done", False)
+    ) == 1
 
 
 def recognise_hdf5(reading: Reading) -> bool:
@@ -43,13 +54,7 @@ def read(reading: Reading) -> Recording:
     for position, row in enumerate(transitions):
         if missing := [key for key in _KEYS if not isinstance(row, dict) or key not in row]:
             raise FormatError(f"the key {missing[0]!r} is missing from transition {position}")
-    columns = {}
-    for key in dict.fromkeys(key for row in transitions for key in row):
-        if all(key in row for row in transitions):
-            columns[key] = transposed(key, [row[key] for row in transitions])
-        else:
-            reading.note(f"left out: {key!r} is in only some of the transitions")
-    rows = _rows(reading, columns)
+    rows = _rows(reading, shared_columns(transitions, reading))
     if episodic:
         rows.first, rows.interleaved = marks(np.cumsum([0, *map(len, content)]), len(transitions)), False
     return record(rows, reading)

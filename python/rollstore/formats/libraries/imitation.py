@@ -3,7 +3,7 @@
 import numpy as np
 
 from rollstore.errors import FormatError
-from rollstore.formats.steps.columns import constant, marks, spans
+from rollstore.formats.steps.columns import marks, spans
 from rollstore.formats.steps.fields import Fields
 from rollstore.formats.steps.flat import Rows, record
 from rollstore.formats.steps.recording import Reading, Recording
@@ -36,7 +36,7 @@ def _transitions(fields: Fields) -> Rows:
 
 def _trajectories(fields: Fields, reading: Reading) -> Rows:
     action = fields.tree("acts")
-    reward = fields.numbers("rews") if fields.find("rews") else None
+    reward = fields.rewards("rews")
     obs = fields.tree("obs", aligned=False)
     cuts = fields.numbers("indices", aligned=False)[:]
     ended = fields.flag("terminal", aligned=False)[:]
@@ -56,13 +56,11 @@ def _trajectories(fields: Fields, reading: Reading) -> Rows:
                 f"{key!r} has {column.shape[0]} rows, where {steps + len(lengths)} are expected: "
                 "one for each step and one more for each episode"
             )
-    if reward is None:
-        reading.note("there are no rewards, so all are 0")
     starts = edges[:-1] + np.arange(len(lengths))
     return Rows(
         obs=spans(obs, starts, lengths),
         action=action,
-        reward=constant(0.0, steps) if reward is None else reward,
+        reward=reward,
         next_obs=spans(obs, starts + 1, lengths),
         done=marks(edges[1:][ended & (lengths > 0)] - 1, steps),  # It is set at time limits too.
         first=marks(edges[:-1], steps),

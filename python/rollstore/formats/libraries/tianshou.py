@@ -40,6 +40,9 @@ def read(reading: Reading) -> Recording:
 
     offsets, sizes, capacities = _rings(file, fields.rows())
     newest = file["last_index"][()].astype(np.int64)
+    # `from_data` fills a buffer without moving `last_index` or the place of the next row.
+    is_from_data = "_offset" not in file and file.attrs.get("_insertion_idx", file.attrs.get("_index")) == newest == 0
+    newest = sizes - 1 if is_from_data else newest
     if newest.shape != sizes.shape or ((sizes > 0) & ((newest < offsets) | (newest >= offsets + sizes))).any():
         raise FormatError(f"'last_index' must name a used row of each of the {len(sizes)} buffers, got {newest}")
     # A ring is two spans: from its oldest row to its end, then from its beginning to its newest row.
@@ -53,7 +56,7 @@ def read(reading: Reading) -> Recording:
         **{name: spans(tree, starts, lengths) for name, tree in columns.items() if tree is not None},
         done_means="terminated" if "truncated" in columns else None,
         first=marks(ends - sizes, steps),
-        unknown_start=marks((ends - sizes)[sizes == capacities], steps),
+        unknown_start=marks((ends - sizes)[(sizes == capacities) & (not is_from_data)], steps),
         env=Lazy((steps,), np.dtype(np.int64), lambda a, b: np.searchsorted(ends, np.arange(a, b), "right")),
     )
     return record(rows, reading)

@@ -1,16 +1,21 @@
 """Picking checked columns out of a mapping by key, so that every complaint can name the key."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from rollstore.arrays import to_numpy
 from rollstore.errors import FormatError
-from rollstore.formats.steps.columns import Array, Column, Tree, mapped, squeezed
+from rollstore.formats.steps.columns import Array, Column, Tree, constant, mapped, squeezed
 from rollstore.formats.steps.recording import Reading
 from rollstore.nested import leaves
 from rollstore.storage.schema import RESERVED
+from rollstore.storage.spaces import MAX_NESTING
+
+MAX_LIST_ITEMS = 1 << 28
 
 
 class Fields:
@@ -76,6 +81,17 @@ class Fields:
 
         return mapped(column, check, (), bool)
 
+    def rewards(self, *names: str) -> Column:
+        """As `numbers`, or zeros if no such key is present, as in many demonstrations."""
+        if self.find(*names):
+            return self.numbers(*names)
+        self._reading.note(f"there are no rewards, under {', '.join(map(repr, names))}, so all are 0")
+        return constant(0.0, self.rows())
+
+    def keys(self) -> list[str]:
+        """Those that are not yet taken."""
+        return list(self._left)
+
     def optional_tree(self, *names: str) -> Tree | None:
         """As `tree`, or None if no such key is present."""
         return self.tree(*names) if self.find(*names) else None
@@ -122,6 +138,7 @@ class Fields:
 
 def transposed(key: str, items: Sequence[Any]) -> Any:
     """Turn a list with an item for each step, each perhaps a dict or tuple, into that structure of lists."""
+    _check_depth(key)
     model = items[0]
     if not isinstance(model, (dict, tuple)):
         return items
@@ -152,6 +169,7 @@ def _nest(content: Mapping[str, Any]) -> dict[str, Any]:
     nested: dict[str, Any] = {}
     groups: dict[str, dict[str, Any]] = {}
     for key, value in content.items():
+        _check_depth(str(key))
         head, slash, rest = str(key).partition("/")
         if slash and head and head not in content:
             groups.setdefault(head, {})[rest] = value
@@ -164,7 +182,29 @@ def _nest(content: Mapping[str, Any]) -> dict[str, Any]:
     return nested
 
 
+def as_array(key: str, value: Any) -> Array:
+    """Nested lists as an array. A small pickle can repeat one list until there is no end to it."""
+    shape, first = list[int](), value
+    while isinstance(first, list | tuple) and first and len(shape) <= MAX_NESTING + 1:
+        shape.append(len(first))
+        first = first[0]
+    if len(shape) > MAX_NESTING + 1 or math.prod(shape) > MAX_LIST_ITEMS:
+        raise FormatError(f"{key!r} is beyond the limits for lists: {MAX_NESTING} axes and {MAX_LIST_ITEMS:,} items")
+    try:
+        return np.asarray(to_numpy(value) if hasattr(value, "detach") else value)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise FormatError(f"{key!r} is not an array with rows of one shape ({error})") from None
+
+
+def _check_depth(key: str) -> None:
+    if key.count("/") > MAX_NESTING:
+        raise FormatError(f"{key!r} is nested more than the limit of {MAX_NESTING} deep")
+
+
 def _columns(key: str, value: Any) -> Tree:
+    _check_depth(key)
+    if isinstance(value, FormatError):  # A column of a table that could not be read.
+        raise value
     if isinstance(value, Mapping) and len(value):
         return {str(name): _columns(f"{key}/{name}", value[name]) for name in value}
     if isinstance(value, tuple) and value and all(isinstance(v, (dict, tuple)) or np.shape(v) for v in value):
@@ -172,10 +212,7 @@ def _columns(key: str, value: Any) -> Tree:
     if isinstance(value, np.ndarray) and value.dtype.hasobject:  # text, or a table's column of arrays
         value = value.tolist()
     if not isinstance(getattr(value, "dtype", None), np.dtype):
-        try:
-            value = np.asarray(value)
-        except (RuntimeError, TypeError, ValueError) as error:
-            raise FormatError(f"{key!r} is not an array with rows of one shape ({error})") from None
+        value = as_array(key, value)
     if not value.shape:
         raise FormatError(f"{key!r} is a single value, not an array with a row for each step")
     if value.dtype.kind not in "biuf" and not (value.dtype.kind == "U" and len(value.shape) == 1):

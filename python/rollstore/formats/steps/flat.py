@@ -75,7 +75,9 @@ def _alike(obs: Tree, next_obs: Tree) -> tuple[Tree, Tree]:
 def _has_unmarked_break(rows: Rows) -> bool:
     for start, stop in chunks((rows.obs, rows.next_obs), rows.reward.shape[0] - 1):
         breaks = differs(take(rows.next_obs, start, stop), take(rows.obs, start + 1, stop + 1))
-        if (breaks & ~_flags(rows.done, start, stop)).any():
+        if (
+            breaks & ~np.any([_flags(c, start, stop) for c in (rows.done, rows.terminated, rows.truncated)], axis=0)
+        ).any():
             return True
     return False
 

@@ -10,7 +10,7 @@ from gymnasium import Space, spaces
 from rollstore.batched_infos import unbatch
 from rollstore.formats.steps.columns import Array
 from rollstore.nested import map_leaves
-from rollstore.storage.access import chunks
+from rollstore.storage.access import chunks, schema_of
 from rollstore.storage.dataset import Dataset
 from rollstore.storage.schema import STEP_KEYS
 
@@ -39,7 +39,7 @@ class Outgoing:
         self.table = data.episodes
         origin = data.metadata.get("source")
         self.origin: dict[str, Any] = origin if isinstance(origin, dict) else {}
-        self.losses: list[str] = []  # each becomes a warning
+        self.losses = list(schema_of(data).lacking.values())  # each becomes a warning
 
     def action_space(self, action: str) -> Space[Any]:
         """The space of the field that is written as the action."""

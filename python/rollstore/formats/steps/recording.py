@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 from gymnasium import Space
 
-Container = Literal["dict", "folder", "hdf5", "npz", "pickle"]
+Container = Literal["dict", "folder", "hdf5", "npz", "pickle", "table"]  # A pickle is any plain Python data.
 Ending = Literal["terminated", "truncated"]
+LastRow = Literal["final", "step"]
 Piece = tuple[dict[str, Any], dict[str, Any]]  # consecutive steps and their marks, as `add_steps` takes them
 
 
@@ -23,6 +24,7 @@ class Reading:
     done: Ending | None
     episode_length: int | None
     stack: ExitStack  # closes, once the steps are read, whatever else a reader opens
+    last_row: LastRow | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
     origin: dict[str, Any] = field(default_factory=dict)  # becomes metadata["source"]; exporters consult it
     notes: list[str] = field(default_factory=list)

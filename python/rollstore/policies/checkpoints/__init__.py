@@ -7,9 +7,9 @@ import zipfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from rollstore.errors import FormatError
+from rollstore.errors import FormatError, wrong_file
 from rollstore.policies.checkpoints.locate import locate
-from rollstore.policies.checkpoints.omnisafe import load_omnisafe
+from rollstore.policies.checkpoints.omnisafe import load_offline, load_omnisafe
 
 if TYPE_CHECKING:
     import torch
@@ -60,10 +60,17 @@ def load(
 
         return ExportedPolicy(file)
     if "constants.pkl" in members:
+        import torch
+
+        cure = "pass torch.jit.load(path) as the policy" if hasattr(torch.jit, "load") else "use an older torch"
+        raise FormatError(f"{file} is a TorchScript archive: save the module with torch.export, or {cure}")
+    if {"parameters", "parameter_list"} <= members:
         raise FormatError(
-            f"{file} is a TorchScript archive: pass torch.jit.load(path) itself as the policy, "
-            "or save the module with torch.export"
+            f"{file} is from stable-baselines 2, for TensorFlow: load it there, and pass a function that calls predict"
         )
+    with file.open("rb") as opened:
+        if cause := wrong_file(opened.read(100)):
+            raise FormatError(f"{file} is {cause}")
     return _load_weights(file, model)
 
 
@@ -71,6 +78,8 @@ def _load_weights(file: Path, model: torch.nn.Module | None) -> Policy:
     from rollstore.policies.checkpoints.weights import read_checkpoint
 
     checkpoint = read_checkpoint(file)
+    if model is None and set(checkpoint) == {"actor"}:
+        return load_offline(file, checkpoint)
     if "pi" not in checkpoint:
         from rollstore.policies.checkpoints.ding import load_network
 

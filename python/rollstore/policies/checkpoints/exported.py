@@ -16,6 +16,7 @@ from gymnasium import Space, spaces
 from numpy.typing import NDArray
 from torch.utils import _pytree
 
+from rollstore.arrays import to_numpy
 from rollstore.errors import FormatError
 from rollstore.nested import leaves, map_leaves
 from rollstore.policies.base import Context, Policy
@@ -102,7 +103,7 @@ class ExportedPolicy(Policy):
                 f"{self.name}: expected the actions as a tensor, first in a tuple or under "
                 f"'action' in a dict, got {type(output).__name__}"
             )
-        return output.numpy(force=True)
+        return to_numpy(output)  # type: ignore[no-any-return]
 
     def _open(self) -> None:
         try:

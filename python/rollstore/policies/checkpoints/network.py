@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ import torch
 from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
+from rollstore.arrays import to_numpy
 from rollstore.nested import map_leaves
 from rollstore.policies.base import Context, Policy
 from rollstore.policies.checkpoints.actions import check_bounded, choose, from_index, scale
+from rollstore.policies.modules import Forward, actions_of
 
 Array = NDArray[Any]
 
@@ -32,6 +35,8 @@ class NetworkPolicy(Policy):
     An *actor* is a DI-engine network whose ``forward`` takes a ``mode``. With ``act_scale``, the
     outputs in [-1, 1] are stretched over the env's bounds.
     """
+
+    _caller: Forward | None = None
 
     def __init__(self, network: torch.nn.Module, *, name: str, act_scale: bool) -> None:
         self.name = name
@@ -55,18 +60,17 @@ class NetworkPolicy(Policy):
         return action, state, {"policy_action": own}
 
     def _forward(self, obs: Any) -> Any:
-        device = next((weight.device for weight in self._network.parameters()), None)
-        batch = map_leaves(lambda leaf: torch.tensor(leaf, dtype=torch.float32, device=device), obs)
+        forward = self._caller = self._caller or Forward(self._network, partial(self._network, **self._options))
         try:
             with torch.no_grad():
-                return self._network(batch, **self._options)
+                return forward.call(obs)
         except RuntimeError as error:
-            shape = map_leaves(lambda leaf: list(leaf.shape[1:]), batch)
+            shape = map_leaves(lambda leaf: list(np.shape(leaf)[1:]), obs)
             raise ValueError(f"{self.name} failed on the env's observations, of shape {shape}: {error}") from error
 
     def _from_plain(self, output: Any, context: Context) -> tuple[Array, Array]:
         if isinstance(output, torch.distributions.Distribution):
-            output = output.mode if context.deterministic else output.sample()
+            output = actions_of(output, self._space, context)
         if not isinstance(output, torch.Tensor):
             raise TypeError(
                 f"{self.name}: expected the network to give a tensor, a distribution or a dict "
@@ -124,7 +128,7 @@ class NetworkPolicy(Policy):
 
 
 def _array(tensor: torch.Tensor) -> Array:
-    return tensor.numpy(force=True)
+    return to_numpy(tensor)  # type: ignore[no-any-return]
 
 
 def _gaussian(mu: torch.Tensor, sigma: torch.Tensor, context: Context) -> Array:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,7 @@ class OmniSafePolicy(Policy):
         bounds = check_bounded(self.name, action_space)
         outputs = len(self.layers[-1][1]) // (2 if self.actor_type == "gaussian_sac" else 1)
         for what, space, size in (
-            ("observations", observation_space, len(self.layers[0][0])),
+            ("observations", observation_space, self._observation_size()),
             ("actions", action_space, outputs),
         ):
             if space.shape != (size,):
@@ -83,15 +84,13 @@ class OmniSafePolicy(Policy):
             y = np.clip(y, -1, 1)
         return scale(y, bounds), state, {"policy_action": y}
 
+    def _observation_size(self) -> int:
+        return len(self.layers[0][0])
+
     def _forward(self, x: Array) -> Array:
         if self.normalizer is not None:
             x = self.normalizer(x)
-        activation = _ACTIVATIONS[self.activation]
-        for weight, bias in self.layers[:-1]:
-            x = activation(x @ weight + bias)
-        weight, bias = self.layers[-1]
-        y: Array = x @ weight + bias
-        return y
+        return _through(self.layers, self.activation, x)
 
     def _training_bounds(self) -> spaces.Box:
         """For a caller that steps no env through rollstore: the bounds of the run's own env."""
@@ -104,6 +103,57 @@ class OmniSafePolicy(Policy):
                 f"{self.env_id}: call bind(observation_space, action_space) first"
             )
         return self._bounds
+
+
+@dataclass(eq=False, repr=False)
+class VAEPolicy(OmniSafePolicy):
+    """The actor of VAE-BC, whose `layers` decode a random latent, and of BCQ, which perturbs the result.
+
+    As in OmniSafe, the latent is random even if the actions are to be deterministic.
+    """
+
+    perturbation: list[tuple[Array, Array]] = field(default_factory=list)
+    phi: float = 0.0
+
+    def _observation_size(self) -> int:
+        return len(self.layers[0][0]) - 2 * len(self.layers[-1][1])
+
+    def act(self, obs: Any, state: Any, context: Context) -> tuple[Any, Any, dict[str, Any]]:
+        """The env's actions, and the actor's own as ``policy_action``."""
+        obs = np.asarray(obs, dtype=np.float32)
+        latent = context.rng.standard_normal((len(obs), 2 * len(self.layers[-1][1]))).astype(np.float32)
+        y = self._forward(np.hstack([obs, latent]))
+        if self.perturbation:
+            y = y + self.phi * np.tanh(_through(self.perturbation, self.activation, np.hstack([obs, y])))
+        return scale(y, self._bounds or self._training_bounds()), state, {"policy_action": y}
+
+
+def _through(layers: list[tuple[Array, Array]], activation: str, x: Array) -> Array:
+    for weight, bias in layers[:-1]:
+        x = _ACTIVATIONS[activation](x @ weight + bias)
+    y: Array = x @ layers[-1][0] + layers[-1][1]
+    return y
+
+
+def _layers(weights: Mapping[str, Array], prefix: str) -> list[tuple[Array, Array]]:
+    names = takewhile(lambda name: f"{name}.weight" in weights, (f"{prefix}.{i}" for i in count(0, 2)))
+    return [(weights[f"{name}.weight"].T.copy(), weights[f"{name}.bias"]) for name in names]
+
+
+def load_offline(file: Path, checkpoint: Mapping[str, Any]) -> OmniSafePolicy:
+    """The actor of one of the offline algorithms, which have no normalizer. Its weights show its kind."""
+    config, weights = _Config(file), _arrays(file, checkpoint, "actor")
+    section = "model_cfgs" if "decoder.0.weight" in weights else "model_cfgs.actor"
+    env_id, activation = str(config.get("env_id", "")), config.choice(f"{section}.activation", _ACTIVATIONS)
+    if "log_std" in weights and (layers := _layers(weights, "mean")):
+        policy = OmniSafePolicy(env_id, "gaussian_learning", activation, layers, np.exp(weights["log_std"]), None)
+    elif layers := _layers(weights, "decoder") or _layers(weights, "vae.decoder"):
+        perturbation, phi = _layers(weights, "perturbation"), float(weights.get("_phi", 0))
+        policy = VAEPolicy(env_id, "vae", activation, layers, None, None, None, perturbation, phi)
+    else:
+        raise FormatError(f"{file}: expected the actor of an OmniSafe algorithm, got {list(weights)[:4]}: pass model=")
+    policy.name = f"{config.path.parent.name}/{file.name}"
+    return policy
 
 
 def load_omnisafe(file: Path, checkpoint: Mapping[str, Any]) -> OmniSafePolicy:
@@ -120,7 +170,7 @@ def load_omnisafe(file: Path, checkpoint: Mapping[str, Any]) -> OmniSafePolicy:
             f"{config.path} says that the actor is {actor_type!r}, whose weights are "
             f"{sorted(expected)}, but {file} has {sorted(weights)}"
         )
-    layers = [(weights[f"{name}.weight"].T.copy(), weights[f"{name}.bias"]) for name in names]
+    layers = _layers(weights, prefix)
     sizes, stated = [len(bias) for _, bias in layers[:-1]], config.get("model_cfgs.actor.hidden_sizes")
     if sizes != stated:
         raise FormatError(f"{config.path} has model_cfgs.actor.hidden_sizes {stated!r}, but {file} has {sizes}")

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import pickle
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,21 +26,35 @@ from rollstore.policies.checkpoints.normalizer import Normalizer
 Normalizers = Normalizer | dict[str, Normalizer]
 
 # Only training needs these, and as pickled functions they load only in the Python that wrote them.
-_SCHEDULES = ("learning_rate", "lr_schedule", "clip_range", "clip_range_vf", "exploration_schedule")
+_SCHEDULES = (
+    "learning_rate",
+    "lr_schedule",
+    "clip_range",
+    "clip_range_vf",
+    "exploration_schedule",
+    "delta_std",
+    "delta_std_schedule",
+)
 
 
 class SB3Policy(Policy):
-    """A Stable-Baselines3 policy network behind its frozen statistics."""
+    """A Stable-Baselines3 network behind its statistics. It acts as `predict` does, and explores as training does.
 
-    def __init__(self, name: str, network: Any, normalizers: Normalizers) -> None:
+    Args:
+        normalizers: Frozen statistics, or a function of the observations.
+        sde_period: With gSDE, the steps after which an env's noise is drawn again. Below 1, that is each episode.
+        is_live: The network is the user's, so it is left as it is, and its own actions are no extra.
+    """
+
+    _sde_period, _is_live = -1, False
+
+    def __init__(
+        self, name: str, network: Any, normalizers: Any, sde_period: int = -1, *, is_live: bool = False
+    ) -> None:
         self.name = name
-        self._network = network
-        self._normalizers = normalizers
+        self._network, self._normalizers, self._sde_period, self._is_live = network, normalizers, sde_period, is_live
         self._space = network.action_space
-        if isinstance(self._space, spaces.Box):
-            # predict() scales or clips to this space. These bounds make it do neither.
-            limit = 1.0 if network.squash_output else np.inf
-            network.action_space = spaces.Box(-limit, limit, self._space.shape)
+        self._needs_action_mask = "action_masks" in inspect.signature(network.predict).parameters
 
     def bind(self, observation_space: Space[Any], action_space: Space[Any]) -> None:
         """Check the env's spaces against those of the training."""
@@ -49,26 +67,79 @@ class SB3Policy(Policy):
             raise ValueError(f"{self.name} was trained on actions in {self._space}, but the env has {action_space}")
 
     def initial_state(self, n: int) -> Any:
-        """A recurrent policy's hidden and cell states, each of shape (n, layers, size)."""
-        if not hasattr(self._network, "lstm_hidden_state_shape"):
-            return None
-        layers, _, size = self._network.lstm_hidden_state_shape
-        return tuple(np.zeros((n, layers, size), np.float32) for _ in range(2))
+        """An LSTM's two states, each of shape (n, layers, size); with gSDE, each env's noise and its age."""
+        state: dict[str, Any] = {}
+        if hasattr(self._network, "lstm_hidden_state_shape"):
+            layers, _, size = self._network.lstm_hidden_state_shape
+            state["lstm"] = tuple(np.zeros((n, layers, size), np.float32) for _ in range(2))
+        if (actor := self._sde_actor()) is None:
+            return state.get("lstm")
+        shape = actor.action_dist.get_std(actor.log_std).shape
+        return state | {"noise": np.zeros((n, *shape), np.float32), "age": np.zeros(n, np.int64)}
+
+    def _sde_actor(self) -> Any:
+        actor = getattr(self._network, "actor", self._network)
+        return actor if getattr(actor, "use_sde", False) else None
 
     def act(self, obs: Any, state: Any, context: Context) -> tuple[Any, Any, dict[str, Any]]:
         """The env's actions, and the network's own as ``policy_action``."""
-        if isinstance(self._normalizers, Normalizer):
+        if callable(self._normalizers):
             obs = self._normalizers(obs)
         elif self._normalizers:
             obs = {**obs, **{key: apply(obs[key]) for key, apply in self._normalizers.items()}}
-        own, state = self._network.predict(obs, _swap(state), deterministic=context.deterministic)
+        network, options = self._network, {"action_masks": context.action_mask} if self._needs_action_mask else {}
+        with ExitStack() as changes:
+            changes.callback(network.set_training_mode, network.training)
+            if isinstance(self._space, spaces.Box):
+                # predict() scales or clips to this space. These bounds make it do neither.
+                limit = 1.0 if network.squash_output else np.inf
+                changes.enter_context(_replaced(network, action_space=_box(limit, self._space.shape)))
+            if isinstance(state, dict):
+                actor, state = self._sde_actor(), self._with_fresh_noise(state, context)
+                noise = torch.as_tensor(state["noise"]).to(actor.log_std) * actor.action_dist.get_std(actor.log_std)
+                changes.enter_context(
+                    _replaced(actor.action_dist, exploration_matrices=noise, exploration_mat=noise[0])
+                )
+            lstm = state.get("lstm") if isinstance(state, dict) else state
+            own, lstm = network.predict(obs, _swap(lstm), deterministic=context.deterministic, **options)
+        state = state | ({"lstm": _swap(lstm)} if lstm else {}) if isinstance(state, dict) else _swap(lstm)
         if not isinstance(self._space, spaces.Box):
             action = own
-        elif self._network.squash_output:
+        elif network.squash_output:
             action = scale(own, self._space)
         else:
             action = np.clip(own, self._space.low, self._space.high)
-        return action, _swap(state), {"policy_action": own}
+        return action, state, {} if self._is_live else {"policy_action": own}
+
+    def _with_fresh_noise(self, state: dict[str, Any], context: Context) -> dict[str, Any]:
+        age, noise = state["age"], state["noise"].copy()
+        due = (age % self._sde_period if self._sde_period > 0 else age) == 0
+        noise[due] = context.rng.standard_normal(noise[due].shape)
+        return state | {"noise": noise, "age": age + 1}
+
+
+@cache
+def _box(limit: float, shape: tuple[int, ...]) -> spaces.Box:
+    return spaces.Box(-limit, limit, shape)
+
+
+@contextmanager
+def _replaced(owner: Any, **values: Any) -> Iterator[None]:
+    before = {name: vars(owner).get(name) for name in values}
+    try:
+        vars(owner).update(values)
+        yield
+    finally:
+        vars(owner).update(before)
+
+
+def from_live(model: Any) -> SB3Policy:
+    """The policy of an algorithm in memory, behind its env's VecNormalize; or that network by itself."""
+    if isinstance(model, torch.nn.Module):
+        return SB3Policy(type(model).__name__, model, {}, is_live=True)
+    env = model.get_vec_normalize_env()
+    normalize = {} if env is None else env.normalize_obs
+    return SB3Policy(type(model).__name__, model.policy, normalize, model.sde_sample_freq, is_live=True)
 
 
 def load_sb3(file: Path, vecnormalize: str | os.PathLike[str] | Literal[False] | None) -> SB3Policy:
@@ -88,14 +159,18 @@ def load_sb3(file: Path, vecnormalize: str | os.PathLike[str] | Literal[False] |
         options = dict(data["policy_kwargs"])
         if data.get("use_sde"):
             options["use_sde"] = True
+        if not any(kind.__name__ == "ARSPolicy" for kind in data["policy_class"].__mro__):  # It has no optimizer.
+            options["lr_schedule"] = lambda _: 0.0
         with torch.random.fork_rng(devices=[]):
-            network = data["policy_class"](data["observation_space"], data["action_space"], lambda _: 0.0, **options)
+            network = data["policy_class"](data["observation_space"], data["action_space"], **options)
         network.load_state_dict(weights["policy"])
     except Exception as error:  # Unpickling can raise anything.
         raise FormatError(f"Stable-Baselines3 cannot read {file}: {error!r}") from error
     statistics = _find_statistics(file, data) if vecnormalize is None else vecnormalize
     normalizers = _read_statistics(Path(statistics), network) if statistics else {}
-    return SB3Policy(f"{file.absolute().parent.name}/{file.name}", network, normalizers)
+    return SB3Policy(
+        f"{file.absolute().parent.name}/{file.name}", network, normalizers, data.get("sde_sample_freq", -1)
+    )
 
 
 def _find_statistics(file: Path, data: dict[str, Any]) -> Path | None:

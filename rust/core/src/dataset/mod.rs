@@ -1,5 +1,6 @@
 //! Append-only episodes in a folder of files. `docs/format.md` gives the bytes and the order of commits.
 
+pub mod annotation;
 mod catalog;
 mod claim;
 pub mod committer;

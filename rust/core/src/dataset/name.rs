@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::layout::{Layout, Place};
 
 /// One writer's files: an *attempt* at a *share* of a *series* of episode ids.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C)]
 pub struct Name {
     pub series: u32,
@@ -61,7 +61,10 @@ pub fn is_own_file(file_name: &str) -> bool {
             || ending.strip_prefix("plane").is_some_and(|plane| plane.parse::<u32>().is_ok())
     };
     let is_draft = |rest: &str| rest.len() == 6 && rest.bytes().all(|byte| byte.is_ascii_alphanumeric());
-    ["dataset.json", "roster"].contains(&file_name)
+    ["dataset.json", "roster", "annotations", "annotations.lock"].contains(&file_name)
+        || file_name
+            .strip_prefix("annotation-")
+            .is_some_and(|rest| rest.len() == 16 && u64::from_str_radix(rest, 16).is_ok())
         || file_name.strip_prefix(".tmp").is_some_and(is_draft)
         || (Name::of_file(file_name).is_some() && file_name.split_once('.').is_some_and(|(_, end)| is_ending(end)))
 }

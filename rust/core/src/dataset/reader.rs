@@ -5,8 +5,10 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use super::Snapshot;
+use super::annotation::{Annotation, TEXT_SLOT};
 use super::catalog::{Catalog, Entry, Extent, WHOLE};
 use super::index::Record;
+use super::name::Name;
 use super::segment::Segment;
 use crate::codec::{self, Reference};
 use crate::episode::{End, Episode};
@@ -18,9 +20,15 @@ use crate::row::{Address, Row, Run};
 use crate::view::{Span, Spot, View};
 use crate::{Error, Result, os, racy};
 
+/// Where an annotation has its slots for each segment.
+type Slots = Vec<Range<usize>>;
+
 /// A track is an episode's position, and a step's id is its position among all steps.
 pub struct Dataset {
     snapshot: Arc<Snapshot>,
+    /// The snapshot's, and the fields of the annotations.
+    layout: Arc<Layout>,
+    annotations: Vec<(Arc<Annotation>, Slots)>,
     entries: Vec<Entry>,
     steps: Offsets,
     extents: Arc<[Box<[Extent]>]>,
@@ -42,10 +50,45 @@ impl Dataset {
         let mut segments: Vec<_> =
             with_rows.map(|(number, segment)| (Address(segment.parts[0].mapped().as_ptr()), number)).collect();
         segments.sort_unstable();
-        Dataset { snapshot, entries, steps: Offsets::new(starts), extents, segments, successors: OnceLock::new() }
+        let (layout, steps, successors) = (snapshot.description.layout.clone(), Offsets::new(starts), OnceLock::new());
+        Dataset { snapshot, layout, annotations: Vec::new(), entries, steps, extents, segments, successors }
     }
 
-    /// The episodes at these positions, sharing the same maps.
+    /// The same episodes, with these fields after the stored ones.
+    pub fn annotated(mut self, fields: Vec<(Field, Arc<Annotation>)>) -> Result<Dataset> {
+        for (field, annotation) in fields {
+            let layout = self.layout.annotated(field, self.annotations.len())?;
+            let field = &layout.fields[layout.fields.len() - 1];
+            if annotation.slot_size != if field.variable { TEXT_SLOT } else { field.size() } {
+                return Err(damaged(field));
+            }
+            let slots = self.snapshot.segments.iter().map(|segment| annotation.slots_of(segment.name)).collect();
+            self.annotations.push((annotation, slots));
+            self.layout = Arc::new(layout);
+        }
+        Ok(self)
+    }
+
+    pub(super) fn snapshot(&self) -> &Snapshot {
+        &self.snapshot
+    }
+
+    /// The segment that a row is in, and its number there.
+    pub(super) fn place_of(&self, row: Row) -> (Name, usize) {
+        let (segment, distance) = self.locate(row.address());
+        (segment.name, distance / self.layout.row_size)
+    }
+
+    /// The slots of `count` rows from `row` on in an annotation, if it has them.
+    #[inline]
+    fn annotated_slots(&self, row: Row, count: usize, number: usize) -> Option<&[u8]> {
+        let ((annotation, slots), row) = (&self.annotations[number], row.address());
+        let (first, segment) = self.segments[self.segments.partition_point(|&(first, _)| first <= row) - 1];
+        let start = (row.0.addr() - first.0.addr()) / self.layout.row_size * annotation.slot_size;
+        annotation.bytes()[slots[segment].clone()].get(start..start + count * annotation.slot_size)
+    }
+
+    /// The episodes at these positions, sharing the same maps. It has no annotations.
     pub fn select(&self, positions: &[u32]) -> Result<Dataset> {
         let (mut entries, mut starts) = (Vec::new(), vec![0]);
         for track in positions.iter().map(|&position| position as usize) {
@@ -167,7 +210,8 @@ impl Dataset {
     fn whole(&self, track: usize) -> Span {
         let Entry { unknown_start, has_final_obs, end, .. } = self.entries[track];
         let open_ended = !has_final_obs && end != End::Terminated;
-        Span { track, origin: 0, first: 0, last: self.steps.length(track), ended: true, unknown_start, open_ended }
+        let (last, no_final_obs) = (self.steps.length(track), !has_final_obs);
+        Span { track, origin: 0, first: 0, last, ended: true, unknown_start, open_ended, no_final_obs }
     }
 
     fn find_successors(&self) -> Vec<Option<u32>> {
@@ -209,7 +253,7 @@ fn damaged(field: &Field) -> Error {
 unsafe impl View for Dataset {
     #[inline]
     fn layout(&self) -> &Layout {
-        &self.snapshot.description.layout
+        &self.layout
     }
 
     #[inline]
@@ -271,13 +315,22 @@ unsafe impl View for Dataset {
             Place::Heap { codec, .. } => {
                 self.in_heap(row, field).and_then(|(bytes, base)| codec::decode(codec, bytes, base, value))
             }
+            Place::Annotation { number } => {
+                self.annotated_slots(row, 1, number).map(|slot| value.copy_from_slice(slot))
+            }
             _ => None,
         };
         read.ok_or_else(|| damaged(field))
     }
 
     fn read_variable(&self, row: Row, field: &Field, heap: &mut Vec<u8>) -> Result<()> {
-        let ((bytes, _), start) = (self.in_heap(row, field).ok_or_else(|| damaged(field))?, heap.len());
+        let bytes = match field.place {
+            Place::Annotation { number } => {
+                self.annotated_slots(row, 1, number).and_then(|at| self.annotations[number].0.text(at))
+            }
+            _ => self.in_heap(row, field).map(|(bytes, _)| bytes),
+        };
+        let (bytes, start) = (bytes.ok_or_else(|| damaged(field))?, heap.len());
         os::extend_with_zeros(heap, bytes.len())?[start..].copy_from_slice(bytes);
         Ok(())
     }
@@ -287,6 +340,8 @@ unsafe impl View for Dataset {
             let (segment, distance) = self.locate(row.address());
             let bytes = segment.parts[1 + plane].mapped().get(self.plane_range(distance, count, field));
             visit(Region::of(bytes.unwrap_or_default()));
+        } else if let Place::Annotation { number } = field.place {
+            visit(Region::of(self.annotated_slots(row, count, number).unwrap_or_default()));
         } else if let Some((bytes, base)) = self.in_heap(row, field) {
             [bytes, base].map(Region::of).into_iter().for_each(visit);
         }
@@ -317,6 +372,10 @@ unsafe impl View for Dataset {
     fn episode_id(&self, spot: Spot) -> u64 {
         let (segment, record) = self.record(spot.track);
         segment.id_base + record.id
+    }
+
+    fn describe(&self, span: &Span) -> Episode {
+        self.episode(span.track)
     }
 
     fn slots(&self) -> u64 {

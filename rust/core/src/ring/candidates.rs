@@ -49,20 +49,26 @@ impl Candidates {
         self.each.map_or(self.starts[self.starts.len() - 1], |each| each * (self.starts.len() as u64 - 1))
     }
 
+    #[inline(always)]
+    pub fn get(&self, view: &RingView, index: u64) -> Spot {
+        let (track, within) = match self.each {
+            Some(each) => ((index / each) as usize, index % each),
+            None => {
+                let track = self.starts[1..self.starts.len() - 1].partition_point(|&start| start <= index);
+                (track, index - self.starts[track])
+            }
+        };
+        Spot { track, at: view.lane(track).state.oldest + within }
+    }
+
     /// Adds the candidate of each index.
     #[inline]
     pub fn find(&self, view: &RingView, indices: &[u64], spots: &mut Vec<Spot>) {
-        let spot = |track, within| Spot { track, at: view.lane(track).state.oldest + within };
-        match (self.each, &self.starts[1..self.starts.len() - 1]) {
-            (Some(each), _) => spots.extend(indices.iter().map(|index| spot((index / each) as usize, index % each))),
-            (None, []) => {
-                let oldest = spot(0, 0).at;
-                spots.extend(indices.iter().map(|index| Spot { track: 0, at: oldest + index }));
-            }
-            (None, later) => spots.extend(indices.iter().map(|&index| {
-                let track = later.partition_point(|&start| start <= index);
-                spot(track, index - self.starts[track])
-            })),
+        if self.starts.len() == 2 {
+            let oldest = view.lane(0).state.oldest;
+            spots.extend(indices.iter().map(|index| Spot { track: 0, at: oldest + index }));
+        } else {
+            spots.extend(indices.iter().map(|&index| self.get(view, index)));
         }
     }
 }

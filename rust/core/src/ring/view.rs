@@ -90,7 +90,9 @@ impl Ring {
             lane.spans_from(0, |mut span, ordinal| {
                 // Its beginning may be overwritten while it is summed; then the rest is summed again.
                 while span.first < span.last {
-                    let episode = view.episode(&span, lane.header(span.last), ordinal);
+                    let sum = |field| view.total(span.track, span.first + 1..span.last + 1, field);
+                    let (reward, cost) = (sum(Some(self.layout.reward)), sum(self.layout.cost));
+                    let episode = Episode { reward, cost, ..view.episode(&span, lane.header(span.last), ordinal) };
                     let intact_from = self.control(lane.track).lane.intact_from();
                     if intact_from <= span.first {
                         return episodes.push(episode);
@@ -141,11 +143,26 @@ impl LaneView<'_> {
         while end > low && self.origin(end - 1) >= head {
             end -= 1;
         }
-        // What is sought is mostly near the end, so gallop back from there.
-        let (mut high, mut stride) = (end, 1);
+        // Episodes are mostly about equally long. An old record may have been replaced by one from after this view.
+        let (mut high, pace) = (end, end as f64 / head.max(1) as f64);
+        let mut guess = (at as f64 * pace) as u64;
+        for _ in 0..6 {
+            if high - low <= 1 {
+                break;
+            }
+            let middle = guess.clamp(low + 1, high - 1);
+            let origin = self.origin(middle);
+            let between = (origin.abs_diff(at).min(head) as f64 * pace) as u64;
+            if (at + 1..head).contains(&origin) {
+                (high, guess) = (middle, middle.saturating_sub(between + 1));
+            } else {
+                (low, guess) = (middle, middle + between.max(1));
+            }
+        }
+        // Or else what is sought is mostly near the end, so gallop back from there.
+        let mut stride = 1;
         while high - low > 1 {
             let middle = high - stride.min((high - low) / 2);
-            // An old record may have been replaced by one from after this view.
             if !(at + 1..head).contains(&self.origin(middle)) {
                 low = middle;
             } else {
@@ -167,6 +184,7 @@ impl LaneView<'_> {
             ended: followed || header.ends_episode() || (lane.cut && last + 1 == lane.head),
             unknown_start: header.unknown_start(),
             open_ended: header.no_obs() && !header.terminated(),
+            no_final_obs: header.no_obs(),
         }
     }
 
@@ -231,13 +249,12 @@ impl<'a> RingView<'a> {
     fn episode(&self, span: &Span, last: Header, ordinal: u64) -> Episode {
         let [_, id, seed, task, policy] =
             std::array::from_fn(|word| self.ring.record(span.track, ordinal)[word].load(Relaxed));
-        let sum = |field| self.total(span.track, span.first + 1..span.last + 1, field);
         Episode {
             id,
             first_step: self.step_id(Spot { track: span.track, at: span.first }),
             length: span.last - span.first,
-            reward: sum(Some(self.layout().reward)),
-            cost: sum(self.layout().cost),
+            reward: 0.0,
+            cost: 0.0,
             unknown_start: span.unknown_start || span.first > span.origin,
             end: End::from_flags(last.terminated(), last.truncated()),
             has_final_obs: !last.no_obs(),
@@ -352,6 +369,11 @@ unsafe impl View for RingView<'_> {
 
     fn episode_id(&self, spot: Spot) -> u64 {
         self.ring.record(spot.track, self.lane(spot.track).ordinals(spot.at).start)[1].load(Relaxed)
+    }
+
+    fn describe(&self, span: &Span) -> Episode {
+        let lane = self.lane(span.track);
+        self.episode(span, lane.header(span.last), lane.ordinals(span.last).start)
     }
 
     fn slots(&self) -> u64 {

@@ -5,12 +5,13 @@ use rand::{RngExt, SeedableRng};
 use super::batch::{Batch, Block, Spares};
 use super::fill::Filler;
 use super::gather::Gather;
-use super::order::{self, Order, Rng, mix};
+use super::order::{self, Given, Order, Rng, mix};
 use super::spec::{Input, OrderKind, Position, Spec, Stream};
 use super::window::Window;
 use crate::Result;
 use crate::error::fail;
-use crate::view::STEP_ID_BITS;
+use crate::source::with_view;
+use crate::view::{STEP_ID_BITS, View};
 
 /// Rows of a batch are counted in 32 bits, and this leaves room for history and padding.
 const MAX_ROWS: u128 = 1 << 30;
@@ -33,13 +34,16 @@ pub struct Batches {
 impl Batches {
     pub fn new(spec: Spec, inputs: Vec<Input>, stream: Stream) -> Result<Batches> {
         let Spec { batch_size, order, shape, n_step, gamma, .. } = spec;
-        let most = if matches!(order, OrderKind::Epoch | OrderKind::Blocks) { 1 } else { 1 << (63 - STEP_ID_BITS) };
+        let most = if spec.has_passes() { 1 } else { 1 << (63 - STEP_ID_BITS) };
         if !(1..=most).contains(&inputs.len()) {
             fail!(Invalid, "source: expected 1 to {most} sources for this order, got {}", inputs.len());
         }
         let length = u128::from(shape.length().unwrap_or(1));
-        if batch_size == 0 || length == 0 || n_step == 0 {
-            fail!(Invalid, "expected a batch_size, a sequence_length and an n_step above 0");
+        if batch_size == 0 || length == 0 || n_step == 0 || spec.stride == 0 {
+            fail!(Invalid, "expected a batch_size, a sequence_length, an n_step and a stride above 0");
+        }
+        if spec.include_final && !spec.goals.is_empty() {
+            fail!(Invalid, "a final observation has no goal");
         }
         let mut suppliers: Vec<Supplier> = Vec::new();
         for (number, Input { source, fraction, columns, required }) in (0u64..).zip(inputs) {
@@ -47,8 +51,11 @@ impl Batches {
             if suppliers.first().is_some_and(|first| first.filler.gather.widths != gather.widths) {
                 fail!(Invalid, "source: expected the same shapes from every source, got others from source {number}");
             }
+            if gather.columns.iter().any(|column| column.goal.is_some_and(|goal| goal >= spec.goals.len())) {
+                fail!(Invalid, "a column names a goal that the sampler does not have");
+            }
             required.iter().try_for_each(|column| column.check(source.layout()))?;
-            let window = Window::new(shape, n_step, &[&gather.columns[..], &required].concat(), source.layout());
+            let window = Window::new(&spec, &[&gather.columns[..], &required].concat(), source.layout());
             let rows = (batch_size as u128).saturating_mul(length * u128::from(window.history + window.ahead + 2));
             if rows > MAX_ROWS {
                 fail!(
@@ -57,14 +64,14 @@ impl Batches {
                 );
             }
             let own = order::new(&spec, &source, window, &gather.blobs)?;
-            let filler = Filler::new(source, window, gather, order != OrderKind::Blocks);
+            let filler = Filler::new(source, window, gather, &spec.goals, order != OrderKind::Blocks);
             suppliers.push(Supplier { order: own, filler, fraction });
         }
         Ok(Batches { spec, suppliers, stream, position: Position::default(), spares: Spares::default() })
     }
 
     pub fn can_run_ahead(&self) -> bool {
-        self.suppliers.iter().all(|supplier| supplier.order.can_run_ahead(&self.position))
+        self.suppliers.iter().all(|supplier| supplier.order.can_run_ahead())
     }
 
     /// What makes the same batches as this would, for another thread.
@@ -73,7 +80,7 @@ impl Batches {
             Some(Supplier { order: order.hand_over()?, filler: filler.clone(), fraction: *fraction })
         };
         let suppliers = self.suppliers.iter_mut().map(supplier).collect::<Option<_>>()?;
-        Some(Batches { suppliers, spares: self.spares.clone(), ..*self })
+        Some(Batches { suppliers, spec: self.spec.clone(), spares: self.spares.clone(), ..*self })
     }
 
     pub fn seek(&mut self, stream: Stream, position: Position) {
@@ -83,8 +90,8 @@ impl Batches {
 
     /// The next batch. It has no windows if a pass ended without any. After an error, nothing has moved.
     pub fn next(&mut self, lent: Option<Block>) -> Result<Batch> {
-        let (Stream { seed, salt, rank, worker, .. }, Position { batches, passes, .. }) = (self.stream, self.position);
-        let rng = &mut Rng::seed_from_u64([salt, rank, worker, passes, batches].into_iter().fold(seed, mix));
+        let (Stream { seed, salt, rank, .. }, Position { batches, passes, .. }) = (self.stream, self.position);
+        let rng = &mut Rng::seed_from_u64([salt, rank, 0, passes, batches].into_iter().fold(seed, mix));
         let (size, length) = (self.spec.batch_size, self.spec.shape.length().unwrap_or(0) as usize);
         let mut batch = Batch::new(&self.suppliers[0].filler.gather.widths, size, length, &self.spares, lent)?;
         // Each source gives its fraction of the batch, rounded up or down at random so that the mean is exact.
@@ -99,7 +106,38 @@ impl Batches {
         if let Some(&longest) = batch.lengths.iter().max().filter(|&&longest| longest < batch.length) {
             batch.resize(&self.suppliers[0].filler.gather.widths, longest)?;
         }
-        self.position = self.suppliers[0].order.advance(self.position);
+        if self.spec.drop_last && batch.windows < size {
+            batch.windows = 0;
+        }
+        self.position = self.suppliers[0].order.advance(&self.stream, self.position);
+        Ok(batch)
+    }
+
+    /// The batch whose windows start at these steps. Nothing moves, and the same steps get the same goals.
+    pub fn of(&mut self, step_ids: &[u64]) -> Result<Batch> {
+        let rng = &mut Rng::seed_from_u64(step_ids.iter().copied().fold(self.stream.seed, mix));
+        let length = self.spec.shape.length().unwrap_or(0) as usize;
+        let mut batch =
+            Batch::new(&self.suppliers[0].filler.gather.widths, step_ids.len(), length, &self.spares, None)?;
+        for ids in step_ids.chunk_by(|a, b| a >> STEP_ID_BITS == b >> STEP_ID_BITS) {
+            let tag = ids[0] >> STEP_ID_BITS << STEP_ID_BITS;
+            let Some(Supplier { order, filler, .. }) = self.suppliers.get_mut((tag >> STEP_ID_BITS) as usize) else {
+                fail!(Invalid, "step_id: expected an id from one of this sampler's batches, got {}", ids[0] as i64)
+            };
+            let source = filler.source.clone();
+            let spots: Result<Vec<_>> =
+                with_view!(&source.view(), |view| ids.iter().map(|id| view.spot(id - tag)).collect());
+            let mut priorities = order.priorities();
+            priorities.iter_mut().for_each(|order| order.catch_up());
+            let (mut given, end) = (Given { spots: &spots?, priorities, rejected: None }, batch.windows + ids.len());
+            filler.fill(&mut given, rng, ids.len(), &mut batch)?;
+            if let Some(spot) = given.rejected {
+                let id = with_view!(&source.view(), |view| view.step_id(spot)) + tag;
+                fail!(Empty, "step_id: step {id} was overwritten, or does not have all that the sampler needs");
+            } else if batch.windows < end {
+                fail!(Empty, "step_id: some of the steps were overwritten while they were read");
+            }
+        }
         Ok(batch)
     }
 }

@@ -6,12 +6,14 @@ use rand::{Rng as _, SeedableRng};
 
 use super::batch::Batch;
 use super::gather::{Cells, Gather, probes};
+use super::goals::{self, Chooser, Goal};
 use super::order::{Draw, Rng, mix, part};
 use super::pick::{Picker, Picks};
 use super::window::{Shape, Window};
 use crate::Result;
 use crate::error::fail;
 use crate::os::{self, Warmth, threads};
+use crate::ring::Candidates;
 use crate::source::{Source, with_view};
 use crate::view::View;
 
@@ -39,14 +41,19 @@ pub struct Filler {
     pub gather: Gather,
     pub warmth: Warmth,
     probes: Vec<usize>,
+    goals: Vec<(Goal, Window)>,
+    /// A ring's steps, if a goal may be any of them.
+    candidates: Candidates,
 }
 
 impl Filler {
     /// Without `advise`, the order has the rows read from the disk.
-    pub fn new(source: Source, window: Window, gather: Gather, advise: bool) -> Filler {
+    pub fn new(source: Source, window: Window, gather: Gather, goals: &[Goal], advise: bool) -> Filler {
         let (warmth, probes) =
             (Warmth::new(advise && source.on_disk(), true), probes(source.layout(), &window, &gather.columns));
-        Filler { source, window, gather, warmth, probes }
+        let window_of = |number| goals::window_of(gather.columns.iter().filter(|column| column.goal == Some(number)));
+        let goals = goals.iter().copied().zip((0..).map(window_of)).collect();
+        Filler { source, window, gather, warmth, probes, goals, candidates: Candidates::default() }
     }
 
     /// Adds `count` windows. There are fewer only if a pass runs out.
@@ -54,6 +61,11 @@ impl Filler {
         let parts = if self.window.shape == Shape::Episode { 1 } else { (count / PART_WINDOWS).min(MOST_PARTS) as u64 };
         let parts = if parts < threads::FEWEST_TASKS as u64 { 0 } else { parts };
         let parts: Vec<_> = (0..parts).map(|number| part(count as u64, number, parts)).collect();
+        if let Source::Ring(ring) = &self.source
+            && self.goals.iter().any(|(goal, _)| goal.shares[3] > 0.0)
+        {
+            self.candidates.refresh(ring);
+        }
         let mut warmth = self.warmth;
         let outcome = match (!parts.is_empty()).then(|| draw.split(&parts)).flatten() {
             Some(draws) => {
@@ -155,6 +167,7 @@ impl Filler {
         }
         weights.clear();
         draw.weigh(picker.any, &picks.spots, weights);
+        let mut lost = self.gather_goals(picker, picks, rng, batch)?;
         match picks.interiors.of(view, window, &picks.spots) {
             None => self.gather.append(view, picks.cells.of(view), weights, batch)?,
             Some(interior) => {
@@ -165,13 +178,40 @@ impl Filler {
             }
         }
         if !view.all_intact() {
-            picks.overwritten(view, window, |place| batch.swap_remove(first + place));
+            picks.overwritten(view, window, |place| lost.push(place));
         }
+        lost.sort_unstable();
+        lost.dedup();
+        lost.iter().rev().for_each(|place| batch.swap_remove(first + place));
         Ok(true)
     }
 
+    /// Fills the goals' columns for the windows that are about to be added. Returns those whose goals were overwritten.
+    fn gather_goals<'view, V: View>(
+        &self,
+        &Picker { any, view, cold, blobs, .. }: &Picker<'view, V>,
+        picks: &Picks<'view>,
+        rng: &mut Rng,
+        batch: &mut Batch,
+    ) -> Result<Vec<usize>> {
+        let (mut lost, length) = (Vec::new(), batch.length);
+        let steps = if self.goals.is_empty() { Vec::new() } else { picks.steps(length) };
+        for (number, &(goal, window)) in self.goals.iter().enumerate() {
+            let chooser = Chooser { any, view, candidates: &self.candidates, goal, window };
+            let chosen = chooser.choose(&steps, rng, |cell| lost.push(cell / length));
+            if cold {
+                chooser.request(&chosen, blobs);
+            }
+            self.gather.fill(view, chosen.cells.of(view), Some(number), &chosen.distances, batch)?;
+            lost.extend(
+                chosen.elsewhere.iter().filter(|&&(_, oldest)| !view.intact(oldest)).map(|(cell, _)| cell / length),
+            );
+        }
+        Ok(lost)
+    }
+
     fn lay_episodes<'view>(&self, view: &'view impl View, picks: &mut Picks<'view>, batch: &mut Batch) -> Result<()> {
-        batch.lengths.extend(picks.episodes.iter().map(|span| (self.window.steps(span).end - span.first) as usize));
+        batch.lengths.extend(picks.episodes.iter().map(|span| (self.window.cells_end(span) - span.first) as usize));
         let (count, longest) = (picks.episodes.len(), batch.lengths.iter().copied().max().unwrap_or(1));
         if longest.saturating_mul(count) > i32::MAX as usize {
             fail!(Memory, "a batch of {count} episodes of up to {longest} steps is beyond the limit of 2^31 steps");
@@ -188,8 +228,11 @@ impl Filler {
     #[inline]
     fn check_memory(&self, windows: usize, length: usize) -> Result<()> {
         let around = (self.window.history + self.window.ahead) as usize;
-        let patches = if self.gather.blobs.is_empty() && length > 1 { self.gather.cell_size() } else { 0 };
-        let each = Picks::BYTES + (length + around) * Cells::BYTES + length * patches;
+        let patches = if self.gather.blobs.is_empty() && length + around > 2 { self.gather.cell_size() } else { 0 };
+        let moved = self.gather.columns.iter().filter_map(|column| column.around.as_ref()).map(|it| it.offsets.len());
+        let goals = if self.goals.is_empty() { 0 } else { Picks::BYTES / Cells::BYTES + around };
+        let cells = length * (1 + moved.max().unwrap_or(0) + goals) + around;
+        let each = Picks::BYTES + cells * Cells::BYTES + length * patches;
         os::check_memory(windows.saturating_mul(each).saturating_mul(2), "drawing this batch")
     }
 }

@@ -9,6 +9,7 @@ mod batches;
 mod column;
 mod fill;
 mod gather;
+mod goals;
 pub mod order;
 mod pick;
 mod prefetch;
@@ -19,7 +20,8 @@ mod statistics;
 mod window;
 
 pub use batch::{Batch, Block};
-pub use column::{Anchor, Column, Pad, Reads, Value};
+pub use column::{Anchor, Around, Column, Pad, Property, Reads, Value};
+pub use goals::Goal;
 pub use order::SavedPriorities;
 pub use read::read;
 pub use sampler::Sampler;

@@ -63,6 +63,18 @@ impl<'view> Picks<'view> {
         }
     }
 
+    /// The step of each cell, or `None` for padding. A window has `length` cells.
+    pub fn steps(&self, length: usize) -> Vec<Option<Spot>> {
+        let along = |spot: Spot| (0..length as u64).map(move |step| Some(Spot { at: spot.at + step, ..spot }));
+        let mut steps: Vec<_> = self.spots.iter().copied().flat_map(along).collect();
+        self.edges.iter().for_each(|place| steps[place * length..][..length].fill(None));
+        for &Piece { span, at, cell, count } in &self.cells.pieces {
+            let own = &mut steps[self.edges[cell / length] * length + cell % length..][..count];
+            own.iter_mut().zip(along(Spot { track: span.track, at })).for_each(|(slot, step)| *slot = step);
+        }
+        steps
+    }
+
     /// Visits the places of the windows that a writer has reached since they were picked, from the last.
     pub fn overwritten(&self, view: &impl View, window: &Window, mut visit: impl FnMut(usize)) {
         let mut edges = self.edges.iter().zip(&self.oldest).rev().peekable();
@@ -143,7 +155,7 @@ impl<'view, V: View> Picker<'view, V> {
             for Piece { span, at, count, .. } in &cells.pieces {
                 let oldest = window.oldest(span, *at).at;
                 add_rows(&mut regions, view, span.track, oldest..oldest + 1, blobs);
-                add_rows(&mut regions, view, span.track, *at..at + *count as u64 + 1, blobs);
+                add_rows(&mut regions, view, span.track, *at..span.last.min(at + *count as u64) + 1, blobs);
             }
             regions.request(false);
         }

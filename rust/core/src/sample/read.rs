@@ -22,7 +22,12 @@ thread_local! {
 
 /// A batch of the `count` steps that `step_id` names. A step that a ring no longer has is [`crate::Error::Empty`].
 pub fn read(source: &Source, columns: &[Column], count: usize, step_id: impl Fn(usize) -> u64) -> Result<Batch> {
-    if !columns.iter().all(|column| column.reads().is_some() && matches!(column.extent(1), (0, 0 | 1))) {
+    if !columns.iter().all(|column| {
+        column.reads().is_some()
+            && column.around.is_none()
+            && column.goal.is_none()
+            && matches!(column.extent(1), (0, 0 | 1))
+    }) {
         fail!(Invalid, "only a sampler derives values from the stored ones");
     }
     let gather = Gather::new(source.layout(), columns.into(), 1.0, 0)?;

@@ -1,5 +1,7 @@
 //! The sampler as its user sees it: batches, perhaps from a thread that runs ahead, and priorities.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::batch::{Batch, Block};
 use super::batches::{Batches, Supplier};
 use super::order::{Prioritized, SavedPriorities, weigh};
@@ -40,6 +42,24 @@ impl Sampler {
         Ok(batch)
     }
 
+    /// See [`Batches::of`].
+    pub fn gather(&mut self, step_ids: &[u64]) -> Result<Batch> {
+        self.batches.of(step_ids)
+    }
+
+    /// The batches in a pass, if the order has passes.
+    pub fn pass_length(&self) -> Option<u64> {
+        self.batches.suppliers[0].order.pass_length(&self.batches.stream)
+    }
+
+    /// Whether a column's dtype has changed any value by more than rounding.
+    pub fn has_changed(&self, column: usize) -> bool {
+        self.batches
+            .suppliers
+            .iter()
+            .any(|supplier| supplier.filler.gather.changed.get(column).is_some_and(|it| it.load(Relaxed)))
+    }
+
     /// Whether the next `sample` is expected to be over in microseconds.
     pub fn is_brief(&self) -> bool {
         let Batches { spec, suppliers, .. } = &self.batches;
@@ -57,8 +77,8 @@ impl Sampler {
     }
 
     pub fn seek(&mut self, stream: Stream, position: Position) -> Result<()> {
-        if stream.rank >= stream.ranks || stream.worker >= stream.workers || stream.ranks > 1 << 24 {
-            fail!(Invalid, "state: expected a rank and a worker below their counts, got {stream:?}");
+        if stream.rank >= stream.ranks || stream.workers == 0 || stream.ranks > 1 << 24 {
+            fail!(Invalid, "state: expected a rank below the number of ranks, and a worker, got {stream:?}");
         }
         self.notice_clears();
         self.ahead = None;
@@ -132,8 +152,9 @@ impl Sampler {
         let clears = self.batches.suppliers.iter().map(of).sum();
         if std::mem::replace(&mut self.clears, clears) != clears {
             self.ahead = None;
-            if self.batches.position.taken > 0 {
-                self.batches.seek(self.batches.stream, self.batches.position.next_pass());
+            let Batches { stream, position, spec: Spec { batch_size, .. }, .. } = self.batches;
+            if position.taken > 0 && position.batches >= stream.workers {
+                self.batches.seek(stream, position.next_pass(&stream, batch_size as u64));
             }
         }
     }

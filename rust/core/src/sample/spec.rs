@@ -1,6 +1,7 @@
 //! What a sampler is asked for, and where it is.
 
 use super::column::Column;
+use super::goals::Goal;
 use super::window::Shape;
 use crate::source::Source;
 
@@ -9,10 +10,11 @@ pub enum OrderKind {
     Uniform,
     Epoch,
     Blocks,
+    Sequential,
     Prioritized { alpha: f64 },
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Spec {
     pub batch_size: usize,
     pub order: OrderKind,
@@ -20,6 +22,23 @@ pub struct Spec {
     pub n_step: u32,
     pub gamma: f64,
     pub prefetch: usize,
+    /// Windows start only at timesteps that are multiples of this.
+    pub stride: u32,
+    /// In a slice, an episode's final observation is one more cell.
+    pub include_final: bool,
+    pub drop_last: bool,
+    pub goals: Vec<Goal>,
+}
+
+impl Spec {
+    pub fn new(batch_size: usize, order: OrderKind, shape: Shape) -> Spec {
+        let (n_step, gamma, prefetch, stride, include_final, drop_last) = (1, 1.0, 0, 1, false, false);
+        Spec { batch_size, order, shape, n_step, gamma, prefetch, stride, include_final, drop_last, goals: Vec::new() }
+    }
+
+    pub fn has_passes(&self) -> bool {
+        matches!(self.order, OrderKind::Epoch | OrderKind::Blocks | OrderKind::Sequential)
+    }
 }
 
 /// One of a sampler's sources.
@@ -38,11 +57,11 @@ pub struct Input {
 pub struct Stream {
     /// Ranks that share a seed split each pass without overlap, whatever their salts.
     pub seed: u64,
-    /// Workers of one rank that share a salt split its part without overlap.
+    /// Shuffles a rank's part.
     pub salt: u64,
     pub rank: u64,
     pub ranks: u64,
-    pub worker: u64,
+    /// So many copies take turns: after a batch, each skips the others'.
     pub workers: u64,
 }
 
@@ -58,12 +77,18 @@ pub struct Position {
 
 impl Stream {
     pub fn new(seed: u64) -> Stream {
-        Stream { seed, salt: 0, rank: 0, ranks: 1, worker: 0, workers: 1 }
+        Stream { seed, salt: 0, rank: 0, ranks: 1, workers: 1 }
     }
 }
 
 impl Position {
-    pub fn next_pass(self) -> Position {
-        Position { passes: self.passes + 1, ..Position::default() }
+    /// The start of a batch of a pass in which all batches before it were full.
+    pub fn at(passes: u64, batches: u64, batch_size: u64) -> Position {
+        Position { batches, passes, taken: batches.saturating_mul(batch_size) }
+    }
+
+    /// This worker's first batch of the next pass.
+    pub fn next_pass(self, stream: &Stream, batch_size: u64) -> Position {
+        Position::at(self.passes.wrapping_add(1), self.batches % stream.workers, batch_size)
     }
 }

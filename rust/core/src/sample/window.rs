@@ -1,9 +1,11 @@
 //! What a sampler takes around each step, and so which steps can be drawn.
 
 use std::collections::HashMap;
+use std::iter::StepBy;
 use std::ops::Range;
 
-use super::column::{Anchor, Column, Value};
+use super::column::{Anchor, Column, Property, Value};
+use super::spec::Spec;
 use crate::layout::{Header, Layout, Role};
 use crate::view::{Span, Spot, View};
 
@@ -41,7 +43,13 @@ pub struct Window {
     /// The most rows that any column needs before a step's own, and after it.
     pub history: u64,
     pub ahead: u64,
-    pub needs_next_obs: bool,
+    /// The part of `history` that an episode of unknown start cannot pad: what came before it is not known.
+    pub stack: u64,
+    /// The steps at an episode's end that need its final observation.
+    pub final_steps: u64,
+    pub needs_final_obs: bool,
+    pub stride: u64,
+    pub include_final: bool,
     pub needs_first_row: bool,
     pub needs_ending: bool,
     /// How many rows after a window's first are enough to judge it and gather it.
@@ -55,26 +63,38 @@ impl Window {
         n_step: 1,
         history: 0,
         ahead: 1,
-        needs_next_obs: false,
+        stack: 0,
+        final_steps: 0,
+        needs_final_obs: false,
+        stride: 1,
+        include_final: false,
         needs_first_row: false,
         needs_ending: false,
         reach: 1,
     };
 
-    pub fn new(shape: Shape, n_step: u32, columns: &[Column], layout: &Layout) -> Window {
-        let n_step = u64::from(n_step);
-        let widest = |(history, ahead): (u64, u64), (before, after)| (history.max(before), ahead.max(after));
-        let (history, ahead) = columns.iter().map(|column| column.extent(n_step)).fold((0, n_step), widest);
+    pub fn new(spec: &Spec, columns: &[Column], layout: &Layout) -> Window {
+        let (shape, n_step) = (spec.shape, u64::from(spec.n_step));
+        let most = |of: &dyn Fn(&Column) -> u64| columns.iter().map(of).max().unwrap_or(0);
         let from = |column: &Column, anchor| column.reads().is_some_and(|reads| reads.anchor == anchor);
         let is_obs = |column: &Column| column.field().is_some_and(|field| layout.fields[field].role == Role::Obs);
-        let needs_ending = columns.iter().any(|column| matches!(column.value, Value::ToGo { .. }));
+        let has = |test: fn(&Value) -> bool| columns.iter().any(|column| test(&column.value));
+        let needs_final_obs = spec.goals.iter().any(|goal| goal.must_be_final);
+        let needs_ending =
+            needs_final_obs || has(|value| matches!(value, Value::ToGo { .. } | Value::StepsLeft | Value::Episode(_)));
+        let ahead = most(&|column| column.extent(n_step).1).max(n_step);
         Window {
             shape,
             n_step,
-            history,
+            history: most(&|column| column.extent(n_step).0),
             ahead,
-            needs_next_obs: columns.iter().any(|column| is_obs(column) && from(column, Anchor::Last)),
-            needs_first_row: columns.iter().any(|column| from(column, Anchor::First)),
+            stack: most(&|column| Some(column.extent(n_step).0).filter(|&rows| rows > column.moves().0).unwrap_or(0)),
+            final_steps: most(&|c| if is_obs(c) && from(c, Anchor::Last) { n_step + c.moves().1 } else { 0 }),
+            needs_final_obs,
+            stride: spec.stride.into(),
+            include_final: spec.include_final,
+            needs_first_row: columns.iter().any(|column| from(column, Anchor::First))
+                || has(|value| matches!(value, Value::Episode(Property::Total(_)))),
             needs_ending,
             reach: shape.length().filter(|_| !needs_ending).map_or(WHOLE_EPISODE, |length| length - 1 + ahead),
         }
@@ -91,18 +111,19 @@ impl Window {
     pub fn interior_span(&self, Spot { track, at }: Spot, header: Header) -> Span {
         let (first, last) = (at.saturating_sub(self.history), at + self.reach);
         let (origin, unknown_start) = (last.saturating_sub(header.timestep()), header.unknown_start());
-        Span { track, origin, first, last, ended: false, unknown_start, open_ended: false }
+        Span { track, origin, first, last, ended: false, unknown_start, open_ended: false, no_final_obs: false }
     }
 
     /// The first step of an episode that has the history it needs, or `span.last`.
     #[inline]
     pub fn first_step(&self, span: &Span) -> u64 {
-        if span.first == span.origin && !span.unknown_start {
+        let is_whole = span.first == span.origin;
+        if is_whole && !span.unknown_start {
             span.first
-        } else if self.needs_first_row || (self.shape == Shape::Episode && span.first + self.history > span.origin) {
+        } else if self.needs_first_row || (self.shape == Shape::Episode && (!is_whole || self.stack > 0)) {
             span.last
         } else {
-            span.last.min(span.first + self.history)
+            span.last.min(span.first + if is_whole { self.stack } else { self.history })
         }
     }
 
@@ -110,7 +131,8 @@ impl Window {
     #[inline]
     pub fn steps(&self, span: &Span) -> Range<u64> {
         let lost = match span.ended {
-            true if span.open_ended && self.needs_next_obs => self.n_step,
+            true if span.no_final_obs && self.needs_final_obs => span.last,
+            true if span.open_ended => self.final_steps,
             true => 0,
             false if self.needs_ending || self.shape == Shape::Episode => span.last,
             false => self.ahead - 1,
@@ -119,15 +141,32 @@ impl Window {
         first..span.last.saturating_sub(lost).max(first)
     }
 
-    /// The steps of an episode at which a window can start. `after` is as [`Window::steps_after`], up to its argument.
+    /// The row after the last of an episode that a slice can have a cell for.
+    #[inline]
+    pub fn cells_end(&self, span: &Span) -> u64 {
+        let Range { start, end } = self.steps(span);
+        end + u64::from(self.include_final && span.ended && !span.open_ended && start < end && end == span.last)
+    }
+
+    /// Those of some starts that the stride allows.
+    #[inline]
+    pub fn strided(&self, span: &Span, starts: Range<u64>) -> StepBy<Range<u64>> {
+        let first = span.origin + starts.start.saturating_sub(span.origin).next_multiple_of(self.stride);
+        (first..starts.end).step_by(self.stride as usize)
+    }
+
+    /// The steps of an episode at which a window can start, but for the stride.
+    /// `after` is as [`Window::steps_after`], up to its argument.
     #[inline]
     fn starts(&self, span: &Span, after: impl FnOnce(u64) -> u64) -> Range<u64> {
         let Range { start, end } = self.steps(span);
         let end = match self.shape {
             Shape::Step | Shape::Pad(_) => end,
             Shape::Episode => end.min(start + 1),
-            Shape::Inside(length) => end.saturating_sub(u64::from(length) - 1),
-            Shape::Cross(length) => (end + after(u64::from(length) - 1)).saturating_sub(u64::from(length) - 1),
+            Shape::Inside(length) => end.min(self.cells_end(span).saturating_sub(u64::from(length) - 1)),
+            Shape::Cross(length) => {
+                end.min((self.cells_end(span) + after(u64::from(length) - 1)).saturating_sub(u64::from(length) - 1))
+            }
         };
         start..end.max(start)
     }
@@ -148,7 +187,7 @@ impl Window {
         for span in all.iter().rev() {
             if let Some(next) = self.continuation(view, span) {
                 let later = after.get(&(next.track, next.origin)).copied().unwrap_or(0);
-                after.insert((span.track, span.origin), self.steps(&next).end - next.first + later);
+                after.insert((span.track, span.origin), self.cells_end(&next) - next.first + later);
             }
         }
         let after = |span: &Span| after.get(&(span.track, span.origin)).copied().unwrap_or(0);
@@ -159,7 +198,9 @@ impl Window {
     #[inline]
     pub fn admit(&self, view: &impl View, spot: Spot) -> Option<Span> {
         let starts = |span: &Span| self.starts(span, |wanted| self.steps_after(view, *span, wanted));
-        view.span(spot, self.reach).filter(|span| starts(span).contains(&spot.at))
+        view.span(spot, self.reach).filter(|span| {
+            starts(span).contains(&spot.at) && (self.stride == 1 || (spot.at - span.origin).is_multiple_of(self.stride))
+        })
     }
 
     /// The episode that a slice can run on into without skipping a step.
@@ -176,7 +217,7 @@ impl Window {
             && span.ended
             && let Some(next) = self.continuation(view, &span)
         {
-            found += self.steps(&next).end - next.first;
+            found += self.cells_end(&next) - next.first;
             span = next;
         }
         found.min(wanted)

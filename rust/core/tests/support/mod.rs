@@ -58,10 +58,7 @@ pub fn read_all(folder: &Path) -> Result<(Arc<Snapshot>, Batch)> {
     assert_eq!(dataset.episodes().map(|episode| episode.length).sum::<u64>(), snapshot.steps());
     let fields = dataset.layout().fields.iter().enumerate();
     let columns: Vec<_> = fields
-        .map(|(field, of)| sample::Column {
-            value: Value::Field { field, reads: Reads::one(Anchor::Step, 1) },
-            dtype: of.dtype,
-        })
+        .map(|(field, of)| sample::Column::new(Value::Field { field, reads: Reads::one(Anchor::Step, 1) }, of.dtype))
         .collect();
     let steps = snapshot.steps() as usize;
     Ok((snapshot, sample::read(&Source::Dataset(dataset), &columns, steps, |index| index as u64)?))

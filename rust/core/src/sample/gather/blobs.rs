@@ -1,13 +1,15 @@
 //! Gathers the fields that live outside the row: images in a plane, compressed frames, and variable values.
 
+use super::Gather;
+use super::cast::Cast;
 use super::rows::Rows;
 use crate::Result;
-use crate::dtype::{self, Dtype};
+use crate::dtype::Dtype;
 use crate::layout::Field;
 use crate::os::threads;
 use crate::row::Row;
 use crate::sample::batch::Batch;
-use crate::sample::column::{Column, Reads};
+use crate::sample::column::{Around, Reads};
 use crate::view::View;
 
 /// Threads share the cells in tasks of about this many bytes.
@@ -18,26 +20,37 @@ const REMEMBERED: usize = 32;
 /// The room that one column has for some cells.
 struct Target<'a> {
     reads: &'a Reads,
-    dtype: Dtype,
+    around: Option<&'a Around>,
+    cast: Cast<'a>,
+    /// How many frames a cell has, and the bytes of each.
+    frames: usize,
     frame_size: usize,
     room: &'a mut [u8],
 }
 
-/// Fills every column of one field.
+/// Fills every column that a goal, or else the drawn steps, have of one field.
 pub fn gather<'view, R: Rows<'view> + Sync>(
     view: &impl View,
     rows: R,
-    columns: &[Column],
+    owner: &Gather,
+    goal: Option<usize>,
     index: usize,
     batch: &mut Batch,
 ) -> Result<()> {
     let (field, cells) = (&view.layout().fields[index], rows.cells());
     let (rooms, heap) = batch.vacancies(cells.len() / batch.length);
     let mut targets = Vec::new();
-    for (column, room) in columns.iter().zip(rooms).filter(|(column, _)| column.field() == Some(index)) {
-        let reads = column.reads().expect("only fields in the row are summed");
-        let frame_size = room.len() / cells.len().max(1) / reads.offsets.len();
-        targets.push(Target { reads, dtype: column.dtype, frame_size, room });
+    for (number, (column, room)) in owner.columns.iter().zip(rooms).enumerate() {
+        let Some(reads) = column.reads().filter(|_| (column.field(), column.goal) == (Some(index), goal)) else {
+            continue;
+        };
+        let around = column.around.as_ref();
+        let frames = reads.offsets.len() * around.map_or(1, |around| around.offsets.len());
+        let frame_size = room.len() / cells.len().max(1) / frames;
+        targets.push(Target { reads, around, cast: owner.cast(number), frames, frame_size, room });
+    }
+    if targets.is_empty() {
+        return Ok(());
     }
     if field.variable {
         return frames(rows, cells, targets, |row, _, slot| {
@@ -49,10 +62,10 @@ pub fn gather<'view, R: Rows<'view> + Sync>(
             Ok(())
         });
     }
-    let cell_size: usize = targets.iter().map(|target| target.frame_size * target.reads.offsets.len()).sum();
-    let tasks = cells.chunks(TASK_BYTES.div_ceil(cell_size.max(1))).map(|cells| {
-        (cells, targets.iter_mut().map(|target| target.split_off(cells.len() * target.reads.offsets.len())).collect())
-    });
+    let cell_size: usize = targets.iter().map(|target| target.frame_size * target.frames).sum();
+    let tasks = cells
+        .chunks(TASK_BYTES.div_ceil(cell_size.max(1)))
+        .map(|cells| (cells, targets.iter_mut().map(|target| target.split_off(cells.len() * target.frames)).collect()));
     threads::try_each(tasks, |(cells, targets)| copy_frames(view, field, rows, cells, targets))
 }
 
@@ -68,13 +81,17 @@ fn frames<'a, 'view, R: Rows<'view>>(
     rows: R,
     cells: &[R::Cell],
     mut targets: Vec<Target<'a>>,
-    mut visit: impl FnMut(Row<'view>, Dtype, &'a mut [u8]) -> Result<()>,
+    mut visit: impl FnMut(Row<'view>, Cast, &'a mut [u8]) -> Result<()>,
 ) -> Result<()> {
     for &cell in cells {
         for target in &mut targets {
             let Reads { anchor, offsets, pad, .. } = target.reads;
-            for &offset in offsets {
-                visit(rows.row(cell, *anchor, offset, *pad), target.dtype, target.split_off(1).room)?;
+            let around = target.around;
+            for step in 0..around.map_or(1, |around| around.offsets.len()) {
+                let cell = around.map_or(cell, |around| rows.moved(cell, around.offsets[step], around.pad));
+                for &offset in offsets {
+                    visit(rows.row(cell, *anchor, offset, *pad), target.cast, target.split_off(1).room)?;
+                }
             }
         }
     }
@@ -90,7 +107,8 @@ fn copy_frames<'view, R: Rows<'view>>(
 ) -> Result<()> {
     let mut done: [Option<(Row, Dtype, &[u8])>; REMEMBERED] = [None; REMEMBERED];
     let mut stored = Vec::new();
-    frames(rows, cells, targets, |row, dtype, slot| {
+    frames(rows, cells, targets, |row, cast, slot| {
+        let dtype = cast.dtype;
         let remembered = &mut done[row.address().0.addr() / view.layout().row_size % REMEMBERED];
         match *remembered {
             _ if row == Row::zeros() => slot.fill(0),
@@ -99,7 +117,7 @@ fn copy_frames<'view, R: Rows<'view>>(
             _ => {
                 stored.resize(field.size(), 0);
                 view.read_blob(row, field, &mut stored)?;
-                dtype::cast(field.dtype, &stored, dtype, slot);
+                cast.apply(field.dtype, &stored, slot);
             }
         }
         *remembered = Some((row, dtype, slot));

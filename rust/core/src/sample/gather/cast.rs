@@ -1,14 +1,34 @@
 //! Writes a column's values in the dtype that was asked for.
 
 use std::cell::RefCell;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use crate::dtype::{self, Dtype, Number};
+use crate::dtype::{self, Dtype, Loss, Number};
 
 /// Values that need a cast are gathered in pieces of about this size, which stay in the cache.
 const CAST_BYTES: usize = 16 << 10;
 
 thread_local! {
     static STORED: RefCell<Vec<u8>> = RefCell::default();
+}
+
+/// A column's dtype, and where to note that it has changed a value by more than rounding.
+#[derive(Clone, Copy)]
+pub struct Cast<'a> {
+    pub dtype: Dtype,
+    pub changed: Option<&'a AtomicBool>,
+}
+
+impl Cast<'_> {
+    #[inline]
+    pub fn apply(self, from: Dtype, source: &[u8], target: &mut [u8]) {
+        match self.changed.filter(|changed| !changed.load(Relaxed)) {
+            None => dtype::cast(from, source, self.dtype, target),
+            Some(changed) => {
+                changed.fetch_or(dtype::cast_checked(from, source, self.dtype, target).0 == Loss::Changed, Relaxed);
+            }
+        }
+    }
 }
 
 /// Stores one number in each element. The usual dtypes get loops of their own.
@@ -32,22 +52,22 @@ pub fn cast_in_pieces<T>(
     items: &[T],
     size: usize,
     from: Dtype,
-    to: Dtype,
+    to: Cast,
     target: &mut [u8],
     copy: impl Fn(&[T], &mut [u8]),
 ) {
     if size == 0 {
         return;
-    } else if from == to {
+    } else if from == to.dtype {
         return copy(items, target);
     }
     let step = CAST_BYTES.div_ceil(size);
     STORED.with_borrow_mut(|stored| {
         stored.resize(stored.len().max(step * size), 0);
-        for (items, target) in items.chunks(step).zip(target.chunks_mut(step * size / from.size() * to.size())) {
+        for (items, target) in items.chunks(step).zip(target.chunks_mut(step * size / from.size() * to.dtype.size())) {
             let stored = &mut stored[..items.len() * size];
             copy(items, stored);
-            dtype::cast(from, stored, to, target);
+            to.apply(from, stored, target);
         }
     });
 }

@@ -10,7 +10,7 @@ use crate::view::{Span, View};
 /// Indices into the list of rows. The default is padding, for which every row is the first: that of zeros.
 #[derive(Clone, Copy, Default)]
 pub struct Cell {
-    /// The row of `obs`, and the row that ends the n steps.
+    /// The row of `obs`, and the row that ends the n steps, which a final observation lacks.
     step: u32,
     last: u32,
     /// The first and the last of the episode's rows that are listed.
@@ -24,6 +24,7 @@ pub struct Cells<'view> {
     rows: Vec<Row<'view>>,
     cells: Vec<Cell>,
     pub pieces: Vec<Piece>,
+    n_step: u32,
 }
 
 /// An empty vector with the same allocation.
@@ -40,7 +41,20 @@ impl<'view> Cells<'view> {
     pub fn recycle<'other>(mut self) -> Cells<'other> {
         self.cells.clear();
         self.pieces.clear();
-        Cells { rows: recycle(self.rows), cells: self.cells, pieces: self.pieces }
+        Cells { rows: recycle(self.rows), cells: self.cells, pieces: self.pieces, n_step: 0 }
+    }
+
+    /// Makes room for so many windows of one cell and so many rows.
+    pub fn reserve(&mut self, windows: usize, rows: usize) {
+        self.rows.reserve(1 + windows * rows);
+        self.cells.reserve(windows);
+        self.pieces.reserve(windows);
+    }
+
+    /// Adds cells of padding.
+    pub fn pad(&mut self, count: usize) {
+        self.rows.resize(self.rows.len().max(1), Row::zeros());
+        self.cells.resize(self.cells.len() + count, Cell::default());
     }
 
     pub fn rows(&self) -> &[Row<'view>] {
@@ -51,16 +65,17 @@ impl<'view> Cells<'view> {
     pub fn lay(&mut self, view: &'view impl View, window: &Window, mut span: Span, mut at: u64, length: usize) {
         let end = self.cells.len() + length;
         loop {
-            let count = (end - self.cells.len()).min((window.steps(&span).end - at) as usize);
+            let count = (end - self.cells.len()).min((window.cells_end(&span) - at) as usize);
             self.push(view, window, &span, at, count);
             let crosses = matches!(window.shape, Shape::Cross(_)) && self.cells.len() < end;
             let Some(next) = crosses.then(|| window.continuation(view, &span)).flatten() else { break };
             (span, at) = (next, next.first);
         }
-        self.cells.resize(end, Cell::default());
+        self.pad(end - self.cells.len());
     }
 
-    /// Adds the cells of `count` steps from `at`, which are among the window's steps of that episode.
+    /// Adds `count` cells from `at`, which are among the window's of that episode.
+    #[inline]
     pub fn push(&mut self, view: &'view impl View, window: &Window, span: &Span, at: u64, count: usize) {
         self.pieces.push(Piece { span: *span, at, cell: self.cells.len(), count });
         if self.rows.is_empty() {
@@ -74,13 +89,21 @@ impl<'view> Cells<'view> {
         let floor = self.rows.len() as u32;
         view.runs(span.track, from..to + 1, |run| self.rows.extend(run.rows()));
         let (first, ceiling) = (floor + (at - from) as u32, self.rows.len() as u32 - 1);
-        let cell = |step: u32| Cell { step, last: (step + window.n_step as u32).min(ceiling), floor, ceiling };
+        self.n_step = window.n_step as u32;
+        let last = |step: u32| if step < ceiling { (step + window.n_step as u32).min(ceiling) } else { 0 };
+        let cell = |step: u32| Cell { step, last: last(step), floor, ceiling };
         self.cells.extend((first..first + count as u32).map(cell));
     }
 
     /// `view` is the one that the cells were laid in.
     pub fn of<'a>(&'a self, view: &'view impl View) -> Listed<'a, 'view> {
-        Listed { layout: view.layout(), rows: &self.rows, cells: &self.cells, pieces: &self.pieces }
+        Listed {
+            layout: view.layout(),
+            rows: &self.rows,
+            cells: &self.cells,
+            pieces: &self.pieces,
+            n_step: self.n_step,
+        }
     }
 }
 
@@ -90,6 +113,7 @@ pub struct Listed<'a, 'view> {
     rows: &'a [Row<'view>],
     cells: &'a [Cell],
     pieces: &'a [Piece],
+    n_step: u32,
 }
 
 #[allow(unsafe_code)]
@@ -112,19 +136,35 @@ unsafe impl<'view> Rows<'view> for Listed<'_, 'view> {
         if anchor == Anchor::First {
             return self.rows[cell.floor.saturating_sub(1) as usize];
         }
-        let wanted = i64::from(if anchor == Anchor::Step { cell.step } else { cell.last }) + i64::from(offset);
+        let from = if anchor == Anchor::Step { cell.step } else { cell.last };
+        let wanted = i64::from(from) + i64::from(offset);
         let nearest = wanted.max(cell.floor.into()).min(cell.ceiling.into());
-        self.rows[if nearest == wanted || pad == Pad::Edge { nearest as usize } else { 0 }]
+        self.rows[if from != 0 && (nearest == wanted || pad == Pad::Edge) { nearest as usize } else { 0 }]
+    }
+
+    #[inline]
+    fn moved(&self, cell: Cell, offset: i32, pad: Pad) -> Cell {
+        let wanted = i64::from(cell.step) + i64::from(offset);
+        let nearest = wanted.min(i64::from(cell.ceiling) - 1).max(cell.floor.into());
+        if cell.last == 0 || (nearest != wanted && pad == Pad::Zeros) {
+            return Cell::default();
+        }
+        Cell { step: nearest as u32, last: (nearest as u32 + self.n_step).min(cell.ceiling), ..cell }
+    }
+
+    #[inline]
+    fn is_padding(&self, cell: Cell) -> bool {
+        cell.step == 0
     }
 
     #[inline]
     fn steps(&self, cell: Cell) -> u32 {
-        cell.last - cell.step
+        cell.last.saturating_sub(cell.step)
     }
 
     #[inline]
     fn has_next(&self, cell: Cell) -> bool {
-        cell.last < cell.ceiling
+        cell.last != 0 && cell.last < cell.ceiling
     }
 
     #[inline]

@@ -52,7 +52,8 @@ impl<'view> Interiors<'view> {
         let is_inside = |first: Row| {
             // SAFETY: the stretch has that row.
             let last = unsafe { first.offset((later * view.layout().row_size) as isize) }.header();
-            last.timestep() >= later as u64 && !last.no_obs()
+            let is_in_stride = || window.stride == 1 || (last.timestep() - window.reach).is_multiple_of(window.stride);
+            last.timestep() >= later as u64 && !last.no_obs() && is_in_stride()
         };
         let count = self.proposed[start..].iter().take_while(|first| first.is_some_and(is_inside)).count();
         self.firsts.extend_from_slice(&self.proposed[start..][..count]);
@@ -126,6 +127,16 @@ unsafe impl<'view> Rows<'view> for Interior<'_, 'view> {
         debug_assert!((-(self.window.history as isize)..=self.window.ahead as isize).contains(&rows));
         // SAFETY: see above.
         unsafe { cell.offset(rows * self.row_size) }
+    }
+
+    #[inline(always)]
+    fn moved(&self, cell: Row<'view>, offset: i32, pad: Pad) -> Row<'view> {
+        self.row(cell, Anchor::Step, offset, pad)
+    }
+
+    #[inline]
+    fn is_padding(&self, _cell: Row) -> bool {
+        false
     }
 
     #[inline]

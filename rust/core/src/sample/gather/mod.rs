@@ -12,7 +12,10 @@ mod rows;
 mod to_go;
 
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
+use cast::Cast;
 pub use cells::Cells;
 pub use interior::Interiors;
 pub use probes::probes;
@@ -20,13 +23,13 @@ pub use rows::Piece;
 use rows::Rows;
 
 use super::batch::{Batch, Width};
-use super::column::{Column, Value};
+use super::column::{Around, Column, Property, Value};
 use crate::Result;
-use crate::dtype::Number;
+use crate::dtype::{Dtype, Number};
 use crate::layout::{Layout, Place};
 use crate::os::Regions;
 use crate::row::Row;
-use crate::view::View;
+use crate::view::{Span, View};
 
 /// The columns of a batch as one source gives them.
 #[derive(Clone)]
@@ -39,6 +42,8 @@ pub struct Gather {
     /// Added to step ids, to say which source they are from.
     id_tag: u64,
     checkpoints: to_go::Checkpoints,
+    /// For each column, whether its dtype has changed a value.
+    pub changed: Arc<[AtomicBool]>,
 }
 
 impl Gather {
@@ -50,7 +55,13 @@ impl Gather {
         blobs.sort_unstable();
         blobs.dedup();
         let widths = columns.iter().map(width).collect();
-        Ok(Gather { widths, columns, blobs, gamma, id_tag, checkpoints: Default::default() })
+        let changed = columns.iter().map(|_| AtomicBool::new(false)).collect();
+        Ok(Gather { widths, columns, blobs, gamma, id_tag, checkpoints: Default::default(), changed })
+    }
+
+    #[inline]
+    fn cast(&self, index: usize) -> Cast<'_> {
+        Cast { dtype: self.columns[index].dtype, changed: self.columns[index].checked.then(|| &self.changed[index]) }
     }
 
     /// The bytes of one cell in all columns.
@@ -66,15 +77,25 @@ impl Gather {
         weights: &[f64],
         batch: &mut Batch,
     ) -> Result<()> {
-        let windows = rows.cells().len() / batch.length;
-        for (index, column) in self.columns.iter().enumerate() {
-            self.column(view, rows, column, weights, batch.vacancy(index, windows));
-        }
-        for &field in &self.blobs {
-            blobs::gather(view, rows, &self.columns, field, batch)?;
-        }
-        batch.windows += windows;
+        self.fill(view, rows, None, weights, batch)?;
+        batch.windows += rows.cells().len() / batch.length;
         Ok(())
+    }
+
+    /// Fills the next windows in the columns of a goal, or in those of none. `numbers` are its distances, or weights.
+    pub fn fill<'view>(
+        &self,
+        view: &impl View,
+        rows: impl Rows<'view> + Sync,
+        goal: Option<usize>,
+        numbers: &[f64],
+        batch: &mut Batch,
+    ) -> Result<()> {
+        let windows = rows.cells().len() / batch.length;
+        for index in (0..self.columns.len()).filter(|&index| self.columns[index].goal == goal) {
+            self.column(view, rows, index, numbers, batch.vacancy(index, windows));
+        }
+        self.blobs.iter().try_for_each(|&field| blobs::gather(view, rows, self, goal, field, batch))
     }
 
     /// Writes the windows of `rows` over those at `places` among the last `count` of `batch`. There are no blobs.
@@ -89,9 +110,9 @@ impl Gather {
     ) {
         batch.windows -= count;
         for (index, (column, width)) in self.columns.iter().zip(&self.widths).enumerate() {
-            let (size @ 1.., true) = (width.bytes * batch.length, width.per_cell) else { continue };
+            let (size @ 1.., true, None) = (width.bytes * batch.length, width.per_cell, column.goal) else { continue };
             room.resize(room.len().max(size * places.len()), 0);
-            self.column(view, rows, column, &[], &mut room[..size * places.len()]);
+            self.column(view, rows, index, &[], &mut room[..size * places.len()]);
             let target = batch.vacancy(index, count);
             for (place, window) in places.iter().zip(room.chunks_exact(size)) {
                 target[place * size..][..size].copy_from_slice(window);
@@ -105,40 +126,89 @@ impl Gather {
         &self,
         view: &impl View,
         rows: impl Rows<'view>,
-        column: &Column,
-        weights: &[f64],
+        index: usize,
+        numbers: &[f64],
         target: &mut [u8],
     ) {
-        let dtype = column.dtype;
-        match &column.value {
-            Value::Field { field: index, reads } => {
-                let field = &view.layout().fields[*index];
-                let size = if field.is_in_row() { field.size() * reads.offsets.len() } else { 0 };
-                let copy = |cells: &[_], target: &mut [u8]| rows.copy(cells, *index, reads, target);
-                cast::cast_in_pieces(rows.cells(), size, field.dtype, dtype, target, copy);
+        let (column, cast, mut moved) = (&self.columns[index], self.cast(index), Vec::new());
+        let field = column.field().map(|field| &view.layout().fields[field]);
+        if field.is_some_and(|field| !field.is_in_row()) {
+            return;
+        }
+        if let Some(Around { offsets, pad }) = &column.around {
+            moved.reserve(rows.cells().len() * offsets.len());
+            rows.cells().iter().for_each(|&cell| moved.extend(offsets.iter().map(|&by| rows.moved(cell, by, *pad))));
+        }
+        let cells = if column.around.is_some() { &moved } else { rows.cells() };
+        match (&column.value, field) {
+            (Value::Field { field: number, reads }, Some(field)) => {
+                let copy = |cells: &[_], target: &mut [u8]| rows.copy(cells, *number, reads, target);
+                cast::cast_in_pieces(cells, field.size() * reads.offsets.len(), field.dtype, cast, target, copy);
             }
-            Value::Sum { field } => derived::discounted_sums(rows, *field, self.gamma, dtype, target),
-            Value::ToGo { field } => self.checkpoints.gather(view, rows, *field, dtype, target),
-            Value::Discount => derived::discounts(rows, self.gamma, dtype, target),
-            Value::Mask => derived::flags(rows, dtype, target, |cell| rows.steps(cell) > 0),
-            Value::HasNext => derived::flags(rows, dtype, target, |cell| rows.has_next(cell)),
-            Value::Weight => cast::fill(dtype, target, weights.iter().map(|&weight| Number::Float(weight))),
-            Value::StepId => derived::per_step(rows, dtype, target, |spot, _| {
-                let first = view.step_id(spot) + self.id_tag;
-                move |step| first + step
+            (Value::Table { values, .. }, _) => derived::from_table(rows, values, target),
+            (value, _) if column.checked => {
+                let mut exact = vec![0; target.len() / cast.dtype.size() * 8];
+                self.derive(view, rows, cells, value, numbers, (Dtype::Float64, &mut exact));
+                cast.apply(Dtype::Float64, &exact, target);
+            }
+            (value, _) => self.derive(view, rows, cells, value, numbers, (cast.dtype, target)),
+        }
+    }
+
+    #[inline(always)]
+    fn derive<'view, R: Rows<'view>>(
+        &self,
+        view: &impl View,
+        rows: R,
+        cells: &[R::Cell],
+        value: &Value,
+        numbers: &[f64],
+        (dtype, target): (Dtype, &mut [u8]),
+    ) {
+        let (gamma, int) = (self.gamma, |number: u64| Number::Int(number.into()));
+        let always = |number: Number| move |_| number;
+        match *value {
+            Value::Field { .. } | Value::Table { .. } => unreachable!("those are copied"),
+            Value::Sum { field } => derived::discounted_sums(rows, cells, field, gamma, dtype, target),
+            Value::Any { field } => derived::any(rows, cells, field, dtype, target),
+            Value::ToGo { field, discounted } => {
+                self.checkpoints.gather(view, rows, field, if discounted { gamma } else { 1.0 }, dtype, target);
+            }
+            Value::Discount => derived::discounts(rows, cells, gamma, dtype, target),
+            Value::AgentDiscount { terminated, truncated, present } => {
+                derived::agent_discounts(rows, cells, [terminated, truncated, present], gamma, dtype, target);
+            }
+            Value::Mask => derived::flags(cells, dtype, target, |cell| !rows.is_padding(cell)),
+            Value::IsPad => derived::flags(cells, dtype, target, |cell| rows.is_padding(cell)),
+            Value::IsLast => {
+                derived::flags(cells, dtype, target, |cell| rows.steps(cell) == 0 && !rows.is_padding(cell))
+            }
+            Value::HasNext => derived::flags(cells, dtype, target, |cell| rows.has_next(cell)),
+            Value::Weight | Value::GoalSteps => cast::fill(dtype, target, numbers.iter().map(|&it| Number::Float(it))),
+            Value::Constant(number) => derived::per_step(rows, dtype, target, |_, _| always(int(number))),
+            // A final observation has the id of the step that led to it.
+            Value::StepId => derived::per_step(rows, dtype, target, |spot, span| {
+                let (first, most) = (view.step_id(spot) + self.id_tag, span.last - 1 - spot.at);
+                move |step| int(first + most.min(step))
             }),
-            Value::EpisodeId => derived::per_step(rows, dtype, target, |spot, _| {
-                let id = view.episode_id(spot);
-                move |_| id
+            Value::EpisodeId => derived::per_step(rows, dtype, target, |spot, _| always(int(view.episode_id(spot)))),
+            Value::Timestep => derived::per_step(rows, dtype, target, |spot, &Span { origin, .. }| {
+                move |step| int((spot.at + step).wrapping_sub(origin))
             }),
-            Value::Timestep => {
-                derived::per_step(rows, dtype, target, |spot, origin| {
-                    move |step| (spot.at + step).wrapping_sub(origin)
+            Value::StepsLeft => {
+                derived::per_step(rows, dtype, target, |spot, &Span { last, .. }| {
+                    move |step| int(last - spot.at - step)
                 });
             }
-            Value::IsFirst => {
-                derived::per_step(rows, dtype, target, |spot, origin| move |step| (spot.at + step == origin).into());
-            }
+            Value::IsFirst => derived::per_step(rows, dtype, target, |spot, &Span { origin, .. }| {
+                move |step| int((spot.at + step == origin).into())
+            }),
+            Value::Episode(property) => derived::per_step(rows, dtype, target, |_, span| {
+                always(match property {
+                    Property::Total(field) => Number::Float(self.checkpoints.total(view, span, field)),
+                    _ => derived::property(property, span, &view.describe(span)),
+                })
+            }),
         }
     }
 }
@@ -155,7 +225,7 @@ pub fn add_rows<'view>(
         regions.add(run.region());
         let Some(first) = run.rows().next() else { return };
         for field in blobs.iter().map(|&field| &view.layout().fields[field]) {
-            if let Place::Plane { .. } = field.place {
+            if let Place::Plane { .. } | Place::Annotation { .. } = field.place {
                 view.regions(first, run.rows().len(), field, |region| regions.add(region));
             }
         }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::layout::{HEADER_BYTES, HEAP_REF_BYTES, Layout, Place};
-use crate::sample::column::Column;
+use crate::sample::column::{Anchor, Column};
 use crate::sample::window::Window;
 
 const LINE: usize = 64;
@@ -19,7 +19,7 @@ pub fn probes(layout: &Layout, window: &Window, columns: &[Column]) -> Vec<usize
     let in_row =
         |row: usize, bytes: &Range<usize>| row * layout.row_size + bytes.start..row * layout.row_size + bytes.end;
     let mut read = vec![in_row(rows - 1, &(0..HEADER_BYTES))];
-    for column in columns {
+    for column in columns.iter().filter(|column| column.goal.is_none()) {
         let bytes = match column.field().map(|field| &layout.fields[field]).map(|field| (field.place, field.size())) {
             Some((Place::Row { offset }, size @ 1..)) => offset..offset + size,
             Some((Place::Heap { offset, .. }, _)) => offset..offset + HEAP_REF_BYTES,
@@ -28,10 +28,15 @@ pub fn probes(layout: &Layout, window: &Window, columns: &[Column]) -> Vec<usize
         let (before, after) = column.extent(window.n_step);
         // A field that is read from one row skips those between it and the step's own.
         let first = match column.reads() {
-            Some(reads) if reads.offsets.len() == 1 && before == 0 => history + after as usize,
+            Some(reads) if reads.offsets.len() == 1 && before == 0 && column.around.is_none() => {
+                history + after as usize
+            }
             Some(_) => history - before as usize,
-            None => history + 1,
+            None => history + 1 - before as usize,
         };
+        // An observation is a row before the end of its step.
+        let is_obs = column.reads().is_some_and(|reads| reads.anchor == Anchor::Step && reads.offsets == [0]);
+        let after = if is_obs && column.around.is_some() { after - 1 } else { after };
         let own = (first..rows.min(history + after as usize + length)).take(MOST * LINE / HEADER_BYTES);
         read.extend(own.map(|row| in_row(row, &bytes)));
     }

@@ -27,11 +27,14 @@ pub unsafe trait Rows<'view>: Copy {
     fn cells(&self) -> &[Self::Cell];
     /// The offset is within what the window's columns read.
     fn row(&self, cell: Self::Cell, anchor: Anchor, offset: i32, pad: Pad) -> Row<'view>;
-    /// How many of the n steps a cell has: 0 if it is padding.
+    /// The cell of the step so many from this one's in its episode. The offset is within what the columns read.
+    fn moved(&self, cell: Self::Cell, offset: i32, pad: Pad) -> Self::Cell;
+    fn is_padding(&self, cell: Self::Cell) -> bool;
+    /// How many of the n steps a cell has: 0 if it is padding, or a final observation.
     fn steps(&self, cell: Self::Cell) -> u32;
     /// Whether a step follows those.
     fn has_next(&self, cell: Self::Cell) -> bool;
-    /// The cells that are not padding.
+    /// The cells that are not padding. A final observation's is at its span's `last`.
     fn pieces(&self) -> impl Iterator<Item = Piece>;
 
     /// Fills `target` with a field that lives in the row, from the rows that each of `cells` reads.

@@ -87,7 +87,7 @@ fn read(view: &impl View, eligible: &Eligible, blocks: &[Range<u64>], reach: u64
             while index < block.end {
                 let (spot, count) = eligible.run(index);
                 let (extent, count) = (view.extent(spot.track), count.min(block.end - index));
-                let end = (spot.at + count + reach).min(extent.end);
+                let end = (spot.at + count * eligible.stride() + reach).min(extent.end);
                 visit(spot.track, spot.at.max(extent.start).min(end)..end);
                 index += count;
             }

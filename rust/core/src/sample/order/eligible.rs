@@ -14,6 +14,7 @@ pub enum Eligible {
     Listed {
         firsts: Vec<Spot>,
         offsets: Offsets,
+        stride: u64,
     },
 }
 
@@ -24,19 +25,20 @@ impl Eligible {
             view,
             |visit| view.spans(visit),
             |span, range| {
-                if !range.is_empty() {
-                    total += range.end - range.start;
-                    firsts.push(Spot { track: span.track, at: range.start });
+                let mut steps = window.strided(span, range);
+                if let Some(at) = steps.next() {
+                    total += 1 + steps.size_hint().0 as u64;
+                    firsts.push(Spot { track: span.track, at });
                     starts.push(total);
                 }
             }
         ));
-        Eligible::Listed { firsts, offsets: Offsets::new(starts) }
+        Eligible::Listed { firsts, offsets: Offsets::new(starts), stride: window.stride }
     }
 
     /// Those of a source that never changes, or else `None`.
     pub fn fixed(source: &Source, window: &Window) -> Option<Arc<Eligible>> {
-        let (Source::Dataset(dataset), mut every) = (source, true) else { return None };
+        let (Source::Dataset(dataset), mut every) = (source, window.stride == 1) else { return None };
         let spans = |visit: &mut dyn FnMut(_)| dataset.spans(visit);
         window.each_episode(&**dataset, spans, |span, starts| every &= starts == (span.first..span.last));
         Some(Arc::new(if every { Eligible::Every(dataset.clone()) } else { Eligible::list(&source.view(), window) }))
@@ -50,28 +52,33 @@ impl Eligible {
         }
     }
 
+    /// The distance between the steps of one episode.
+    pub fn stride(&self) -> u64 {
+        if let Eligible::Listed { stride, .. } = self { *stride } else { 1 }
+    }
+
     /// Adds the step of each index.
     #[inline]
     pub fn find(&self, indices: &[u64], spots: &mut Vec<Spot>) {
         match self {
             Eligible::Every(dataset) => dataset.find_steps(indices, spots),
-            Eligible::Listed { firsts, offsets } => {
-                let spot = |(run, within): (usize, u64)| Spot { at: firsts[run].at + within, ..firsts[run] };
+            Eligible::Listed { firsts, offsets, stride } => {
+                let spot = |(run, within): (usize, u64)| Spot { at: firsts[run].at + within * stride, ..firsts[run] };
                 spots.extend(offsets.find_all(indices).map(spot));
             }
         }
     }
 
-    /// The step of an index, and how many from it on are consecutive steps of one episode.
+    /// The step of an index, and how many from it on are of one episode.
     pub fn run(&self, index: u64) -> (Spot, u64) {
         match self {
             Eligible::Every(dataset) => {
                 let spot = dataset.step(index);
                 (spot, dataset.extent(spot.track).end - 1 - spot.at)
             }
-            Eligible::Listed { firsts, offsets } => {
+            Eligible::Listed { firsts, offsets, stride } => {
                 let (run, within) = offsets.find(index);
-                (Spot { at: firsts[run].at + within, ..firsts[run] }, offsets.length(run) - within)
+                (Spot { at: firsts[run].at + within * stride, ..firsts[run] }, offsets.length(run) - within)
             }
         }
     }

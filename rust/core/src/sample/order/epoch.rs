@@ -1,4 +1,4 @@
-//! Each step once in a pass, which ranks and workers divide among them.
+//! Each step once in a pass, shuffled or as it is stored. Ranks divide its steps among them, and workers its batches.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,7 +8,8 @@ use super::eligible::Eligible;
 use super::permutation::{Shuffle, mix, part};
 use super::{Draw, Order, Rng, nothing_to_draw};
 use crate::Result;
-use crate::sample::spec::{Position, Stream};
+use crate::error::fail;
+use crate::sample::spec::{OrderKind, Position, Spec, Stream};
 use crate::sample::window::Window;
 use crate::source::{AnyView, Source};
 use crate::view::Spot;
@@ -20,15 +21,19 @@ pub struct Epoch {
     fixed: Option<Arc<Eligible>>,
     blocks: Option<Blocks>,
     pass: Option<Pass>,
+    batch_size: u64,
+    is_shuffled: bool,
+    drop_last: bool,
 }
 
 #[derive(Clone)]
 struct Pass {
     eligible: Arc<Eligible>,
-    shuffle: Shuffle,
-    /// The positions of the shuffle that are this worker's, and the first that is left.
-    positions: Range<u64>,
-    next: u64,
+    shuffle: Option<Shuffle>,
+    /// This rank's stretch of all positions.
+    stretch: Range<u64>,
+    /// The positions in that stretch which this batch may take.
+    left: Range<u64>,
     /// Every rank cuts its positions into this many batches, so that none is left waiting for another's step.
     batches: u64,
     /// No step of it can be overwritten, so it is known beforehand which go into each part of a batch.
@@ -36,50 +41,65 @@ struct Pass {
 }
 
 impl Epoch {
-    pub fn new(source: &Source, window: Window, blocks: Option<Blocks>) -> Epoch {
-        Epoch { source: source.clone(), window, fixed: Eligible::fixed(source, &window), blocks, pass: None }
+    pub fn new(spec: &Spec, source: &Source, window: Window, blocks: Option<Blocks>) -> Epoch {
+        let (fixed, is_shuffled) = (Eligible::fixed(source, &window), spec.order != OrderKind::Sequential);
+        let (batch_size, drop_last) = (spec.batch_size as u64, spec.drop_last);
+        Epoch { source: source.clone(), window, fixed, blocks, pass: None, batch_size, is_shuffled, drop_last }
     }
 
-    fn start_pass(&self, stream: &Stream, number: u64, batch_size: u64) -> Result<Pass> {
-        let list = || Arc::new(Eligible::list(&self.source.view(), &self.window));
-        let eligible = self.fixed.clone().unwrap_or_else(list);
+    fn eligible(&self) -> Arc<Eligible> {
+        self.fixed.clone().unwrap_or_else(|| Arc::new(Eligible::list(&self.source.view(), &self.window)))
+    }
+
+    fn batches(&self, total: u64, ranks: u64) -> u64 {
+        if self.drop_last { total / ranks / self.batch_size } else { total.div_ceil(ranks).div_ceil(self.batch_size) }
+    }
+
+    fn start_pass(&self, stream: &Stream, number: u64) -> Result<Pass> {
+        let eligible = self.eligible();
         let total @ 1.. = eligible.count() else { return Err(nothing_to_draw()) };
-        let (block, group) = if self.blocks.is_some() { Blocks::sizes(&self.source, total) } else { (1, u64::MAX) };
-        let stretch = part(total, stream.rank, stream.ranks);
-        let shuffle = Shuffle::new(total, block, group, mix(stream.seed, number), stream.salt, stretch);
-        let positions = part(shuffle.count(), stream.worker, stream.workers);
-        let of_rank = |rank| {
-            let stretch = part(total, rank, stream.ranks);
-            let positions = part(stretch.end - stretch.start, stream.worker, stream.workers);
-            positions.end - positions.start
+        let batches @ 1.. = self.batches(total, stream.ranks) else {
+            fail!(Empty, "drop_last leaves out all {total} steps, since they do not fill a batch for each rank")
         };
-        let batches = (0..stream.ranks).map(of_rank).max().unwrap_or(0).div_ceil(batch_size);
-        Ok(Pass { eligible, shuffle, next: positions.start, positions, batches, is_fixed: self.fixed.is_some() })
+        let (block, group) = if self.blocks.is_some() { Blocks::sizes(&self.source, total) } else { (1, u64::MAX) };
+        let (mut stretch, key) = (part(total, stream.rank, stream.ranks), mix(stream.seed, number));
+        let shuffle = self.is_shuffled.then(|| Shuffle::new(total, block, group, key, stream.salt, stretch.clone()));
+        stretch.end = stretch.end.min(stretch.start + batches * self.batch_size);
+        Ok(Pass { eligible, shuffle, stretch, left: 0..0, batches, is_fixed: self.fixed.is_some() })
     }
 }
 
 impl Order for Epoch {
     fn begin(&mut self, stream: &Stream, position: &Position, wanted: usize) -> Result<(&mut dyn Draw, usize)> {
-        let pass = self.pass.take().map_or_else(|| self.start_pass(stream, position.passes, wanted as u64), Ok)?;
+        let pass = self.pass.take().map_or_else(|| self.start_pass(stream, position.passes), Ok)?;
         let pass = self.pass.insert(pass);
-        let end = pass.positions.end;
-        pass.next = pass.positions.start.saturating_add(position.taken).min(end);
-        let kept_back = pass.batches.saturating_sub(position.batches + 1);
-        let count = (end - pass.next).saturating_sub(kept_back).clamp(1, wanted as u64);
-        if let Some(blocks) = self.blocks.as_mut().filter(|_| pass.next < end && self.source.on_disk()) {
-            blocks.read_ahead(&self.source, self.window.reach, &pass.eligible, &pass.shuffle, pass.next..end);
+        let (end, to_come) = (pass.stretch.end - pass.stretch.start, pass.batches.saturating_sub(position.batches));
+        // A rank that has a step less than the others makes its last batches smaller, to have as many.
+        let latest = if stream.ranks > 1 { end.saturating_sub(to_come).max(position.batches) } else { end };
+        let next = position.taken.min(latest).min(end);
+        let count = (end - next).saturating_sub(to_come.saturating_sub(1)).clamp(1, wanted as u64);
+        // Where steps were overwritten, a batch takes later ones in their place, unless those are another worker's.
+        pass.left = next..if stream.workers > 1 { end.min(next + count) } else { end };
+        if let (Some(blocks), Some(shuffle), true) =
+            (&mut self.blocks, &pass.shuffle, next < end && self.source.on_disk())
+        {
+            blocks.read_ahead(&self.source, self.window.reach, &pass.eligible, shuffle, next..end);
         }
         Ok((pass, count as usize))
     }
 
-    fn advance(&mut self, position: Position) -> Position {
+    fn advance(&mut self, stream: &Stream, position: Position) -> Position {
+        let batches = position.batches.saturating_add(stream.workers);
         match &self.pass {
-            Some(Pass { next, positions, .. }) if *next < positions.end => {
-                Position { batches: position.batches + 1, taken: next - positions.start, ..position }
+            Some(Pass { left, .. }) if stream.workers == 1 && !left.is_empty() => {
+                Position { batches, taken: left.start, ..position }
+            }
+            Some(pass) if stream.workers > 1 && batches < pass.batches => {
+                Position::at(position.passes, batches, self.batch_size)
             }
             _ => {
                 self.seek();
-                position.next_pass()
+                position.next_pass(stream, self.batch_size)
             }
         }
     }
@@ -90,14 +110,20 @@ impl Order for Epoch {
     }
 
     /// A pass over a ring is of the steps that it has when the pass is asked for.
-    fn can_run_ahead(&self, position: &Position) -> bool {
-        self.fixed.is_some() || position.taken > 0
+    fn can_run_ahead(&self) -> bool {
+        self.fixed.is_some() || self.pass.is_some()
     }
 
     fn hand_over(&mut self) -> Option<Box<dyn Order>> {
         let (source, fixed, blocks) =
             (self.source.clone(), self.fixed.clone(), self.blocks.as_mut().map(Blocks::hand_over));
-        Some(Box::new(Epoch { source, window: self.window, fixed, blocks, pass: self.pass.take() }))
+        Some(Box::new(Epoch { source, fixed, blocks, pass: self.pass.take(), ..*self }))
+    }
+
+    fn pass_length(&self, stream: &Stream) -> Option<u64> {
+        Some(
+            self.pass.as_ref().map_or_else(|| self.batches(self.eligible().count(), stream.ranks), |pass| pass.batches),
+        )
     }
 }
 
@@ -110,9 +136,12 @@ impl Draw for Pass {
         numbers: &mut Vec<u64>,
         spots: &mut Vec<Spot>,
     ) {
-        let positions = self.next..(self.next + count as u64).min(self.positions.end);
-        self.next = positions.end;
-        numbers.extend(positions.map(|position| self.shuffle.get(position)));
+        let positions = self.left.start..self.left.end.min(self.left.start + count as u64);
+        self.left.start = positions.end;
+        match &mut self.shuffle {
+            Some(shuffle) => numbers.extend(positions.map(|position| shuffle.get(position))),
+            None => numbers.extend(positions.map(|position| self.stretch.start + position)),
+        }
         self.eligible.find(numbers, spots);
     }
 
@@ -121,12 +150,13 @@ impl Draw for Pass {
     }
 
     fn split(&mut self, parts: &[Range<u64>]) -> Option<Vec<Box<dyn Draw>>> {
-        let end = Some(self.next + parts.last()?.end).filter(|&end| self.is_fixed && end <= self.positions.end)?;
+        let next = self.left.start;
+        let end = Some(next + parts.last()?.end).filter(|&end| self.is_fixed && end <= self.left.end)?;
         // Or else every part would have to enter the group for itself.
-        self.shuffle.get(self.next);
+        self.shuffle.as_mut().map(|shuffle| shuffle.get(next));
         let draws =
-            parts.iter().map(|part| Box::new(Pass { next: self.next + part.start, ..self.clone() }) as _).collect();
-        self.next = end;
+            parts.iter().map(|part| Box::new(Pass { left: next + part.start..end, ..self.clone() }) as _).collect();
+        self.left.start = end;
         Some(draws)
     }
 }

@@ -5,6 +5,7 @@ mod blocks;
 mod descent;
 mod eligible;
 mod epoch;
+mod given;
 mod permutation;
 mod powers;
 mod prioritized;
@@ -13,6 +14,7 @@ mod uniform;
 
 use std::ops::Range;
 
+pub(super) use given::Given;
 pub(super) use permutation::{mix, part};
 pub use prioritized::SavedPriorities;
 pub(super) use prioritized::{Prioritized, weigh};
@@ -31,18 +33,23 @@ pub(super) trait Order: Send {
     fn begin(&mut self, stream: &Stream, position: &Position, wanted: usize) -> Result<(&mut dyn Draw, usize)>;
 
     /// The position after the batch that began at `position`, now that it is complete.
-    fn advance(&mut self, position: Position) -> Position {
-        Position { batches: position.batches + 1, ..position }
+    fn advance(&mut self, stream: &Stream, position: Position) -> Position {
+        Position { batches: position.batches.wrapping_add(stream.workers), ..position }
     }
 
     /// The next batch may be at any position.
     fn seek(&mut self) {}
 
-    /// Whether the batch at `position` is the same if it is made before it is asked for, but for a ring's newest steps.
-    fn can_run_ahead(&self, position: &Position) -> bool;
+    /// Whether the next batch is the same if it is made before it is asked for, but for a ring's newest steps.
+    fn can_run_ahead(&self) -> bool;
 
     /// An order that goes on from here in its place, on another thread.
     fn hand_over(&mut self) -> Option<Box<dyn Order>>;
+
+    /// The batches in a pass, if this order has passes.
+    fn pass_length(&self, _stream: &Stream) -> Option<u64> {
+        None
+    }
 
     fn priorities(&mut self) -> Option<&mut Prioritized> {
         None
@@ -78,8 +85,8 @@ pub(super) trait Draw: Send {
 pub(super) fn new(spec: &Spec, source: &Source, window: Window, blobs: &[usize]) -> Result<Box<dyn Order>> {
     Ok(match spec.order {
         OrderKind::Uniform => Box::new(uniform::Uniform::new(source, window)),
-        OrderKind::Epoch => Box::new(epoch::Epoch::new(source, window, None)),
-        OrderKind::Blocks => Box::new(epoch::Epoch::new(source, window, Some(blocks::Blocks::new(blobs)))),
+        OrderKind::Epoch | OrderKind::Sequential => Box::new(epoch::Epoch::new(spec, source, window, None)),
+        OrderKind::Blocks => Box::new(epoch::Epoch::new(spec, source, window, Some(blocks::Blocks::new(blobs)))),
         OrderKind::Prioritized { alpha } => Box::new(Prioritized::new(source, window, alpha)?),
     })
 }

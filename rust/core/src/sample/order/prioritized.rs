@@ -1,7 +1,5 @@
 //! Proportional replay. The tree belongs to one sampler and catches up with the writers, who never touch it.
 
-use std::ops::Range;
-
 use rand::RngExt;
 
 use super::powers::raise;
@@ -73,7 +71,7 @@ pub fn weigh(priorities: &mut [f64], alpha: f64) -> Result<()> {
     Ok(())
 }
 
-fn set_all(tree: &mut SumTree, view: &impl View, track: usize, steps: Range<u64>, weight: f64) {
+fn set_all(tree: &mut SumTree, view: &impl View, track: usize, steps: impl Iterator<Item = u64>, weight: f64) {
     steps.for_each(|at| tree.set(view.slot(Spot { track, at }) as usize, weight));
 }
 
@@ -95,7 +93,7 @@ impl Progress {
             |visit| lane.spans_from(from, |span, _| visit(span)),
             |span, starts| {
                 if starts.end > seen.max(starts.start) {
-                    set_all(tree, view, track, seen.max(starts.start)..starts.end, largest);
+                    set_all(tree, view, track, window.strided(span, seen.max(starts.start)..starts.end), largest);
                     seen = starts.end;
                 }
                 // An episode that has ended gains no more starts, unless slices run on from it into later ones.
@@ -115,7 +113,9 @@ impl Prioritized {
             Source::Ring(ring) => vec![Progress::default(); ring.lanes()],
             Source::Dataset(dataset) => {
                 let view = &**dataset;
-                let set = |span: &crate::view::Span, starts| set_all(&mut tree, view, span.track, starts, 1.0);
+                let set = |span: &crate::view::Span, starts| {
+                    set_all(&mut tree, view, span.track, window.strided(span, starts), 1.0)
+                };
                 window.each_episode(view, |visit| view.spans(visit), set);
                 tree.settle();
                 Vec::new()
@@ -125,7 +125,7 @@ impl Prioritized {
         Ok(Prioritized { source, window, tree, alpha, beta: 0.0, largest: 1.0, lanes, changes: None, points, leaves })
     }
 
-    fn catch_up(&mut self) {
+    pub fn catch_up(&mut self) {
         let Source::Ring(ring) = &self.source else { return };
         let changes = ring.changes();
         if changes.is_some() && std::mem::replace(&mut self.changes, changes) == changes {
@@ -172,7 +172,12 @@ impl Prioritized {
             view,
             |visit| view.spans(visit),
             |span, starts| {
-                for spot in starts.map(|at| Spot { track: span.track, at }).filter(|&spot| self.is_live(spot)) {
+                for spot in self
+                    .window
+                    .strided(span, starts)
+                    .map(|at| Spot { track: span.track, at })
+                    .filter(|&spot| self.is_live(spot))
+                {
                     saved.step_ids.push(view.step_id(spot));
                     saved.weights.push(self.tree.weight(view.slot(spot) as usize));
                 }
@@ -201,7 +206,7 @@ impl Order for Prioritized {
     }
 
     /// A batch depends on the update that follows the last.
-    fn can_run_ahead(&self, _position: &Position) -> bool {
+    fn can_run_ahead(&self) -> bool {
         false
     }
 

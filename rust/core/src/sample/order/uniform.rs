@@ -61,7 +61,7 @@ impl Order for Uniform {
         Ok((self, wanted))
     }
 
-    fn can_run_ahead(&self, _position: &Position) -> bool {
+    fn can_run_ahead(&self) -> bool {
         true
     }
 

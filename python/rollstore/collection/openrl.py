@@ -1,16 +1,20 @@
-"""Shows `Recorder` what an OpenRL vector env returned, as a same-step Gymnasium vector env would have."""
+"""Records an OpenRL vector env, by showing what it returned as a same-step Gymnasium vector env would have."""
 
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rollstore.arrays import to_numpy
-from rollstore.collection.loop.new_dataset import space_of
+from rollstore.collection.loop.new_dataset import check_free, space_of
+from rollstore.collection.options import Autoreset, InfoKeys
+from rollstore.collection.recording import VectorRecording
 from rollstore.nested import map_leaves
+from rollstore.storage.folder import locate
 
 
 class Relay:
@@ -68,6 +72,46 @@ class Relay:
 
     def step(self, action: Any) -> Any:
         return self._step
+
+
+class OpenRLRecording:
+    """As `VectorRecording`, which it makes at the first step."""
+
+    def __init__(self, env: Any, into: Any, episodes: int | None, info: InfoKeys, autoreset: Autoreset | None) -> None:
+        if isinstance(into, str | os.PathLike):
+            check_free(into := locate(into), "to add to it, pass a DatasetWriter made with append=True")
+        self._env, self._relay, self._arguments = env, Relay(env.parallel_env_num), (into, episodes, info, None)
+        self._inner: VectorRecording | None = None
+        self._was_reset = False
+
+    @property
+    def finished(self) -> bool:
+        return self._inner.finished if self._inner else self._arguments[1] == 0
+
+    def reset(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._relay.give_reset(result := self._env.reset(*args, **kwargs))
+        self._was_reset = True
+        return result
+
+    def step(self, action: Any) -> Any:
+        sent = copy.deepcopy(to_numpy(action))
+        if self._inner is None:
+            if not self._was_reset:
+                raise RuntimeError("expected reset() before step()")
+            self._relay.describe(sent)
+            self._inner = VectorRecording(self._relay, *self._arguments)
+        if self._was_reset:
+            self._inner.reset((), {})
+            self._was_reset = False
+        with self._inner.cut_on_error():
+            self._relay.give_step(*(result := self._env.step(action)))
+        self._inner.step(sent)
+        return result
+
+    def close(self, kwargs: dict[str, Any]) -> None:
+        if self._inner is not None:
+            self._inner.close({})
+        self._env.close(**kwargs)
 
 
 def _as_dict(info: Any) -> dict[str, Any]:

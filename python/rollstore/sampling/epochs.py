@@ -1,0 +1,158 @@
+"""Where each epoch of a DataLoader's workers begins.
+
+Workers start from a copy of their parent's sampler, which their batches never move, and persistent ones never get
+another. torch's own seed for them depends on its global generator. So all copies write what they do into one nameless
+file, and each works out the same beginning from it.
+"""
+
+import fcntl
+import os
+import secrets
+import struct
+import sys
+from collections import Counter
+from enum import IntEnum
+from functools import cache
+from multiprocessing import parent_process, reduction
+from typing import Any, NamedTuple
+
+from rollstore.storage.scratch import anonymous_file
+
+# The sampler, the process that iterates, the event, the moves that the writer knows of, the loader's seed, its number
+# of workers, the worker, and a start.
+_ENTRY = struct.Struct("14Q")
+
+
+def worker_info() -> Any:
+    """torch's description of this DataLoader worker, or None."""
+    data = sys.modules.get("torch.utils.data")
+    return data and data.get_worker_info()
+
+
+def owner() -> int:
+    """The process that the batches are for."""
+    parent = parent_process() if worker_info() else None
+    return (parent and parent.pid) or os.getpid()
+
+
+class Start(NamedTuple):
+    """The place of an epoch's first batch, and its stream."""
+
+    passes: int
+    batches: int
+    taken: int
+    seed: int
+    salt: int
+    rank: int
+    ranks: int
+
+    def next_pass(self) -> "Start":
+        return self._replace(passes=(self.passes + 1) % 2**64, batches=0, taken=0)
+
+
+class _Event(IntEnum):
+    MOVE = 0
+    BEGIN = 1
+    END = 2
+
+
+class Epochs:
+    """One copy's reading of what all copies of a sampler have written."""
+
+    def __init__(self) -> None:
+        self._file, self._sampler = _file_of(os.getpid()), secrets.randbits(64)
+        self._read = self._file.size()
+        self._forget(os.getpid())
+
+    def _forget(self, owner: int) -> None:
+        """A copy that another process iterates has epochs of its own."""
+        self._owner = owner
+        # The moves in the file, and those that this copy's own place comes after.
+        self._moves = self._known_moves = 0
+        self._next: Start | None = None
+        # Persistent workers keep their seed, so an epoch is known by how often a worker has begun one with it.
+        self._begun: Counter[tuple[int, int, int]] = Counter()
+        self._starts: dict[tuple[int, int, int], Start] = {}
+        self._running = 0
+
+    def move(self, start: Start) -> None:
+        """The next epoch is to begin here, wherever the last one was."""
+        self._write(_Event.MOVE, start)
+        self._known_moves = self._moves
+
+    def begin(self, own: Start) -> Start:
+        """The start of the epoch that this worker is beginning. `own` is where its copy was made."""
+        seed, workers, number = self._write(_Event.BEGIN, own)
+        return self._starts[seed, workers, self._begun[seed, workers, number]]
+
+    def end(self, own: Start) -> None:
+        self._write(_Event.END, own)
+
+    def has_had_workers(self) -> bool:
+        return bool(self._starts)
+
+    def follow(self, own: Start) -> tuple[Start, bool]:
+        """Where the next epoch would begin, and whether that skips the rest of one that workers have not finished."""
+        self._catch_up()
+        start, self._known_moves = self._later(own, self._known_moves), self._moves
+        return start, self._running > 0
+
+    def _later(self, own: Start, known_moves: int) -> Start:
+        if self._next is None or (known_moves == self._moves and own[:2] >= self._next[:2]):
+            return own
+        return self._next
+
+    def _write(self, event: _Event, start: Start) -> tuple[int, int, int]:
+        self._catch_up()
+        worker = worker_info()
+        who = (0, 0, 0) if worker is None else ((worker.seed - worker.id) % 2**64, worker.num_workers, worker.id)
+        self._file.append(_ENTRY.pack(self._sampler, self._owner, event, self._known_moves, *who, *start))
+        self._catch_up()
+        return who
+
+    def _catch_up(self) -> None:
+        if self._owner != owner():
+            self._forget(owner())
+        entries = self._file.read(self._read)
+        self._read += len(entries)
+        for sampler, pid, event, known_moves, seed, workers, number, *start in _ENTRY.iter_unpack(entries):
+            if (sampler, pid) != (self._sampler, self._owner):
+                continue
+            if event == _Event.MOVE:
+                self._moves, self._next, self._running = self._moves + 1, Start(*start), 0
+            elif event == _Event.END:
+                self._running -= 1
+            else:
+                self._begun[seed, workers, number] += 1
+                if (epoch := (seed, workers, self._begun[seed, workers, number])) not in self._starts:
+                    self._starts[epoch] = self._later(Start(*start), known_moves)
+                    self._next, self._running = self._starts[epoch].next_pass(), workers
+
+
+class _File:
+    """It is one object for all samplers, because a spawn takes each descriptor only once."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def __getstate__(self) -> Any:
+        return reduction.DupFd(self._descriptor)
+
+    def __setstate__(self, duplicate: Any) -> None:
+        self._descriptor = duplicate.detach()
+
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size // _ENTRY.size * _ENTRY.size
+
+    def append(self, entry: bytes) -> None:
+        os.write(self._descriptor, entry)
+
+    def read(self, start: int) -> bytes:
+        return os.pread(self._descriptor, self.size() - start, start)
+
+
+@cache
+def _file_of(_pid: int) -> _File:
+    with anonymous_file() as file:
+        fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
+        return _File(os.dup(file.fileno()))

@@ -1,0 +1,126 @@
+"""Modules of every dtype, and what their outputs mean in each action space."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch import distributions, nn
+from toy_envs import Count
+
+import rollstore as rs
+
+
+def actions(tmp_path, env, policy, **options):
+    return rs.collect(env, policy, tmp_path / "data", steps=6, seed=0, progress=False, overwrite=True, **options)[
+        "action"
+    ]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("how", ["module", "state dict", "exported"])
+def test_a_module_gets_its_own_dtype(tmp_path, dtype, how):
+    policy = module = nn.Sequential(nn.Linear(3, 1), nn.Tanh()).to(dtype)
+    if how == "state dict":
+        torch.save(module.state_dict(), tmp_path / "n.pt")
+        policy = rs.policies.load(tmp_path / "n.pt", model=module)
+    elif how == "exported":
+        torch.export.save(torch.export.export(module, (torch.zeros(1, 3, dtype=dtype),)), policy := tmp_path / "n.pt2")
+    found = actions(tmp_path, "Pendulum-v1", policy)
+    expected = module(torch.tensor(rs.Dataset(tmp_path / "data")["obs"]).to(dtype)).detach().float()
+    np.testing.assert_allclose(found, expected, atol=0.01)
+
+
+class Table(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.values = nn.Embedding(16, 4)
+
+    def forward(self, obs):
+        return self.values(obs).argmax(1)
+
+
+def test_an_embedding_gets_integers_and_another_error_is_the_modules_own(tmp_path):
+    module = Table()
+    found = actions(tmp_path, "FrozenLake-v1", module)
+    assert found.tolist() == module(torch.tensor(rs.Dataset(tmp_path / "data")["obs"])).tolist()
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        actions(tmp_path, "Pendulum-v1", nn.Linear(9, 1))
+
+
+class Last(nn.Module):
+    """Prefers the last of three choices."""
+
+    def __init__(self, wrap, shape=()):
+        super().__init__()
+        self.scores, self.wrap, self.shape = nn.Parameter(torch.tensor([0.0, 0.0, 50.0])), wrap, shape
+
+    def forward(self, obs):
+        return self.wrap(self.scores.expand(len(obs), *self.shape, 3))
+
+
+def categorical(scores):
+    return distributions.Categorical(logits=scores)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_an_index_counts_from_the_spaces_start(tmp_path, deterministic):
+    one, two = spaces.Discrete(3, start=-1), spaces.MultiDiscrete([3, 3], start=[-1, 5])
+    torch.save(Last(categorical).state_dict(), tmp_path / "n.pt")
+    loaded = [rs.policies.load(tmp_path / "n.pt", model=Last(wrap)) for wrap in (categorical, torch.clone)]
+    for space, policy, expected in [
+        *((one, policy, 1) for policy in (Last(categorical), *loaded)),
+        (two, Last(categorical, (2,)), [1, 7]),
+        (spaces.Dict(a=one), Last(lambda scores: {"a": categorical(scores)}), 1),
+    ]:
+        found = actions(tmp_path, Count(actions=space), policy, deterministic=deterministic)
+        assert (found["a"] if isinstance(found, dict) else found).tolist() == [expected] * 6
+
+
+@pytest.mark.parametrize(
+    ("space", "value"),
+    [(spaces.Discrete(3), 7), (spaces.MultiDiscrete([2]), [2]), (spaces.MultiBinary(1), [3]), (None, [np.nan])],
+)
+def test_an_action_outside_its_space_draws_one_warning(tmp_path, space, value):
+    with pytest.warns(UserWarning, match="action: expected values in") as caught:
+        actions(tmp_path, Count(actions=space), lambda obs: np.array([value] * len(obs)))
+    assert len(caught) == 1
+
+
+class OnDevice(rs.Policy):
+    def initial_state(self, n):
+        return torch.zeros(n, 2)
+
+    def act(self, obs, state, context):
+        return np.zeros((len(obs), 1)), state.to("meta") + 1, None
+
+
+def test_a_state_may_start_on_the_cpu_and_move_to_a_device(tmp_path):
+    assert len(actions(tmp_path, [lambda: Count(1), lambda: Count(4)], OnDevice())) == 6
+
+
+def mlp(*sizes):
+    return nn.Sequential(nn.Linear(*sizes[:2]), nn.ReLU(), nn.Linear(*sizes[1:]))
+
+
+@pytest.mark.parametrize("algorithm", ["CRR", "VAEBC", "BCQ"])
+def test_omnisafes_offline_actors(tmp_path, algorithm):
+    mean, decoder, perturbation = mlp(3, 8, 1), mlp(5, 8, 1), mlp(4, 8, 1)
+    parts = {
+        "CRR": {"mean": mean},
+        "VAEBC": {"decoder": decoder},
+        "BCQ": {"vae.decoder": decoder, "perturbation": perturbation},
+    }
+    weights = {f"{name}.{key}": w for name, part in parts[algorithm].items() for key, w in part.state_dict().items()}
+    weights |= {"CRR": {"log_std": torch.zeros(1)}, "VAEBC": {}, "BCQ": {"_phi": torch.tensor(0.5)}}[algorithm]
+    torch.save({"actor": weights}, tmp_path / "epoch-1.pt")
+    network = {"activation": "relu"}
+    config = {"env_id": "Pendulum-v1", "model_cfgs": network if algorithm == "VAEBC" else {"actor": network}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    obs, context = torch.randn(4, 3), rs.policies.Context(np.arange(4), np.random.default_rng(0), True)
+    action = rs.policies.load(tmp_path).act(obs.numpy(), None, context)[0]
+    latent = torch.tensor(np.random.default_rng(0).standard_normal((4, 2))).float()
+    own = mean(obs) if algorithm == "CRR" else decoder(torch.hstack([obs, latent]))
+    own = own + 0.5 * perturbation(torch.hstack([obs, own])).tanh() * (algorithm == "BCQ")
+    np.testing.assert_allclose(action, 2 * own.detach(), atol=1e-5)

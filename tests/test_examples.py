@@ -12,8 +12,10 @@ A_RETURN = r"return +mean -?\d"
 # The flags that make each one brief, and what its last lines show.
 BRIEFLY = {
     "actor_learner.py": ("--steps 300", A_RETURN),
+    "action_chunks.py": ("--episodes 4 --updates 10", A_RETURN),
     "decision_transformer.py": ("--steps 400 --updates 10 --episodes 2", A_RETURN),
     "dqn.py": ("--steps 1280", A_RETURN),
+    "hindsight.py": ("--steps 2400", r"reaches the goal in \d+%"),
     "offline.py": ("--steps 400 --updates 20", A_RETURN),
     "quickstart.py": ("--steps 400", r"torch\.\w+ \[256"),
 }

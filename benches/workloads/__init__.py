@@ -2,6 +2,7 @@
 
 GROUPS = (
     "sampling",
+    "windows",
     "adding",
     "grid",
     "collecting",

@@ -300,3 +300,11 @@ def test_flat_converted_or_unsafe_input_is_refused(five_steps, tmp_path):
     with pytest.raises(ValueError, match="print"):
         ding.episode_to_transitions(flat, output, 3)
     assert not output.exists()
+
+
+@pytest.mark.parametrize(("retired", "newest"), [("Hopper-v3", "Hopper-v5"), ("Pendulum-v0", "Pendulum-v1")])
+def test_a_retired_env_names_the_version_to_use(retired, newest):
+    with pytest.raises(ValueError, match=f"no longer has {retired}. Set env.env_id to '{newest}'"):
+        ding.eval(
+            cartpole(env__env_id=retired), state_dict={"model": nn.Linear(4, 2).state_dict()}, model=nn.Linear(4, 2)
+        )

@@ -207,3 +207,14 @@ def test_mistakes_leave_an_earlier_file_alone(tmp_path, wrapper):
     with pytest.warns(UserWarning, match="no step"):
         env.close()
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]
+
+
+def test_the_recorder_takes_an_openrl_env_as_it_is(tmp_path):
+    env = rs.Recorder(Counters([2], [3]), tmp_path / "data")
+    env.reset()
+    for _ in range(4):
+        assert len(env.step(np.zeros((2, 2, 1), np.int64))) == 4
+    env.close()
+    data = rs.Dataset(tmp_path / "data")
+    assert sorted(data.episodes["length"].tolist()) == [1, 2, 2, 3] and data.reward_shape == (2, 1)
+    assert np.array_equal(data["next_obs"], data["obs"] + [0, 0, 1])

@@ -320,3 +320,51 @@ def test_a_bad_quota_draws_no_task(quota):
     with pytest.raises(ValueError, match=r"n_step|n_episode"):
         collector_for(pool).collect(**quota)
     assert pool.sampler.drawn == 0
+
+
+class Finite:
+    """Follows pyqlib 0.9.7's `FiniteVectorEnv`: each env draws its own tasks, and dies when it has none."""
+
+    def __init__(self, *tasks):
+        self.tasks, self.envs = [iter(own) for own in tasks], [Order() for _ in tasks]
+        self._alive_env_ids, self._zombie = set(range(len(tasks))), False
+
+    def __len__(self):
+        return len(self.envs)
+
+    def collector_guard(self):
+        raise AssertionError("that is for the caller")
+
+    def reset(self, ids):
+        (env,) = ids
+        if (length := next(self.tasks[env], None)) is not None:
+            return [self.envs[env].reset((length, length)).copy()]
+        self._alive_env_ids.remove(env)
+        self._zombie = not self._alive_env_ids
+        if self._zombie:
+            raise StopIteration
+        return [np.zeros(2)]
+
+    def step(self, action, ids):
+        results = [self.envs[env].step(own) for env, own in zip(ids, action, strict=True)]
+        return [np.array(column) for column in zip(*results, strict=True)]
+
+
+class Constant:
+    def __init__(self, value):
+        self.value = value
+
+    def __call__(self, batch, state=None):
+        return SimpleNamespace(act=np.full((len(batch.obs), 1), self.value, np.float32))
+
+
+def test_pyqlibs_finite_envs_run_each_task_once_and_the_policy_can_be_assigned():
+    rows = []
+    collector = Collector(
+        Constant(0.5), Finite([3, 1, 4], [9], []), SimpleNamespace(add=lambda **row: rows.append(row))
+    )
+    assert collector.collect(n_episode=3)["n/ep"] == 3
+    collector.policy = Constant(-0.5)
+    assert collector.collect(n_step=10**18)["n/ep"] == 1
+    assert sorted(row["obs"][0] for row in rows if row["done"]) == [1, 3, 4, 9] and len(rows) == 17
+    assert [row["act"][0] for row in rows] == [0.5] * 13 + [-0.5] * 4

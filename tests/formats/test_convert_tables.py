@@ -203,3 +203,11 @@ def test_a_large_table_streams(tmp_path, kind):
 def test_files_that_people_published(tmp_path, name, episodes, steps, total):
     data = convert(shared_fixture(f"public/{name}"), tmp_path / "data")
     assert (len(data.episodes["id"]), len(data), data["reward"].sum()) == (episodes, steps, pytest.approx(total))
+
+
+@pytest.mark.parametrize("negative", ["(0.5)", "−0.5", "0.5-", '"(0,5)"'])
+def test_a_spreadsheets_negative_number_is_never_read_as_positive(tmp_path, negative):
+    rows = "".join(f"{obs},0,1,0\n" for obs in ("1.5", negative, negative, negative))
+    (tmp_path / "steps.csv").write_text(f"obs_0,action,reward,done\n{rows}", encoding="utf-8")
+    with pytest.raises(rs.FormatError, match=r"line [23]: expected 'obs_0'"):
+        convert(tmp_path / "steps.csv", tmp_path / "data")

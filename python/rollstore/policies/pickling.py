@@ -40,7 +40,7 @@ def _attributes(module: torch.nn.Module) -> dict[str, Any]:
     if not isinstance(module, torch.fx.GraphModule):
         return vars(module)
     # Its compiled `forward` needs no graph, whose nodes hold fake tensors.
-    attributes = vars(module) | {"_graph": None, "meta": {}}
+    attributes: dict[str, Any] = vars(module) | {"_graph": None, "meta": {}}
     if "_guards_fn" not in module._modules:
         return attributes
     # `torch.export` checks the inputs twice. Its hook needs the graph, and its guards do not, once they are unwrapped.

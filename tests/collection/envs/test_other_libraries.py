@@ -131,3 +131,12 @@ def test_masks_and_info_keys_that_never_come_are_named(tmp_path):
 def test_a_wrong_option_is_named(tmp_path, option):
     with pytest.raises((TypeError, ValueError), match=f"^{next(iter(option))}: expected"):
         run(tmp_path, Count, **option)
+
+
+@pytest.mark.parametrize("face", ["stable_baselines3", "gymnasium"])
+def test_supersuits_vector_envs_keep_truncations_and_final_observations(tmp_path, face):
+    suit, game = need("supersuit"), need("pettingzoo.classic.rps_v2").parallel_env(max_cycles=5)
+    env = suit.concat_vec_envs_v1(suit.pettingzoo_env_to_vec_env_v1(game), 2, base_class=face)
+    data = rs.collect(env, None, tmp_path / "data", episodes=8, seed=0, progress=False)
+    assert data.episodes["length"].tolist() == [5] * 8 and set(data.episodes["end"]) == {"truncated"}
+    assert data.episodes["has_final_obs"].all() and (data["next_obs"] < 3).all()  # Only a reset shows a 3.

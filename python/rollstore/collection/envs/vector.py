@@ -27,6 +27,7 @@ class VectorEnvs(Envs):
     pausable = False
 
     def __init__(self, env: Any, autoreset: Autoreset | None, *, owned: bool) -> None:
+        env = kinds.to_drive(env)
         super().__init__(*kinds.describe_vector(env))
         n, inner = self.num_envs, getattr(env, "unwrapped", env)
         self._env, self._owned = env, owned

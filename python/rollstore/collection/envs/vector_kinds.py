@@ -27,6 +27,11 @@ def is_sb3(env: Any) -> bool:
     return hasattr(type(env), "env_method")
 
 
+def to_drive(env: Any) -> Any:
+    """SuperSuit's face for Stable-Baselines3 cannot be seeded and hides truncations, so the env behind it is used."""
+    return env.venv if is_sb3(env) and type(env).__module__.startswith("supersuit") else env
+
+
 def is_vector(env: Any) -> bool:
     """Tell a vector env without touching the attributes that wrappers of single envs warn about."""
     if isinstance(env, gymnasium.Wrapper):
@@ -62,7 +67,7 @@ def declared_mode(env: Any) -> Autoreset | None:
         return _MODES[name]
     if is_envpool(env):
         return "next_step"
-    if is_sb3(env) or _is_from("pufferlib", env):
+    if is_sb3(env) or _is_from("pufferlib", env) or _is_from("supersuit", env):
         return "same_step"
     if takes_seed_lists(env):
         return "same_step" if gymnasium.__version__.startswith("0.") else "next_step"

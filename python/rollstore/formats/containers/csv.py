@@ -19,6 +19,8 @@ from rollstore.formats.steps.fields import as_array
 BATCH_BYTES = 1 << 20  # Arrow reads dozens of them ahead.
 _HEADER_LINES = 100  # The header is among the first so many.
 _NUMBER = r"(?i)^[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)$"
+# As a spreadsheet may write a negative one. Such a column is one of numbers, and its first such cell is refused.
+_NUMBER_LIKE = rf"{_NUMBER}|^([\x{{2212}}\x{{2013}}][\d.,]+|[\d.,]+-|\([\d.]+\))$"
 _FLAG = r"(?i)^(true|false|yes|no)$"
 _GROUPED = r"^-?[1-9]\d{0,2},\d{3}$"
 # What NumPy and torch print around their numbers.
@@ -130,7 +132,7 @@ class Reader:
 
     def _column(self, name: str, cells: Any) -> Any:
         if name not in self._kinds:
-            patterns = {"number": _NUMBER, "flag": _FLAG, "array": rf"^([\[(]|{_WRAPPER})", "text": "."}
+            patterns = {"number": _NUMBER_LIKE, "flag": _FLAG, "array": rf"^([\[(]|{_WRAPPER})", "text": "."}
             counts = {kind: self._matches(cells[:1000], pattern).sum() for kind, pattern in patterns.items()}
             self._kinds[name] = next((kind for kind in counts if 2 * counts[kind] > counts["text"]), "number")
         try:
@@ -182,6 +184,8 @@ class Reader:
         compute = self._compute
         if (shortened := self._matches(cells, r"\.\.\.")).any():
             raise _BadCell(int(shortened.argmax()), "a whole array, not one that was printed with values left out")
+        if (bare := self._matches(cells, _NUMBER_LIKE)).any():
+            raise _BadCell(int(bare.argmax()), "an array in brackets, like the others")
         if self._matches(cells, r"\w\(").any():
             cells = compute.replace_substring_regex(cells, _CALL, r"\1")
         bare = compute.utf8_trim(cells, "[](), \t\r\n")

@@ -50,6 +50,8 @@ pub unsafe trait View: Sync {
 
     /// The episode of the step at `spot`, up to at least `reach` rows after it. `None` if no step starts there.
     fn span(&self, spot: Spot, reach: u64) -> Option<Span>;
+    /// The rows of the episode of a step, found without reading any, and so without its flags.
+    fn outline(&self, spot: Spot) -> Option<Span>;
     /// Visits every episode, whole.
     fn spans(&self, visit: impl FnMut(Span));
     /// The episode that the same env ran after `span`, which has ended.

@@ -261,6 +261,11 @@ unsafe impl View for Dataset {
         Some(self.whole(spot.track))
     }
 
+    #[inline]
+    fn outline(&self, spot: Spot) -> Option<Span> {
+        Some(self.whole(spot.track))
+    }
+
     fn spans(&self, visit: impl FnMut(Span)) {
         (0..self.entries.len()).map(|track| self.whole(track)).for_each(visit);
     }

@@ -188,11 +188,18 @@ impl LaneView<'_> {
         }
     }
 
-    fn recorded_span(&self, ordinal: u64, end: u64) -> Option<Span> {
+    /// An episode's origin and its last row, if it has a step.
+    #[inline]
+    fn recorded_rows(&self, ordinal: u64, end: u64) -> Option<(u64, u64)> {
         let (LaneState { oldest, head, .. }, followed) = (self.state, ordinal + 1 < end);
         let (origin, after) = (self.origin(ordinal), if followed { self.origin(ordinal + 1) } else { head });
         let has_step = after <= head && origin.max(oldest).saturating_add(1) < after && (after < head || !followed);
-        has_step.then(|| self.span_to(origin, after - 1, self.header(after - 1), followed))
+        has_step.then(|| (origin, after - 1))
+    }
+
+    fn recorded_span(&self, ordinal: u64, end: u64) -> Option<Span> {
+        let (origin, last) = self.recorded_rows(ordinal, end)?;
+        Some(self.span_to(origin, last, self.header(last), ordinal + 1 < end))
     }
 
     /// Visits the episodes with their ordinals, from the one that holds row `at`.
@@ -276,6 +283,16 @@ unsafe impl View for RingView<'_> {
     #[inline]
     fn span(&self, spot: Spot, reach: u64) -> Option<Span> {
         self.lane(spot.track).span(spot.at, reach)
+    }
+
+    #[inline]
+    fn outline(&self, Spot { track, at }: Spot) -> Option<Span> {
+        let lane = self.lane(track);
+        let ordinals = Some(lane.ordinals(at)).filter(|ordinals| !ordinals.is_empty())?;
+        let (origin, last) = lane.recorded_rows(ordinals.start, ordinals.end)?;
+        let (first, [ended, unknown_start, open_ended, no_final_obs]) = (origin.max(lane.state.oldest), [false; 4]);
+        let span = Span { track, origin, first, last, ended, unknown_start, open_ended, no_final_obs };
+        (first..last).contains(&at).then_some(span)
     }
 
     fn spans(&self, mut visit: impl FnMut(Span)) {

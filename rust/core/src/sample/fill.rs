@@ -6,7 +6,7 @@ use rand::{Rng as _, SeedableRng};
 
 use super::batch::Batch;
 use super::gather::{Cells, Gather, probes};
-use super::goals::{self, Chooser, Goal};
+use super::goals::{Chooser, Goal, Plan};
 use super::order::{Draw, Rng, mix, part};
 use super::pick::{Picker, Picks};
 use super::window::{Shape, Window};
@@ -41,7 +41,7 @@ pub struct Filler {
     pub gather: Gather,
     pub warmth: Warmth,
     probes: Vec<usize>,
-    goals: Vec<(Goal, Window)>,
+    goals: Vec<Plan>,
     /// A ring's steps, if a goal may be any of them.
     candidates: Candidates,
 }
@@ -50,9 +50,9 @@ impl Filler {
     /// Without `advise`, the order has the rows read from the disk.
     pub fn new(source: Source, window: Window, gather: Gather, goals: &[Goal], advise: bool) -> Filler {
         let (warmth, probes) =
-            (Warmth::new(advise && source.on_disk(), true), probes(source.layout(), &window, &gather.columns));
-        let window_of = |number| goals::window_of(gather.columns.iter().filter(|column| column.goal == Some(number)));
-        let goals = goals.iter().copied().zip((0..).map(window_of)).collect();
+            (Warmth::new(advise && source.on_disk(), true), probes(source.layout(), &window, &gather.columns, None));
+        let plan = |(number, &goal)| Plan::new(goal, number, source.layout(), &gather.columns);
+        let goals = goals.iter().enumerate().map(plan).collect();
         Filler { source, window, gather, warmth, probes, goals, candidates: Candidates::default() }
     }
 
@@ -62,7 +62,7 @@ impl Filler {
         let parts = if parts < threads::FEWEST_TASKS as u64 { 0 } else { parts };
         let parts: Vec<_> = (0..parts).map(|number| part(count as u64, number, parts)).collect();
         if let Source::Ring(ring) = &self.source
-            && self.goals.iter().any(|(goal, _)| goal.shares[3] > 0.0)
+            && self.goals.iter().any(|plan| plan.goal.shares[3] > 0.0)
         {
             self.candidates.refresh(ring);
         }
@@ -196,8 +196,8 @@ impl Filler {
     ) -> Result<Vec<usize>> {
         let (mut lost, length) = (Vec::new(), batch.length);
         let steps = if self.goals.is_empty() { Vec::new() } else { picks.steps(length) };
-        for (number, &(goal, window)) in self.goals.iter().enumerate() {
-            let chooser = Chooser { any, view, candidates: &self.candidates, goal, window };
+        for (number, plan) in self.goals.iter().enumerate() {
+            let chooser = Chooser { any, view, candidates: &self.candidates, plan, cold };
             let chosen = chooser.choose(&steps, rng, |cell| lost.push(cell / length));
             if cold {
                 chooser.request(&chosen, blobs);

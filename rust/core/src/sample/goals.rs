@@ -3,9 +3,10 @@
 use rand::RngExt;
 
 use super::column::Column;
-use super::gather::{Cells, add_rows, add_values};
+use super::gather::{Cells, Interiors, add_rows, add_values, probes};
 use super::order::Rng;
-use super::window::{WHOLE_EPISODE, Window};
+use super::window::Window;
+use crate::layout::Layout;
 use crate::os::Regions;
 use crate::ring::Candidates;
 use crate::source::AnyView;
@@ -13,6 +14,9 @@ use crate::view::{Span, Spot, View};
 
 /// The steps that are tried for a random goal. Then the drawn step serves, which is known to have what a goal needs.
 const TRIES: usize = 1000;
+
+/// The place of the random goals among the shares.
+const RANDOM: usize = 3;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Goal {
@@ -38,53 +42,75 @@ pub struct Chooser<'a, 'view, V> {
     pub any: &'view AnyView<'view>,
     pub view: &'view V,
     pub candidates: &'a Candidates,
-    pub goal: Goal,
-    pub window: Window,
+    pub plan: &'a Plan,
+    /// Whether the rows are to be asked of the disk.
+    pub cold: bool,
 }
 
-/// What the columns of one goal read around it.
-pub fn window_of<'a>(columns: impl Iterator<Item = &'a Column>) -> Window {
-    let history = columns.map(|column| column.extent(1).0).max().unwrap_or(0);
-    Window { history, stack: history, ..Window::PLAIN }
+/// How the goals of one name are picked and read.
+#[derive(Clone)]
+pub struct Plan {
+    pub goal: Goal,
+    /// What its columns read around it, and the bytes that those are in.
+    window: Window,
+    probes: Vec<usize>,
+}
+
+impl Plan {
+    pub fn new(goal: Goal, number: usize, layout: &Layout, columns: &[Column]) -> Plan {
+        let own = columns.iter().filter(|column| column.goal == Some(number));
+        let history = own.map(|column| column.extent(1).0).max().unwrap_or(0);
+        let window = Window { history, stack: history, ahead: 0, reach: 0, ..Window::PLAIN };
+        Plan { goal, window, probes: probes(layout, &window, columns, Some(number)) }
+    }
 }
 
 impl<'view, V: View> Chooser<'_, 'view, V> {
     /// `steps` gives each cell's step, or `None` for padding. Calls `lose` with the cells whose steps are gone.
+    ///
+    /// All goals are picked before the row of any is read, so that their cache misses overlap.
     pub fn choose(&self, steps: &[Option<Spot>], rng: &mut Rng, mut lose: impl FnMut(usize)) -> Chosen<'view> {
-        let (&Chooser { view, goal: Goal { shares, gamma, .. }, .. }, mut chosen) = (self, Chosen::default());
-        let (total, mut known) = (shares.iter().sum::<f64>(), None::<Span>);
-        let bounds = [shares[0], shares[0] + shares[1], shares[0] + shares[1] + shares[2]].map(|sum| sum / total);
-        let (rate, alone) = (gamma.map(f64::ln), Window { ahead: 0, ..self.window });
-        chosen.cells.reserve(steps.len(), alone.history as usize + 1);
+        let (&Chooser { view, plan: Plan { goal, window, probes }, .. }, mut chosen) = (self, Chosen::default());
+        let ([current, future, last, _], total) = (goal.shares, goal.shares.iter().sum::<f64>());
+        let bounds = [current, current + future, current + future + last].map(|sum| sum / total);
+        let (rate, mut known) = (goal.gamma.map(f64::ln), None::<Span>);
+        let ahead = |kind: usize, left: u64, rng: &mut Rng| match (kind, rate) {
+            (0, _) => 0,
+            (1, Some(rate)) => (((1.0 - rng.random::<f64>()).ln() / rate) as u64).saturating_add(1).min(left),
+            (1, None) => rng.random_range(left.min(1)..=left),
+            _ => left,
+        };
+        let mut pick = |step: Spot| {
+            let holds = |span: &Span| step.track == span.track && (span.first..span.last).contains(&step.at);
+            known = known.filter(holds).or_else(|| view.outline(step));
+            let (span, chance) = (known?, rng.random::<f64>());
+            let kind = bounds.iter().filter(|&&bound| bound <= chance).count();
+            let (span, at) = match kind {
+                RANDOM => (0..TRIES).find_map(|_| self.any_step(rng)).unwrap_or((span, step.at)),
+                _ => (span, step.at + ahead(kind, span.last - step.at, rng)),
+            };
+            Some((kind, span, at))
+        };
+        let picks: Vec<_> = steps.iter().map(|&step| pick(step?)).collect();
+        let spots: Vec<_> = picks.iter().flatten().map(|&(_, span, at)| Spot { track: span.track, at }).collect();
+        Interiors::default().propose(view, window, &spots, if self.cold { &[] } else { probes });
+        chosen.cells.reserve(steps.len(), window.history as usize + 1);
         chosen.distances.reserve(steps.len());
-        for (cell, &step) in steps.iter().enumerate() {
-            let holds =
-                |span: &Span| step.is_some_and(|it| it.track == span.track && (span.first..span.last).contains(&it.at));
-            known = known.filter(holds).or_else(|| view.span(step?, WHOLE_EPISODE));
-            let (Some(Spot { at, .. }), Some(span)) = (step, known) else {
+        for (cell, (step, pick)) in steps.iter().zip(picks).enumerate() {
+            let (Some(step), Some((kind, span, mut at))) = (step, pick) else {
                 step.inspect(|_| lose(cell));
                 chosen.cells.pad(1);
                 chosen.distances.push(0.0);
                 continue;
             };
-            let (left, chance) = (span.last - u64::from(span.no_final_obs) - at, rng.random::<f64>());
-            let ahead = match bounds.iter().filter(|&&bound| bound <= chance).count() {
-                0 => 0,
-                1 => match rate {
-                    Some(rate) => (((1.0 - rng.random::<f64>()).ln() / rate) as u64).saturating_add(1).min(left),
-                    None => rng.random_range(left.min(1)..=left),
-                },
-                2 => left,
-                _ => {
-                    let (span, at) = (0..TRIES).find_map(|_| self.any_step(rng)).unwrap_or((span, at));
-                    chosen.elsewhere.push((cell, alone.oldest(&span, at)));
-                    chosen.cells.push(view, &alone, &span, at, 1);
-                    chosen.distances.push(-1.0);
-                    continue;
-                }
-            };
-            chosen.cells.push(view, &alone, &span, at + ahead, 1);
-            chosen.distances.push(ahead as f64);
+            if kind == RANDOM {
+                chosen.elsewhere.push((cell, window.oldest(&span, at)));
+            } else if at == span.last && view.span(Spot { at: at - 1, ..*step }, 1).is_some_and(|it| it.no_final_obs) {
+                // The episode is one observation shorter than it seemed.
+                at = if rate.is_some() { at - 1 } else { step.at + ahead(kind, at - 1 - step.at, rng) };
+            }
+            chosen.cells.push(view, window, &span, at, 1);
+            chosen.distances.push(if kind == RANDOM { -1.0 } else { (at - step.at) as f64 });
         }
         chosen
     }
@@ -97,14 +123,14 @@ impl<'view, V: View> Chooser<'_, 'view, V> {
                 self.candidates.get(view, rng.random_range(0..count))
             }
         };
-        Some((self.window.admit(self.view, spot)?, spot.at))
+        Some((Window { ahead: 1, reach: 1, ..self.plan.window }.admit(self.view, spot)?, spot.at))
     }
 
     /// Asks the disk for the goals' rows.
     pub fn request(&self, chosen: &Chosen<'view>, blobs: &[usize]) {
         let mut regions = Regions::default();
         for piece in &chosen.cells.pieces {
-            let oldest = self.window.oldest(&piece.span, piece.at).at.max(piece.span.first);
+            let oldest = self.plan.window.oldest(&piece.span, piece.at).at.max(piece.span.first);
             add_rows(&mut regions, self.view, piece.span.track, oldest..piece.at + 1, blobs);
         }
         regions.request_scattered();

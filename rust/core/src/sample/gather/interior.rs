@@ -140,6 +140,11 @@ unsafe impl<'view> Rows<'view> for Interior<'_, 'view> {
     }
 
     #[inline]
+    fn may_have_padding(&self) -> bool {
+        false
+    }
+
+    #[inline]
     fn steps(&self, _cell: Row) -> u32 {
         self.n_step as u32
     }

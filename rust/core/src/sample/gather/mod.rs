@@ -135,6 +135,9 @@ impl Gather {
         if field.is_some_and(|field| !field.is_in_row()) {
             return;
         }
+        if column.value == Value::IsPad && !rows.may_have_padding() {
+            return target.fill(0);
+        }
         if let Some(Around { offsets, pad }) = &column.around {
             moved.reserve(rows.cells().len() * offsets.len());
             rows.cells().iter().for_each(|&cell| moved.extend(offsets.iter().map(|&by| rows.moved(cell, by, *pad))));

@@ -11,7 +11,7 @@ const LINE: usize = 64;
 const MOST: usize = 256;
 
 /// Offsets from the first row of a window inside an episode: one in each line that is read, wherever lines begin.
-pub fn probes(layout: &Layout, window: &Window, columns: &[Column]) -> Vec<usize> {
+pub fn probes(layout: &Layout, window: &Window, columns: &[Column], goal: Option<usize>) -> Vec<usize> {
     let (rows @ 1.., length) = (window.interior_rows(), window.shape.length().unwrap_or(0) as usize) else {
         return Vec::new();
     };
@@ -19,7 +19,7 @@ pub fn probes(layout: &Layout, window: &Window, columns: &[Column]) -> Vec<usize
     let in_row =
         |row: usize, bytes: &Range<usize>| row * layout.row_size + bytes.start..row * layout.row_size + bytes.end;
     let mut read = vec![in_row(rows - 1, &(0..HEADER_BYTES))];
-    for column in columns.iter().filter(|column| column.goal.is_none()) {
+    for column in columns.iter().filter(|column| column.goal == goal) {
         let bytes = match column.field().map(|field| &layout.fields[field]).map(|field| (field.place, field.size())) {
             Some((Place::Row { offset }, size @ 1..)) => offset..offset + size,
             Some((Place::Heap { offset, .. }, _)) => offset..offset + HEAP_REF_BYTES,

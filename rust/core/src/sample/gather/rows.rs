@@ -30,6 +30,9 @@ pub unsafe trait Rows<'view>: Copy {
     /// The cell of the step so many from this one's in its episode. The offset is within what the columns read.
     fn moved(&self, cell: Self::Cell, offset: i32, pad: Pad) -> Self::Cell;
     fn is_padding(&self, cell: Self::Cell) -> bool;
+    fn may_have_padding(&self) -> bool {
+        true
+    }
     /// How many of the n steps a cell has: 0 if it is padding, or a final observation.
     fn steps(&self, cell: Self::Cell) -> u32;
     /// Whether a step follows those.

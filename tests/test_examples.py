@@ -17,6 +17,7 @@ BRIEFLY = {
     "dqn.py": ("--steps 1280", A_RETURN),
     "hindsight.py": ("--steps 2400", r"reaches the goal in \d+%"),
     "offline.py": ("--steps 400 --updates 20", A_RETURN),
+    "ppo.py": ("--steps 4096", A_RETURN),
     "quickstart.py": ("--steps 400", r"torch\.\w+ \[256"),
 }
 
@@ -29,3 +30,15 @@ def test_example(name, tmp_path):
     assert result.returncode == 0, result.stderr
     assert re.search(ending, "\n".join(result.stdout.splitlines()[-3:]))
     assert f"python examples/{name}" in (EXAMPLES / "README.md").read_text()
+
+
+def test_ppo_that_is_killed_ends_as_one_that_is_not(tmp_path):
+    command = [sys.executable, EXAMPLES / "ppo.py", "--env", "Hopper-v5", "--steps", "1500", "--rollout", "32", "--run"]
+    whole = subprocess.run([*command, tmp_path / "whole"], cwd=tmp_path, capture_output=True, text=True, check=True)
+    with subprocess.Popen([*command, tmp_path / "killed"], cwd=tmp_path, stdout=subprocess.PIPE) as process:
+        [process.stdout.readline() for _ in range(3)]
+        process.kill()
+    rest = subprocess.run([*command, tmp_path / "killed"], cwd=tmp_path, capture_output=True, text=True, check=True)
+    first, second = ([line for line in run.stdout.splitlines() if "steps/s" not in line] for run in (whole, rest))
+    assert len(second) < len(first) and first[-len(second) :] == second
+    assert max(map(float, re.findall(r"first_ratio_error (\S+)", whole.stdout))) < 1e-5

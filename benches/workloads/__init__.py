@@ -13,6 +13,8 @@ GROUPS = (
     "compression",
     "convert",
     "ray",
+    "training",
+    "atari",
     "learning",
     "large",  # last, because it pushes everything else out of the page cache
 )

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from rollstore.storage.dataset import Dataset
     from rollstore.storage.save import save
     from rollstore.storage.writer import DatasetWriter
+    from rollstore.training.advantages import gae
+    from rollstore.training.minibatches import minibatches
 
 __all__ = [
     "Collector",
@@ -37,6 +39,8 @@ __all__ = [
     "convert",
     "evaluate",
     "export",
+    "gae",
+    "minibatches",
     "policies",
     "save",
 ]
@@ -55,6 +59,8 @@ _HOMES = {
     "storage.dataset": ["Dataset"],
     "storage.save": ["save"],
     "storage.writer": ["DatasetWriter"],
+    "training.advantages": ["gae"],
+    "training.minibatches": ["minibatches"],
 }
 
 if not TYPE_CHECKING:

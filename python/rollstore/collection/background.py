@@ -42,16 +42,34 @@ class Background:
         self._stopped, self._pid = False, os.getpid()
         self._counted = self._polled = time.perf_counter()
         self._num_envs, self._steps_before = group.num_envs(), group.steps()
+        self._allowed = -1
         self._due: float | None = None  # The actors' steps that the samples drawn so far call for.
 
     def start(self) -> None:
         if self._ratio is not None and self._warmup is not None:
-            self._group.allow(self._steps_before + self._warmup)
+            self._allow(self._steps_before + self._warmup)
         self._group.start(Request(self._group.next_id))
         if self._buffer is not None:
             draw_hooks(self._buffer).append(self._before_sampling)
         if self._group.config.options.noise is not None:
             noise.ON_CHANGE.append(self._send_noise)
+
+    def _allow(self, steps: int) -> None:
+        self._allowed = max(self._allowed, steps)
+        self._group.allow(steps)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """The actors wait between two steps, and can be called. The rate limit goes on where it was."""
+        with self._lock:
+            self._poll()
+            with self._guard():
+                self._group.stop()
+                self._count()
+                yield
+                if self._allowed >= 0:
+                    self._group.allow(self._allowed)
+                self._group.start(Request(self._group.next_id))
 
     def update_policy(self) -> None:
         with self._lock:
@@ -136,7 +154,7 @@ class Background:
             if rows and self._warmup is not None:
                 self._wait_for(self._steps_before + self._warmup, deadline)
         elif not rows:
-            group.allow(group.steps() + self._num_envs)
+            self._allow(group.steps() + self._num_envs)
         else:
             with self._lock:
                 if self._due is None:
@@ -144,7 +162,7 @@ class Background:
                 needed, share = self._due, rows / self._ratio
                 self._due += share
                 # The actors may run a little ahead, so that the two sides work at the same time.
-                group.allow(math.ceil(self._due + group.lead * self._num_envs + 4 * share))
+                self._allow(math.ceil(self._due + group.lead * self._num_envs + 4 * share))
             try:
                 self._wait_for(needed, deadline)
             except NothingToSample:

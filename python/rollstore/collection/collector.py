@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from time import perf_counter
 from typing import Any
 
@@ -20,15 +22,20 @@ from rollstore.collection.episode_log import Totals
 from rollstore.collection.loop.new_dataset import NewDataset, check_free
 from rollstore.collection.loop.output import Lanes, Series, check_info, check_room, check_target
 from rollstore.collection.loop.quotas import check_counts
+from rollstore.collection.loop.trajectory import side_by_side
 from rollstore.collection.options import Engine, Options, RolloutOptions, check_quota, episode_quota, parse
 from rollstore.collection.shares import TaskFeed, deal_tasks
+from rollstore.collection.state import State, moment_of, rows_since
 from rollstore.collection.stats import Counters, Labels, Stats
 from rollstore.collection.workers import engines
-from rollstore.collection.workers.group import combined
+from rollstore.collection.workers.errors import Failure
+from rollstore.collection.workers.group import WorkerGroup, combined
 from rollstore.collection.workers.local import LocalGroup
 from rollstore.collection.workers.messages import Request, WorkerConfig
+from rollstore.collection.workers.pickling import dumps
+from rollstore.nested import map_leaves
 from rollstore.policies.adapters import as_policy
-from rollstore.storage.access import close_hooks
+from rollstore.storage.access import close_hooks, core_source
 from rollstore.storage.buffer import ReplayBuffer
 from rollstore.storage.folder import locate
 from rollstore.storage.shares import reserve_series
@@ -42,7 +49,8 @@ class Collector:
         env: An id, a function that makes an env, an env, a vector env, or a list with an entry for each env.
             Envs that are passed ready-made are not closed.
         policy: None for random actions, a function of a batch of observations, a `torch.nn.Module`, a
-            checkpoint's path or a `Policy`. Each call uses its weights as they are then.
+            checkpoint's path, a `Policy`, or a dict with one of them for each agent.
+            Each call uses its weights as they are then.
         into: A `ReplayBuffer`, a `DatasetWriter`, the path of a new dataset, or None to store nothing.
         engine: Where the workers run: on this machine, or on a Ray cluster.
         resources: What each worker asks of the Ray cluster.
@@ -63,6 +71,10 @@ class Collector:
         autoreset: "next_step", "same_step" or "disabled", for a vector env that does not say.
         action_mask: Take the legal actions from ``env.action_masks()``, or from ``action_mask`` in the info or the
             observation. They go to `Context.action_mask`, bind random actions, and are stored as that extra.
+        frame_stack: The policy sees this many of each env's newest observations, stacked as a sampler stacks them.
+            Single ones are stored.
+        seed_episodes: Whether each episode gets a seed of its own, or only each env's first. Some simulators take far
+            longer to reset with a seed.
     """
 
     def __init__(
@@ -84,6 +96,7 @@ class Collector:
         self._labels = Labels(options.seed, [adapted.name], options.reward_metric, options.info)
         self._totals = Totals(self._keep, options.reward_metric)
         self._feed: TaskFeed | None = None
+        self._task_place: tuple[int, int | None] | None = None
         self._background: Background | None = None
         self._last_background: Stats | None = None
         self._closed, self._turn, self._pid = False, 0, os.getpid()
@@ -91,20 +104,27 @@ class Collector:
         envs = divide(env, options.num_envs, workers, options.env_kwargs, room and max(room, workers))
         destination = _destination(into, options, adapted.name, is_local=self._is_local)
         self._new = destination if isinstance(destination, NewDataset) else None
-        self._group = make_group(WorkerConfig((adapted,), options, workers), envs, destination)
-        try:
-            self._spaces = self._group.call("describe")[0].spaces
-            self._num_envs = self._group.num_envs()
-            if room is not None and not isinstance(destination, Series):
-                check_room(into, self._num_envs)
-        except BaseException:
-            self._group.abort()
-            self._group.close()
-            raise
+        self._make_group = lambda config: make_group(config, envs, destination)
+        self._open(
+            WorkerConfig((adapted,), options, workers),
+            None if room is None or isinstance(destination, Series) else into,
+        )
         if self._buffer is not None and not self._is_local:
             release, hooks = weakref.WeakMethod(self._release), close_hooks(self._buffer)
             hooks.append(hook := lambda: (release() or (lambda: None))())
             weakref.finalize(self, lambda: hooks.remove(hook) if hook in hooks else None)
+
+    def _open(self, config: WorkerConfig, target: Any = None) -> None:
+        self._group: WorkerGroup = self._make_group(config)
+        try:
+            self._spaces = self._group.call("describe")[0].spaces
+            self._num_envs = self._group.num_envs()
+            if target is not None:
+                check_room(target, self._num_envs)
+        except BaseException:
+            self._group.abort()
+            self._group.close()
+            raise
 
     @property
     def num_envs(self) -> int:
@@ -177,7 +197,7 @@ class Collector:
             request.render = _delay(request.render)
         if request.tasks is not None:
             if self._feed is None or not self._feed.continues(request.tasks):
-                self._feed = TaskFeed(request.tasks)
+                self._feed, self._task_place = TaskFeed(request.tasks, self._task_place), None
             request.tasks = self._feed
         try:
             if self._is_local and not isinstance(request.episodes, tuple):
@@ -190,6 +210,129 @@ class Collector:
             self._abort()
             raise
         return self._counted(counters, began)
+
+    def rollout(self, steps: int) -> dict[str, Any]:
+        """Step every env so many times, and return tensors of shape (steps, envs, ...), in a sampler's dtypes.
+
+        They are a step's fields, the policy's extras, and these. The steps also go to `into`, and count in `totals`.
+
+        - `policy_action`: the action before noise and clipping, unless the policy gives an extra of this name.
+        - `is_first`: the step is its episode's first.
+        - `mask`: false only where a vector env did nothing but reset. All else is zeros there.
+        - `has_final_obs`: false at the end of an episode whose last observation the env did not give.
+
+        With `frame_stack`, `obs` and `next_obs` are the stacks.
+        """
+        import torch
+
+        began, group, steps = perf_counter(), self._group, whole_number("steps", steps, least=1)
+        if self._closed or self._background is not None:
+            raise self._unavailable()
+        try:
+            group.update(policy=True)
+            results = group.run([[Request(group.next_id, rounds=steps)] for _ in range(group.config.workers)])
+            arrays = results[0].result if self._is_local else side_by_side([done.result for done in results])
+        except BaseException:
+            self._abort()
+            raise
+        self._counted(combined(group.take_counters()), began)
+        batch: dict[str, Any] = map_leaves(
+            lambda leaf: leaf if leaf.dtype.hasobject else torch.from_numpy(leaf), arrays
+        )
+        return batch
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of every env, through its wrappers, and return a list of the results.
+
+        If `name` is no method, they are its values. Background actors pause for it.
+        """
+        return list(itertools.chain(*self._on_envs("call", name, args, kwargs)))
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """Set an attribute of every env, in the wrapper that has it. Workers that are replaced later get it too."""
+        self._on_envs("set_attr", name, value)
+        self._group.configure(attributes={**self._group.config.attributes, name: value})
+
+    def _on_envs(self, method: str, name: str, *arguments: Any) -> list[Any]:
+        if not isinstance(name, str):
+            raise TypeError(f"name: expected the name of an attribute, got {name!r:.80}")
+        if not self._is_local:
+            dumps(arguments)  # What cannot be pickled is refused before any worker is disturbed.
+        with self._paused():
+            results = self._call("on_envs", method, name, *arguments)
+        for number, result in enumerate(results):
+            if isinstance(result, Failure | Exception):
+                raise result.error(f"worker {number}") if isinstance(result, Failure) else result
+        return results
+
+    def _paused(self) -> AbstractContextManager[None]:
+        if self._closed:
+            raise self._unavailable()
+        return nullcontext() if self._background is None else self._background.paused()
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that the collector needs to go on, as plain values that JSON and `torch.load` both take.
+
+        That is the totals, the seeds, the generators, the policy's recurrent state, the noise, the place among the
+        tasks, and the envs if they can be copied faithfully, which the entry "exact" says. It is not the policy's
+        weights, nor the buffer: call `buffer.save` at the same moment. The state holds a pickle, so load only your own.
+        """
+        with self._paused():
+            workers, group = self._call("checkpoint"), self._group
+            return State(
+                seed=self.seed,
+                generation=group.unused_generation(),
+                next_id=group.next_id,
+                turn=self._turn,
+                num_envs=self._num_envs,
+                spaces=self._described(),
+                totals=self._totals.snapshot(),
+                workers=workers,
+                moment=moment_of(self._buffer, self._num_envs),
+                was_running=self._background is not None,
+                tasks=self._task_place if self._feed is None else self._feed.place(),
+                noise=group.config.options.noise,
+                attributes=dict(group.config.attributes),
+            ).as_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict`: bit for bit if it has the envs, and there are as many envs and workers as then.
+
+        Otherwise the open episodes are cut, and the run goes on with seeds that it has not used. A buffer must be as
+        it was then, unless the state was taken while actors ran in the background.
+        """
+        if self._closed or self._background is not None:
+            raise self._unavailable()
+        saved, config = State.from_dict(state), self._group.config
+        if saved.spaces != self._described():
+            raise ValueError(f"state: expected one of envs with the spaces {self._described()}, got {saved.spaces}")
+        added = rows_since(saved, self._buffer) or 0
+        options = dataclasses.replace(config.options, seed=saved.seed)
+        changes: dict[str, Any] = {"options": options, "generation": saved.generation, "attributes": saved.attributes}
+        if options.noise is not None and type(saved.noise) is type(options.noise):
+            vars(options.noise).update(vars(saved.noise))
+        is_alike = (saved.num_envs, len(saved.workers)) == (self._num_envs, config.workers)
+        if all(saved.workers) and is_alike and not added:
+            continues = self._buffer is not None and moment_of(self._buffer, self._num_envs) == saved.moment
+            if self._buffer is not None and continues:
+                core_source(self._buffer).keep_open(self._num_envs)
+            self._group.configure(**changes)
+            self._call("restore", each=[(own, continues) for own in saved.workers])
+        else:
+            self._group.close()
+            if self._buffer is not None:
+                self._buffer.cut(range(self._num_envs))
+            self._open(dataclasses.replace(config, **changes))
+        self._group.take_counters()
+        self._group.next_id = saved.next_id + len(saved.workers) * added
+        self._turn, self._feed, self._task_place = saved.turn, None, saved.tasks
+        self._labels = dataclasses.replace(self._labels, seed=saved.seed)
+        self._totals = Totals(self._keep, options.reward_metric)
+        self._totals.restore(saved.totals)
+
+    def _described(self) -> str:
+        stack = self._group.config.options.frame_stack
+        return f"{self.observation_space} and {self.action_space}" + f" in stacks of {stack}" * (stack > 1)
 
     def _abort(self) -> None:
         self._group.abort()
@@ -228,9 +371,11 @@ class Collector:
             owners, steps = [owner for owner in owners if taken[owner] == quotas[owner]], steps - sum(taken)
         return combined(group.take_counters())
 
-    def _call(self, method: str) -> None:
+    def _call(self, method: str, *arguments: Any, each: Sequence[Sequence[Any]] | None = None) -> list[Any]:
+        """Each worker's result. `each` has arguments that differ between them."""
         try:
-            self._group.call(method)
+            self._group.submit(method, each or [arguments] * self._group.config.workers)
+            return [done.result for done in self._group.wait()]
         except BaseException:
             self._group.abort()
             raise

@@ -97,6 +97,14 @@ class EpisodeLog:
                 self._settle()
             return replace(counters, ended=list(self._blocks), summaries=dict(self._summaries))
 
+    def restore(self, counters: Counters) -> None:
+        """Go on from what `beside` gave, in a log that is new."""
+        for ended in counters.ended:
+            self.add(ended)
+        if self._keep is not None and counters.summaries is not None:
+            self._settle()
+            self._summaries = dict(counters.summaries)
+
     def _settle(self) -> None:
         block, self._recent, self._count = joined(self._recent), [], 0
         self._blocks += [block] * bool(len(block.lengths))
@@ -112,8 +120,13 @@ class EpisodeLog:
         columns = {"length": block.lengths, "return": per_episode(block.returns, self._metric)}
         if block.costs is not None or "cost" in self._summaries:
             columns["cost"] = np.zeros(len(block.lengths)) if block.costs is None else per_episode(block.costs)
-        for key, values in columns.items():  # Episodes from before the first cost had none.
-            earlier = self._summaries.get(key, before._replace(mean=0.0, std=0.0))
+        if block.env_returns is not None or "env_return" in self._summaries:
+            own = block.returns if block.env_returns is None else block.env_returns
+            columns = {"env_return": per_episode(own, self._metric)} | columns
+        # Episodes from before the first cost had none, and those from before a changed reward had the env's own.
+        first = {"env_return": self._summaries.get("return", before)}
+        for key, values in columns.items():
+            earlier = self._summaries.get(key, first.get(key, before._replace(mean=0.0, std=0.0)))
             self._summaries[key] = merge(earlier, summarize_values(values))
         newest = joined(self._blocks)
         start = max(0, len(newest.lengths) - self._keep)
@@ -131,6 +144,10 @@ class Totals:
         self.counters.add(counters)
         for ended in counters.ended:
             self._log.add(ended)
+
+    def restore(self, counters: Counters) -> None:
+        self.counters.add(counters)
+        self._log.restore(counters)
 
     def snapshot(self) -> Counters:
         return self._log.beside(self.counters)

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypedDict, get_args
 
 import numpy as np
 
-from rollstore.arguments import info_keys, real_number, whole_number
+from rollstore.arguments import flag, info_keys, real_number, whole_number
 from rollstore.policies.noise import Noise
 
 Fields = dict[str, Any]
@@ -36,6 +36,8 @@ class RolloutOptions(TypedDict, total=False):
     step_timeout: float | None
     autoreset: Autoreset | None
     action_mask: bool
+    frame_stack: int
+    seed_episodes: bool
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Options:
     step_timeout: float | None = 60.0
     autoreset: Autoreset | None = None
     action_mask: bool = False
+    frame_stack: int = 1
+    seed_episodes: bool = True
 
 
 def parse(given: Mapping[str, Any]) -> Options:
@@ -67,6 +71,8 @@ def parse(given: Mapping[str, Any]) -> Options:
     values = dict(given)
     values["seed"] = secrets.randbits(48) if given.get("seed") is None else whole_number("seed", given["seed"])
     values["workers"] = whole_number("workers", given.get("workers", 0))
+    values["frame_stack"] = whole_number("frame_stack", given.get("frame_stack", 1), least=1, most=1 << 16)
+    values["seed_episodes"] = flag("seed_episodes", given.get("seed_episodes", True))
     values["info"] = info_keys(given.get("info", ()))
     values["autoreset"] = check_autoreset(given.get("autoreset"))
     if not isinstance(given.get("env_kwargs"), Mapping | None):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
@@ -68,11 +69,18 @@ def run_once(
 class TaskFeed(Iterator[Task]):
     """Numbers the items of `source`, drawing each only when it is asked for."""
 
-    def __init__(self, source: Iterable[Any]) -> None:
+    def __init__(self, source: Iterable[Any], place: tuple[int, int | None] | None = None) -> None:
+        """It goes on from the `place` of another, if that had as many tasks and has not used them up."""
         self.source = source
         self._items = iter(source)
         self._drawn = 0
         self._ran_out = False
+        if place is not None and place[0] != place[1] == self.place()[1]:
+            collections.deque(itertools.islice(self, place[0]), maxlen=0)
+
+    def place(self) -> tuple[int, int | None]:
+        """How many tasks it has drawn, and how many there are, if that is known."""
+        return self._drawn, len(self.source) if isinstance(self.source, Sized) else None
 
     def __next__(self) -> Task:
         try:

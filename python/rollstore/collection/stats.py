@@ -6,14 +6,16 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rollstore.collection.intervals import Summary, summarize_values
+from rollstore.storage.access import episode_sums
 from rollstore.storage.infos import stack_column
 
+Column = Literal["return", "env_return", "cost", "length"]
 ID, SEED, POLICY, TASK, ENV, TAGS = range(6)
 
 
@@ -27,6 +29,7 @@ class Ended(NamedTuple):
     returns: NDArray[np.float64]
     costs: NDArray[np.float64] | None
     infos: list[dict[str, Any]] | None
+    env_returns: NDArray[np.float64] | None = None
 
 
 def joined(parts: Sequence[Ended]) -> Ended:
@@ -40,7 +43,10 @@ def joined(parts: Sequence[Ended]) -> Ended:
         costs = np.concatenate([np.zeros((len(p.tags), *shape)) if p.costs is None else p.costs for p in parts])
     if parts[0].infos is not None:
         infos = list(itertools.chain.from_iterable(part.infos or () for part in parts))
-    return Ended(tags, lengths, terminated, truncated, returns, costs, infos)
+    own = None
+    if any(part.env_returns is not None for part in parts):
+        own = np.concatenate([part.returns if part.env_returns is None else part.env_returns for part in parts])
+    return Ended(tags, lengths, terminated, truncated, returns, costs, infos, own)
 
 
 @dataclass(slots=True)
@@ -115,7 +121,11 @@ class Stats:
 
     @cached_property
     def episodes(self) -> dict[str, Any]:
-        """The episodes that ended, in the order of their ids, with the columns of `Dataset.episodes`."""
+        """The episodes that ended, in the order of their ids, with the columns of `Dataset.episodes`.
+
+        With several agents, `agent_return` has a column for each. If `preprocess` changes rewards, `env_return` is the
+        sum of the env's own.
+        """
         ended = joined(list(self._counters.ended))
         order = np.argsort(ended.tags[:, ID], kind="stable")
         tags, returns = ended.tags[order], ended.returns[order]
@@ -131,16 +141,20 @@ class Stats:
             "task": tags[:, TASK].copy(),
             "env": tags[:, ENV].copy(),
         }
+        if returns.ndim > 1:
+            table["agent_return"] = returns
+        if ended.env_returns is not None:
+            table["env_return"] = per_episode(ended.env_returns[order], self._labels.reward_metric)
         if ended.costs is not None:
             table["cost"] = per_episode(ended.costs[order])
         if self._labels.info:
             table["info"] = _info_column([(ended.infos or [])[row] for row in order], self._labels.info)
         return table
 
-    def summary(self, key: Literal["return", "cost", "length"] = "return", *, policy: int | None = None) -> Summary:
+    def summary(self, key: Column = "return", *, policy: int | None = None) -> Summary:
         """Return the mean, spread and confidence interval of a column, for all episodes or one policy's."""
         if key not in self.episodes:
-            raise KeyError(f"key: expected return, length or, if the env reports one, cost; got {key!r}")
+            raise KeyError(f"key: expected return, length, or if there is one cost or env_return; got {key!r}")
         if self._counters.summaries is not None and not policy:
             return self._counters.summaries[key]
         values = self.episodes[key]
@@ -158,8 +172,13 @@ class Stats:
             episodes = self.summary("length", policy=number).count
             rates = "".join(f", {rate:,.0f} steps/s" for rate in self._labels.rates[number : number + 1] if rate)
             lines.append(f"policy {number} ({name}): {_counted(episodes, 'episode')} ended{rates}")
-            keys: tuple[Literal["return", "cost", "length"], ...] = ("return", "cost", "length")
+            keys: tuple[Column, ...] = get_args(Column)
             lines += [f"  {k:<6}  {self.summary(k, policy=number)}" for k in keys if episodes and k in self.episodes]
+            if (
+                len(own := self.episodes.get("agent_return", ()))
+                and (own := own[self.episodes["policy"] == number]).size
+            ):
+                lines.append(f"  agents  mean returns {', '.join(f'{mean:.6g}' for mean in own.mean(axis=0).ravel())}")
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -197,7 +216,7 @@ def summarize(source: Any, *, rates: Sequence[float] = (), reward_metric: Callab
     names += ["unnamed"] * (int(table["policy"].max(initial=0)) + 1 - len(names))
     stats = Stats(Counters(len(source)), Labels(metadata.get("seed"), names, rates=rates))
     stats.episodes = {key: column[whole] for key, column in table.items()}
-    if source.reward_shape and reward_metric is not np.sum:
-        vectors = (source.episode(position)["reward"].sum(axis=0) for position in whole.tolist())
-        stats.episodes["return"] = np.array([float(reward_metric(vector)) for vector in vectors])
+    if source.reward_shape:
+        returns = stats.episodes["agent_return"] = episode_sums(source, "reward")[whole]
+        stats.episodes["return"] = per_episode(returns, reward_metric)
     return stats

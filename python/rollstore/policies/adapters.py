@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from rollstore.policies.agents import AgentPolicies
 from rollstore.policies.base import Context, Policy
 from rollstore.policies.checkpoints import load
 from rollstore.policies.uniform import RandomPolicy
@@ -42,6 +43,8 @@ def as_policy(policy: Any) -> Policy:
         return policy
     if isinstance(policy, (str, os.PathLike)):
         return load(policy)
+    if isinstance(policy, Mapping):
+        return AgentPolicies({agent: as_policy(own) for agent, own in policy.items()})
     if any(kind.__name__ in ("BaseAlgorithm", "BasePolicy") and _is_sb3(kind) for kind in type(policy).__mro__):
         from rollstore.policies.checkpoints.sb3 import from_live
 

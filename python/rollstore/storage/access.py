@@ -36,6 +36,11 @@ def verify_episodes(data: Dataset) -> None:
     data._covering.verify()
 
 
+def episode_sums(source: Source, key: str) -> Array:
+    """Each episode's sum of a field of numbers, element by element."""
+    return source._episode_sums(key)
+
+
 def episode_annotations(data: Dataset) -> list[str]:
     """The columns of `episodes` that `annotate` added."""
     return list(data._covering.of_episodes)

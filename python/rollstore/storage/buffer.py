@@ -6,7 +6,8 @@ import json
 import os
 import secrets
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -14,13 +15,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rollstore import _core
+from rollstore.arguments import flag, names
 from rollstore.errors import NothingToSample
 from rollstore.storage import folder
 from rollstore.storage.folder import PathLike
 from rollstore.storage.schema import Dtypes, Extras, Schema
+from rollstore.storage.scratch import scratch_folder
 from rollstore.storage.source import Array, Source, Steps, position_in, read_only
 from rollstore.storage.spaces import Json
 from rollstore.storage.target import Target, check_num_envs
+from rollstore.storage.updates import checked_update, mutable_fields
 
 if TYPE_CHECKING:
     from gymnasium import Space
@@ -36,10 +40,13 @@ class _Ring(NamedTuple):
     about: Json
     capacity: int
     num_envs: int | None
+    compress: bool = False
+    mutable: Sequence[str] = ()
 
     def open(self, *, attach: bool) -> _core.Source:
-        fields, about = Schema(self.about).fields, json.dumps(self.about)
-        return _core.Source.open_ring(self.path, self.uid, attach, fields, about, self.capacity, self.num_envs or 1)
+        schema, size = Schema(self.about), (self.capacity, self.num_envs or 1)
+        described = schema.fields, json.dumps(self.about), *size, self.compress, mutable_fields(schema, self.mutable)
+        return _core.Source.open_ring(self.path, self.uid, attach, *described)
 
 
 class RingTarget(Target):
@@ -105,6 +112,8 @@ class ReplayBuffer(RingTarget, Source):
         reward_shape: The shape of one step's reward, such as `(agents,)`.
         dtypes: Narrower dtypes to store fields in, such as `{"obs": "float32"}`.
         path: A file to live in. It may exceed memory, survives a kill, and opens again with the same arguments.
+        compress: Store fields of 1 KiB and more with LZ4, without loss. Only what is in use takes memory.
+        mutable: The extras that `update` may write again, such as a recurrent state.
     """
 
     def __init__(
@@ -118,15 +127,21 @@ class ReplayBuffer(RingTarget, Source):
         reward_shape: Sequence[int] = (),
         dtypes: Dtypes = None,
         path: PathLike | None = None,
+        compress: bool = False,
+        mutable: Sequence[str] = (),
     ) -> None:
         # 1e6 is how many people write a million.
         if not isinstance(capacity, int | float | np.integer) or not 0 < capacity < 2**63 or capacity % 1:
             raise ValueError(f"capacity: expected a positive whole number, got {capacity!r}")
         schema = Schema.make(observation_space, action_space, extras, reward_shape, dtypes)
+        storage = flag("compress", compress), sorted(names("mutable", mutable))
+        self._create(path, schema.about, int(capacity), check_num_envs(num_envs), *storage)
+
+    def _create(self, path: PathLike | None, *arguments: Any) -> None:
         file = None if path is None else folder.locate(path)
         if file:
             file.parent.mkdir(parents=True, exist_ok=True)
-        ring = _Ring(file, secrets.randbits(64), schema.about, int(capacity), check_num_envs(num_envs))
+        ring = _Ring(file, secrets.randbits(64), *arguments)
         source = ring.open(attach=False)
         address, uid = source.address()
         self._start(ring._replace(path=Path(address), uid=uid), source, file)
@@ -146,7 +161,7 @@ class ReplayBuffer(RingTarget, Source):
         self._start(state[0], state[0].open(attach=True), state[1])
 
     def __deepcopy__(self, memo: object) -> ReplayBuffer:
-        raise TypeError("a copy of a ReplayBuffer would share its steps: use rs.save(buffer, path) to keep them")
+        raise TypeError("a copy of a ReplayBuffer would share its steps: use buffer.save(path) to keep them")
 
     @property
     def capacity(self) -> int:
@@ -178,6 +193,45 @@ class ReplayBuffer(RingTarget, Source):
         for hook in tuple(self._close_hooks):
             hook()
         self._close()
+
+    def update(self, step_id: Any, values: Mapping[str, Any]) -> None:
+        """Write some of the `mutable` extras of these steps again. Ids of steps that were overwritten are ignored.
+
+        Any thread or process may do so, and no reader sees half of a value.
+
+        Args:
+            step_id: A batch's, of any shape. In slices, the positions that are padding are left out.
+            values: For each extra, arrays or tensors whose shape begins with that of `step_id`.
+        """
+        self._source.update(*checked_update(self._schema, self._ring.mutable, step_id, values))
+
+    def save(self, path: PathLike) -> None:
+        """Write a snapshot to one file, with a checksum. An earlier one stays in place until the new one is whole.
+
+        Writers may go on meanwhile. The steps that they add, and those that they overwrite first, are left out.
+        """
+        (path := folder.locate(path)).parent.mkdir(parents=True, exist_ok=True)
+        self._source.save(path, json.dumps(self._ring[2:]))
+
+    @classmethod
+    def load(cls, path: PathLike, *, file: PathLike | None = None) -> ReplayBuffer:
+        """The buffer that `save` wrote, with the same step ids. Its open episodes go on with the next `add`.
+
+        Args:
+            path: The snapshot.
+            file: A new file for the buffer to live in, as `ReplayBuffer(path=)`. By default it is in memory.
+        """
+        path, buffer = folder.locate(path), cls.__new__(cls)
+        if file is not None and folder.locate(file).exists():
+            raise FileExistsError(f"file: {file} exists, so it is left alone")
+        arguments = json.loads(_core.saved_arguments(path))
+        with scratch_folder(folder.locate(file).parent) if file is not None else nullcontext() as scratch:
+            buffer._create(scratch and scratch / "buffer", *arguments)
+            buffer._source.load(path)
+            if file is not None and buffer.path is not None:
+                buffer.path.rename(folder.locate(file))
+                (buffer := cls.__new__(cls))._create(file, *arguments)
+        return buffer
 
     def clear(self) -> None:
         """Forget every step. Open episodes go on, with an unknown start."""

@@ -66,11 +66,12 @@ def begin_episodes(
     tasks: ArrayLike | None = None,
     policy: ArrayLike = 0,
     infos: Any = None,
+    unknown_start: bool = False,
 ) -> None:
     """Cut the open episodes of `envs`, and say where their next ones come from. Buffers give their own ids."""
     if infos is not None and target._schema.info is True:
         infos = stored_infos.split(infos, np.size(envs))
-    target._tag(envs, (ids, seeds, None, tasks, policy, None, None, _encode_resets(target, infos)))
+    target._tag(envs, (ids, seeds, None, tasks, policy, None, unknown_start, _encode_resets(target, infos)))
 
 
 def lack_next_obs(target: Any, envs: ArrayLike) -> None:

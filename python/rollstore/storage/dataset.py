@@ -109,9 +109,7 @@ class Dataset(Source):
     def _finished_table(self) -> Table:
         table = super()._episode_table()
         if "cost" in table and "cost" in self._schema.annotations:
-            table["cost"], reader = np.zeros(len(table["id"])), self._reader(["cost"])
-            for ids, places in self._stretches(self._table, 8 << 20):
-                np.add.at(table["cost"], places["episode"], reader.take(ids)["cost"].reshape(len(ids), -1).sum(axis=1))
+            table["cost"] = self._episode_sums("cost").reshape(len(table["id"]), -1).sum(axis=1)
         return map_leaves(read_only, table | self._annotated_columns)  # type: ignore[no-any-return]
 
     @cached_property

@@ -84,6 +84,13 @@ class Source(Described):
             table |= self._decoded(self._reader(["info"]).take(raw["first_step"] + raw["length"] - 1))
         return table
 
+    def _episode_sums(self, key: str) -> Array:
+        raw, reader = self._raw_table(), self._reader([key])
+        sums = np.zeros((len(raw["id"]), *self._schema.fields[self._schema.tree[key]].shape))
+        for ids, places in self._stretches(raw, 8 << 20):
+            np.add.at(sums, places["episode"], reader.take(ids)[key])
+        return sums
+
     def _reader(self, keys: Sequence[str]) -> _core.Reader:
         columns = Columns(self._schema)
         template = {key: columns.stored(key) for key in keys}

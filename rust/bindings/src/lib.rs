@@ -2,6 +2,7 @@
 
 #![deny(unsafe_code)]
 
+mod advantages;
 mod annotation;
 #[allow(unsafe_code)]
 mod array;
@@ -26,6 +27,8 @@ use pyo3::prelude::*;
 #[pymodule(gil_used = true)]
 mod _core {
     #[pymodule_export]
+    use super::advantages::gae;
+    #[pymodule_export]
     use super::annotation::{Annotation, AnnotationWriter};
     #[pymodule_export]
     use super::files::{Snapshot, cost_given, create_dataset, describe, exchange, is_own_file, set_about};
@@ -36,7 +39,7 @@ mod _core {
     #[pymodule_export]
     use super::sampler::{Sampler, dismiss_helpers};
     #[pymodule_export]
-    use super::source::{Reader, Source};
+    use super::source::{Reader, Source, saved_arguments};
     #[pymodule_export]
     use super::target::Target;
 

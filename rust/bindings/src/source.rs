@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::exceptions::{PyIndexError, PyTypeError};
@@ -10,7 +11,7 @@ use pyo3::types::PyDict;
 use rollstore_core::dataset::Dataset;
 use rollstore_core::episode::Episode;
 use rollstore_core::layout::{Layout, Medium};
-use rollstore_core::ring::{Home, Ring};
+use rollstore_core::ring::{Home, Ring, Saved};
 use rollstore_core::sample::{self, Column};
 use rollstore_core::source;
 use rollstore_core::view::{Spot, View};
@@ -39,6 +40,29 @@ impl Source {
             .filter(|dataset| position < dataset.episode_count())
             .ok_or_else(|| PyIndexError::new_err(position))
     }
+}
+
+/// Runs a long job without the GIL. It asks now and then whether to go on, which is when Ctrl-C is noticed.
+fn interruptible<T: Send>(
+    py: Python<'_>,
+    job: impl FnOnce(&mut dyn FnMut() -> bool) -> rollstore_core::Result<T> + Send,
+) -> PyResult<T> {
+    let (mut signal, mut asked) = (Ok(()), Instant::now());
+    let mut go_on = || {
+        // Beside a busy thread, getting the GIL takes milliseconds.
+        if asked.elapsed() > Duration::from_millis(100) {
+            (signal, asked) = (Python::attach(|py| py.check_signals()), Instant::now());
+        }
+        signal.is_ok()
+    };
+    let outcome = py.detach(|| job(&mut go_on));
+    signal.and_then(|()| outcome.or_raise())
+}
+
+/// What was passed to `Source.save`.
+#[pyfunction]
+pub fn saved_arguments(path: PathBuf) -> PyResult<String> {
+    Saved::open(&path).map(|saved| saved.arguments).or_raise()
 }
 
 /// The episode table as a dict of arrays. `$name: $value` makes a column from each `$episode`.
@@ -84,8 +108,12 @@ impl Source {
         about: &str,
         capacity: u64,
         lanes: usize,
+        compress: bool,
+        mutable: Vec<usize>,
     ) -> PyResult<Source> {
-        let layout = Layout::arrange(spec::fields(fields)?, Medium::Ring).or_raise()?;
+        let mut fields = spec::fields(fields)?;
+        fields.iter_mut().enumerate().for_each(|(number, field)| field.mutable = mutable.contains(&number));
+        let layout = Layout::arrange(fields, Medium::Ring { compress }).or_raise()?;
         let home = path
             .as_deref()
             .map_or(Home::Memory, |path| if attach { Home::Existing { path, uid } } else { Home::File(path) });
@@ -104,6 +132,38 @@ impl Source {
         let id = |track, at| view.step_id(Spot { track, at });
         let lanes = (0..view.ring.lanes()).map(|track| (track, view.lane(track).state));
         Ok(lanes.map(|(track, lane)| (id(track, lane.oldest), id(track, lane.head), lane.cut)).collect())
+    }
+
+    fn lineage(&self) -> PyResult<u64> {
+        self.ring().map(|ring| ring.lineage())
+    }
+
+    fn keep_open(&self, lanes: usize) -> PyResult<()> {
+        self.ring().map(|ring| ring.keep_open(lanes))
+    }
+
+    fn save(&self, py: Python<'_>, path: PathBuf, arguments: &str) -> PyResult<()> {
+        let ring = self.ring()?;
+        interruptible(py, |go_on| ring.save(&path, arguments, go_on))
+    }
+
+    /// Fills a new ring from a save.
+    fn load(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        let ring = self.ring()?;
+        interruptible(py, |go_on| Saved::open(&path)?.load_into(ring, go_on))
+    }
+
+    /// `values` has, for some mutable fields, each one's number and the bytes of all steps.
+    fn update(
+        &self,
+        py: Python<'_>,
+        step_ids: PyReadonlyArray1<u64>,
+        values: Vec<(usize, PyReadonlyArray1<u8>)>,
+    ) -> PyResult<()> {
+        let (ring, ids) = (self.ring()?, step_ids.as_slice()?);
+        let values =
+            values.iter().map(|(field, bytes)| Ok((*field, bytes.as_slice()?))).collect::<PyResult<Vec<_>>>()?;
+        py.detach(|| ring.update(ids, &values)).or_raise()
     }
 
     fn clear(&self) -> PyResult<()> {
@@ -155,17 +215,12 @@ impl Source {
 
     /// For each column of a dataset: the mean, the sum of squared deviations, the minimum and the maximum.
     fn statistics(&self, py: Python<'_>, columns: Vec<spec::Column>) -> PyResult<Vec<[Py<PyArray1<f64>>; 4]>> {
-        let (columns, steps, mut signal): (Vec<Column>, _, _) =
-            (spec::columns(columns)?, self.dataset()?.steps(), Ok(()));
-        let go_on = || {
-            signal = Python::attach(|py| py.check_signals());
-            signal.is_ok()
-        };
-        let all = py.detach(|| sample::statistics(&self.0, &columns, steps, go_on)).or_raise()?;
+        let (columns, steps) = (spec::columns(columns)?, self.dataset()?.steps());
+        let all = interruptible(py, |go_on| sample::statistics(&self.0, &columns, steps, go_on))?;
         let arrays = |of: sample::Moments| {
             [of.mean, of.squares, of.min, of.max].map(|values| PyArray1::from_vec(py, values).unbind())
         };
-        signal.map(|()| all.into_iter().map(arrays).collect())
+        Ok(all.into_iter().map(arrays).collect())
     }
 }
 

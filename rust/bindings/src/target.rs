@@ -26,7 +26,7 @@ const BRIEF_BYTES: usize = 256 << 10;
 enum Store {
     Closed,
     Files(Box<Intake<dataset::Writer>>),
-    Ring(Intake<ring::Writer>),
+    Ring(Box<Intake<ring::Writer>>),
 }
 
 /// Runs `$body` on the intake of either kind. In a forked child, a ring's lanes are claimed anew.
@@ -45,8 +45,8 @@ macro_rules! with_intake {
     };
 }
 
-fn ring_intake(ring: &Arc<ring::Ring>) -> Intake<ring::Writer> {
-    Intake::new(ring::Writer::new(ring.clone()), ring.layout().clone(), ring.lanes())
+fn ring_intake(ring: &Arc<ring::Ring>) -> Box<Intake<ring::Writer>> {
+    Box::new(Intake::new(ring::Writer::new(ring.clone()), ring.layout().clone(), ring.lanes()))
 }
 
 struct Setup {

@@ -27,7 +27,7 @@ fn ring(envs: usize) -> (Arc<Ring>, impl FnMut()) {
         Field::new("terminated", Role::Step, Dtype::Bool, &[]),
         Field::new("truncated", Role::Step, Dtype::Bool, &[]),
     ];
-    let layout = Layout::arrange(fields, Medium::Ring).unwrap();
+    let layout = Layout::arrange(fields, Medium::Ring { compress: false }).unwrap();
     let ring = Arc::new(Ring::open(Home::Memory, 0, layout, "{}", ROWS as u64, envs).unwrap());
     let mut intake = Intake::new(Writer::new(ring.clone()), ring.layout().clone(), envs);
     let (all, zeros, ones, mut step): (Vec<usize>, _, _, u64) =

@@ -65,6 +65,14 @@ impl Continuity {
         self.sort();
     }
 
+    pub fn set(&mut self, layout: &Layout, env: usize, obs: &[Vec<u8>]) {
+        self.fields
+            .iter_mut()
+            .zip(&layout.fields)
+            .zip(obs)
+            .for_each(|((last, field), value)| last.set(field, env, value));
+    }
+
     /// Whether a step's `obs` is this env's last `next_obs`. Changes nothing.
     pub fn follows(&self, layout: &Layout, env: usize, steps: Steps, step: usize) -> bool {
         let mut fields = self.fields.iter().zip(&layout.fields).zip(steps.before);

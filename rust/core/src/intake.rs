@@ -17,10 +17,23 @@ pub struct Flags {
     pub no_next_obs: bool,
 }
 
+/// An episode that was open when its buffer was saved, and may go on: its last row's header and observation.
+pub struct Adopted {
+    pub env: usize,
+    pub header: Header,
+    pub obs: Vec<Vec<u8>>,
+}
+
 /// Where rows go. A value that is empty though its field is not variable stands for zeros.
 pub trait Sink {
     /// Makes sure that rows for these envs can be taken. It is called before anything is changed.
     fn admit(&mut self, envs: &[usize]) -> Result<()>;
+    /// One of the episodes that admitting has found open.
+    fn adopted(&mut self) -> Option<Adopted> {
+        None
+    }
+    /// An episode of this env that could still be adopted is cut.
+    fn disown(&mut self, _env: usize) {}
     /// The next row is the first of an episode.
     fn begin(&mut self, env: usize, tag: &Tag);
     /// Takes a packed row. `value` gives the fields that live elsewhere, by their index.
@@ -186,6 +199,8 @@ impl<S: Sink> Intake<S> {
         if std::mem::take(&mut state.timestep) > 0 {
             self.sink.cut(env)?;
             self.sink.settle();
+        } else {
+            self.sink.disown(env);
         }
         Ok(())
     }
@@ -201,7 +216,12 @@ impl<S: Sink> Intake<S> {
                 fail!(Invalid, "envs: expected each env once, got {env} twice");
             }
         }
-        self.sink.admit(envs).map(|()| run)
+        self.sink.admit(envs)?;
+        while let Some(Adopted { env, header, obs }) = self.sink.adopted() {
+            (self.envs[env].timestep, self.envs[env].unknown_start) = (header.timestep(), header.unknown_start());
+            self.continuity.set(&self.layout, env, &obs);
+        }
+        Ok(run)
     }
 
     #[inline]

@@ -70,6 +70,9 @@ pub struct Field {
     pub dtype: Dtype,
     pub shape: Vec<usize>,
     pub variable: bool,
+    /// It can be written again, which only a ring allows.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub mutable: bool,
     #[serde(default)]
     pub place: Place,
     #[serde(skip)]
@@ -78,7 +81,16 @@ pub struct Field {
 
 impl Field {
     pub fn new(name: &str, role: Role, dtype: Dtype, shape: &[usize]) -> Field {
-        Field { name: name.into(), role, dtype, shape: shape.into(), variable: false, place: Place::Nowhere, size: 0 }
+        Field {
+            name: name.into(),
+            role,
+            dtype,
+            shape: shape.into(),
+            variable: false,
+            mutable: false,
+            place: Place::Nowhere,
+            size: 0,
+        }
     }
 
     /// The bytes of one value; of the longest, if variable.
@@ -120,7 +132,7 @@ impl Field {
 /// What the rows are laid out for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Medium {
-    Ring,
+    Ring { compress: bool },
     Files { compress: bool },
 }
 
@@ -157,10 +169,11 @@ impl Layout {
                 (_, Medium::Files { .. }) if field.variable => {
                     Place::Heap { offset: reserve(HEAP_REF_BYTES, 8), codec: Codec::Raw }
                 }
-                (name, _) if !field.variable && (field.size < LARGE || name == "reward" || name == "cost") => {
+                _ if field.mutable || field.variable => Place::Plane { plane: planes },
+                (name, _) if field.size < LARGE || name == "reward" || name == "cost" => {
                     Place::Row { offset: reserve(field.size, field.dtype.size()) }
                 }
-                (_, Medium::Files { compress: true }) => {
+                (_, Medium::Files { compress: true } | Medium::Ring { compress: true }) => {
                     Place::Heap { offset: reserve(HEAP_REF_BYTES, 8), codec: Codec::Lz4 }
                 }
                 _ => Place::Plane { plane: planes },
@@ -190,17 +203,17 @@ impl Layout {
         let in_row = |offset: usize, size, alignment| {
             offset.is_multiple_of(alignment) && offset.checked_add(size).is_some_and(|end| end <= row_size)
         };
-        let mut planes = Vec::new();
+        let (mut planes, is_ring) = (Vec::new(), matches!(medium, Medium::Ring { .. }));
         for (index, field) in fields.iter().enumerate() {
             let fits = match field.place {
                 Place::Nowhere | Place::Annotation { .. } => false,
                 Place::Row { offset } => !field.variable && in_row(offset, field.size, field.dtype.size()),
                 Place::Plane { plane } => {
                     planes.push((plane, index));
-                    field.stride() > 0 && (medium == Medium::Ring || !field.variable)
+                    field.stride() > 0 && (is_ring || !field.variable)
                 }
                 Place::Heap { offset, codec } => {
-                    medium != Medium::Ring
+                    !(is_ring && field.variable)
                         && field.variable == (codec == Codec::Raw)
                         && in_row(offset, HEAP_REF_BYTES, 8)
                 }

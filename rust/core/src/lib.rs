@@ -8,6 +8,7 @@
 #[cfg(not(all(unix, target_endian = "little", target_pointer_width = "64")))]
 compile_error!("rollstore needs a 64-bit little-endian Unix");
 
+pub mod advantages;
 mod codec;
 mod continuity;
 pub mod dataset;

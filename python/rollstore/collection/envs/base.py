@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from rollstore.collection.envs.batch import Rows, batcher
 from rollstore.collection.envs.status import new_status
+from rollstore.policies.agents import AgentLayout
 
 Infos = Sequence[dict[str, Any]]
 # next_obs, reward (float64), terminated, truncated, extras such as "cost", infos
@@ -31,6 +32,7 @@ class Envs(ABC):
     """Whether `reset` applies its seeds."""
     gives_final_obs = True
     """Whether the last step had the true observation of the episodes that it ended."""
+    agents: AgentLayout | None = None
     spec: Any = None
     metadata: Mapping[str, Any] = MappingProxyType({})
 
@@ -79,6 +81,20 @@ class Envs(ABC):
     def expect_tasks(self) -> None:
         """Prepare for resets with options, or raise if these envs cannot take any."""
         return
+
+    def call(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
+        """Return what each env's method of this name does, or the attribute if it is no method."""
+        raise AttributeError(f"{type(self).__name__} passes on no calls, such as {name}")
+
+    def set_attr(self, name: str, value: Any) -> None:
+        raise AttributeError(f"{type(self).__name__} passes on no attributes, such as {name}")
+
+    def state(self) -> Any:
+        """Return what `restore` needs, to be pickled at once, or None if there is no such thing."""
+        return None
+
+    def restore(self, state: Any) -> None:
+        raise NotImplementedError
 
     def render(self, envs: Rows) -> list[Any]:
         """Render `envs`, and return their frames if the render mode makes any."""

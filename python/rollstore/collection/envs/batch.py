@@ -83,6 +83,8 @@ def zeros(space: Space[Any], n: int) -> Any:
 
 def check_rows(name: str, batch: Any, n: int) -> None:
     """Raise unless every leaf is an array or a tensor with a leading axis of `n`."""
+    if type(batch) is np.ndarray and batch.shape[:1] == (n,):
+        return
 
     def check(leaf: Any) -> None:
         shape = getattr(leaf, "shape", None)

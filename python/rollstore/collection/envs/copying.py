@@ -39,10 +39,12 @@ def is_remade(thing: Any) -> bool:
     return isinstance(thing, EzPickle) and type(thing).__getstate__ is EzPickle.__getstate__
 
 
-def reduce_faithfully(env: Any, can_copy: Callable[[Any], bool]) -> tuple[Any, ...]:
+def reduce_faithfully(env: Any, can_copy: Callable[[Any], bool], *, strict: bool = False) -> tuple[Any, ...]:
     """As `__reduce__`: such an env is made anew, and then gets every attribute that can be copied."""
     attributes = {name: value for name, value in vars(env).items() if can_copy(value)}
     if remade := sorted(vars(env).keys() - attributes.keys()):
+        if strict:
+            raise pickle.PicklingError(f"{remade} of {type(env).__name__} cannot be copied")
         warnings.warn(
             f"env: {remade} of {type(env).__name__} cannot be copied, so each copy makes its own, without any change "
             "that was made to them since. If there was one, pass a function that makes the env",

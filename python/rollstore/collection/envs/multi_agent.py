@@ -10,6 +10,7 @@ from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_space
 
 from rollstore.collection.envs.batch import batcher, first, reals, zeros
+from rollstore.policies.agents import AgentLayout
 
 
 def is_parallel(env: Any) -> bool:
@@ -33,21 +34,21 @@ class _AgentAxis:
     def __init__(self, name: str, by_agent: Mapping[Any, Space[Any]]) -> None:
         self._agents = list(by_agent)
         one = by_agent[self._agents[0]]
-        self._alike = all(space == one for space in by_agent.values())
+        self.is_alike = all(space == one for space in by_agent.values())
         self._batcher = batcher(name, one)
         self._absent = {agent: first(zeros(space, 1)) for agent, space in by_agent.items()}
         self.space: Space[Any] = (
             _with_axis(one, len(by_agent))
-            if self._alike
+            if self.is_alike
             else spaces.Dict([(str(agent), space) for agent, space in by_agent.items()])
         )
 
     def join(self, values: Mapping[Any, Any]) -> Any:
         row = [values.get(agent, self._absent[agent]) for agent in self._agents]
-        return self._batcher.stack(row) if self._alike else dict(zip(map(str, self._agents), row, strict=True))
+        return self._batcher.stack(row) if self.is_alike else dict(zip(map(str, self._agents), row, strict=True))
 
     def split(self, value: Any) -> dict[Any, Any]:
-        row = self._batcher.split(value) if self._alike else [value[str(agent)] for agent in self._agents]
+        row = self._batcher.split(value) if self.is_alike else [value[str(agent)] for agent in self._agents]
         return dict(zip(self._agents, row, strict=True))
 
 
@@ -72,6 +73,8 @@ class Agents:
         self.observations = _AgentAxis("obs", {name: env.observation_space(name) for name in self._names})
         self.actions = _AgentAxis("action", {name: env.action_space(name) for name in self._names})
         self.observation_space, self.action_space = self.observations.space, self.actions.space
+        own = {name: (env.observation_space(name), env.action_space(name)) for name in self._names}
+        self.layout = AgentLayout(own, (not self.observations.is_alike, not self.actions.is_alike))
         self._last: dict[str, list[Any]] = {}
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:

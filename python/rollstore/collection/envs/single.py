@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from rollstore import _core
+from rollstore.collection.envs import attributes
 from rollstore.collection.envs.base import Envs, Infos, Outcome
 from rollstore.collection.envs.batch import Rows, flags, reals
 from rollstore.collection.envs.legacy_gym import before_autoreset, current_space, layers, resetter, wrapped_autoreset
@@ -35,11 +36,15 @@ class SingleEnvs(Envs):
                 )
         self.spec = getattr(envs[0], "spec", None)
         self.metadata = getattr(self._originals[0], "metadata", {})
-        self._resets = [resetter(env) for env in envs]
-        self._steps = [env.step for env in envs]
+        self.agents = self._agents[0].layout if self._agents else None
+        self._bind()
         self._self_resetting = any(wrapped_autoreset(env) == "same_step" for env in envs)
         space = self.observation_space
         self._like = np.empty(space.shape, space.dtype) if isinstance(space, Box) and not self._agents else None
+
+    def _bind(self) -> None:
+        self._resets = [resetter(env) for env in self._agents or self._originals]
+        self._steps = [env.step for env in self._agents or self._originals]
 
     @property
     def limit(self) -> int | None:
@@ -86,6 +91,26 @@ class SingleEnvs(Envs):
             for env in self._originals
         ]
         return found if all(found) else None
+
+    def call(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
+        results = []
+        for number, env in enumerate(self._originals):
+            self.status[WHERE] = number
+            results.append(attributes.call(env, name, arguments, keywords))
+        return results
+
+    def set_attr(self, name: str, value: Any) -> None:
+        for env in self._originals:
+            attributes.set_attr(env, name, value)
+
+    def state(self) -> Any:
+        return list(self._originals)
+
+    def restore(self, state: Any) -> None:
+        for env, copy in zip(self._originals, state, strict=True):
+            attributes.take_over(env, copy)
+        vars(self).pop("_masks", None)
+        self._bind()
 
     def render(self, envs: Rows) -> list[Any]:
         return [self._originals[env].render() for env in envs]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstore.collection.envs import attributes
 from rollstore.collection.envs import vector_kinds as kinds
 from rollstore.collection.envs.autoreset import AutoresetState, VectorInfos, VectorStep, per_env
 from rollstore.collection.envs.base import Envs, Infos, Outcome
@@ -15,6 +16,8 @@ from rollstore.collection.envs.batch import Rows, copy, put, take
 from rollstore.collection.envs.status import STORING, VECTOR_ENV, WHERE
 from rollstore.collection.options import Autoreset
 from rollstore.policies.uniform import uniform
+
+_STATE = ("_state", "_manual", "seeded", "_was_seeded", "_action", "_obs", "_info")
 
 
 class VectorEnvs(Envs):
@@ -80,12 +83,12 @@ class VectorEnvs(Envs):
     def reset(self, envs: Rows, seeds: list[int] | None, options: list[Any] | None) -> tuple[Any, Infos]:
         if self._manual and (self.seeded or not self._state.fresh[envs].all()):
             self.status[WHERE] = VECTOR_ENV
-            if options is not None and seeds is not None:
+            if options is not None:
                 if self._obs is None:
                     self._reset_chosen(envs, seeds)
                 infos = []
                 for row, option in enumerate(options):
-                    self._reset_chosen(envs[row : row + 1], seeds[row : row + 1], option)
+                    self._reset_chosen(envs[row : row + 1], seeds and seeds[row : row + 1], option)
                     infos.append(VectorInfos(self._info, envs)[row])
                 return take(self._obs, envs), infos
             self._reset_chosen(envs, seeds)
@@ -120,6 +123,35 @@ class VectorEnvs(Envs):
     def _note_reset(self, result: Any) -> None:
         obs, info = kinds.split_vector_reset(self._env, result)
         self._obs, self._info = self.observations.conform(obs, self.num_envs), per_env(info, self.num_envs)
+
+    def call(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
+        self.status[WHERE] = VECTOR_ENV
+        if kinds.is_sb3(self._env):
+            is_method = arguments or keywords or callable(self._env.get_attr(name, 0)[0])
+            return list(self._env.env_method(name, *arguments, **keywords) if is_method else self._env.get_attr(name))
+        if kinds.takes_seed_lists(self._env):
+            # Gymnasium ends its processes after an error in one.
+            if hasattr(self._env.unwrapped, "autoreset_mode") and not all(
+                self._env.unwrapped.call("has_wrapper_attr", name)
+            ):
+                raise AttributeError(f"the envs have no attribute {name!r}")
+            return list(self._env.unwrapped.call(name, *arguments, **keywords))
+        return [attributes.call(self._env, name, arguments, keywords)]
+
+    def set_attr(self, name: str, value: Any) -> None:
+        if kinds.is_sb3(self._env):
+            self._env.env_method("set_wrapper_attr", name, value)
+        elif kinds.takes_seed_lists(self._env):
+            self._env.unwrapped.set_attr(name, [value] * self.num_envs)
+        else:
+            attributes.set_attr(self._env, name, value)
+
+    def state(self) -> Any:
+        return None if kinds.is_envpool(self._env) else (self._env, {name: getattr(self, name) for name in _STATE})
+
+    def restore(self, state: Any) -> None:
+        attributes.take_over(self._env, state[0])
+        vars(self).update(state[1])
 
     def render(self, envs: Rows) -> list[Any]:
         if kinds.is_envpool(self._env):

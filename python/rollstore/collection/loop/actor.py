@@ -13,9 +13,11 @@ from rollstore.arrays import to_numpy
 from rollstore.collection.envs.base import Envs, Infos
 from rollstore.collection.envs.batch import Rows, check_rows, copy, put, take
 from rollstore.collection.envs.status import POLICY, WHERE, env_range
+from rollstore.collection.loop.frames import stacked_space
 from rollstore.collection.loop.masks import ActionMasks
 from rollstore.collection.options import Options
 from rollstore.policies.adapters import is_module
+from rollstore.policies.agents import AgentPolicies
 from rollstore.policies.base import Context, Policy
 from rollstore.policies.uniform import RandomPolicy, legal, uniform
 
@@ -27,6 +29,7 @@ class Actor:
 
     Attributes:
         random: While true, actions are uniformly random and neither state moves.
+        own_action: The last ones, before noise and clipping.
         masks: The legal actions, if the user or the policy wants them.
     """
 
@@ -36,6 +39,12 @@ class Actor:
         self._torch_stream: contextlib.AbstractContextManager[None] = _NO_STREAM
         self._torch_seed: int | None = int(rng.integers(1 << 62))
         self._envs = envs
+        self._seen = (
+            envs.observation_space
+            if options.frame_stack == 1
+            else stacked_space(envs.observation_space, options.frame_stack)
+        )
+        self.own_action: Any = None
         self._numbers = np.array(env_range(envs.status))
         self._deterministic, self._clip = options.deterministic, options.clip_actions
         self._draw = uniform(envs.action_space)
@@ -51,7 +60,7 @@ class Actor:
 
     def set_policy(self, policy: Policy, *, keep_state: bool) -> None:
         """Act with `policy` from now on. Open episodes keep their state only if it is of the same class."""
-        policy.bind(self._envs.observation_space, self._envs.action_space)
+        self._bind(policy)
         self._act = self._guarded(policy)
         self._keeps_obs = not policy._may_change_obs
         if not (keep_state and type(policy).__qualname__ == type(self.policy).__qualname__):
@@ -59,6 +68,27 @@ class Actor:
         self.policy = policy
         if policy._needs_action_mask and self.masks is None:
             self.masks = ActionMasks(self._envs, stored=False)
+
+    def _bind(self, policy: Policy) -> None:
+        if not isinstance(policy, AgentPolicies):
+            policy.bind(self._seen, self._envs.action_space)
+        elif self._seen is not self._envs.observation_space:
+            raise ValueError("frame_stack: expected one policy for all agents, got a dict; stack frames in its state")
+        else:
+            policy.bind_agents(self._envs.agents, self._guarded)
+
+    def state(self) -> dict[str, Any]:
+        stream = None if self._torch_stream is _NO_STREAM else self._torch_stream
+        streams = {"rng": self.rng, "torch": (self._torch_seed, stream)}
+        return streams | {"policy": self._state, "noise": self._noise_state, "masks": self.masks and self.masks.flags}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        if [state["policy"] is None, state["noise"] is None] != [self._state is None, self._noise_state is None]:
+            raise ValueError("state: expected a policy and a noise that have a state exactly if the saved ones had")
+        self.rng, self._state, self._noise_state = state["rng"], state["policy"], state["noise"]
+        self._torch_seed, self._torch_stream = state["torch"][0], state["torch"][1] or _NO_STREAM
+        if self.masks is not None and state["masks"] is not None:
+            self.masks.flags = state["masks"]
 
     @property
     def is_random(self) -> bool:
@@ -86,7 +116,10 @@ class Actor:
         """Return the actions and the policy's extras. `obs` is left unchanged."""
         n, mask = len(envs), None if self.masks is None else self.masks.of(envs)
         if self.random:
-            return self._draw(self.rng, n) if mask is None else legal(self._envs.action_space, self.rng, mask), {}
+            self.own_action = (
+                self._draw(self.rng, n) if mask is None else legal(self._envs.action_space, self.rng, mask)
+            )
+            return self.own_action, {}
         everyone = n == self._envs.num_envs
         state = self._state if everyone or self._state is None else take(self._state, envs)
         context = Context(self._numbers.take(envs), self.rng, self._deterministic, mask)
@@ -95,7 +128,7 @@ class Actor:
         if state is not None or self._state is not None:
             self._keep(state, envs, everyone)
         actions = self._envs.actions
-        action = actions.conform(action, n)
+        action = self.own_action = actions.conform(action, n)
         if self.noise is not None:
             drift = take(self._noise_state, envs)
             action, drift = self.noise._apply(action, drift, self._envs.action_space, context)
@@ -106,7 +139,7 @@ class Actor:
         """Return the extras that a policy which is not acting yet would give, so that they get a column."""
         if not policy._may_give_extras:
             return {}
-        policy.bind(self._envs.observation_space, self._envs.action_space)
+        self._bind(policy)
         mask = None if self.masks is None else self.masks.of(envs)
         context = Context(self._numbers.take(envs), np.random.default_rng(0), self._deterministic, mask)
         extras = _three(self._guarded(policy)(copy(obs), self._initial_state(policy, len(envs)), context))[2]

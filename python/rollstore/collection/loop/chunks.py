@@ -62,7 +62,9 @@ class ChunkOutput(Output):
             infos = copy_infos(step.infos, self._info) if self._info else ()
             own = {"next_obs": copy(step.next_obs), "action": copy(step.action), "extras": copy(step.extras)}
             self._row_bytes = self._row_bytes or sum(leaf.nbytes for leaf in leaves(own).values()) // len(step.envs)
-            self._calls.append(("add", replace(step, obs=None, infos=infos, **own)))
+            self._calls.append(
+                ("add", replace(step, obs=None, policy_action=None, env_reward=None, infos=infos, **own))
+            )
             self._added += len(step.envs)
 
     def cut(self, envs: Rows) -> None:

@@ -28,7 +28,8 @@ class OpenEpisodes:
         self.tags[:, ENV] = np.arange(first_env, first_env + num_envs)
         self.ids = self.tags[:, ID]
         self._info = info
-        self._returns: Any = None  # These two get their shapes from the first values.
+        self._returns: Any = None  # These get their shapes from the first values.
+        self._env_returns: Any = None
         self._costs: Any = None
         self._warned = False
 
@@ -45,6 +46,8 @@ class OpenEpisodes:
             self._returns[envs] = 0
         if self._costs is not None:
             self._costs[envs] = 0
+        if self._env_returns is not None:
+            self._env_returns[envs] = 0
 
     def add(self, step: Step) -> Rows | None:
         """Count a step, and return the rows in which a flag is set, if there are any."""
@@ -52,7 +55,15 @@ class OpenEpisodes:
             self._returns = np.zeros((len(self.lengths), *step.reward.shape[1:]))
         if step.extras and "cost" in step.extras:
             self._add_cost(step.extras["cost"], step.envs)
+        if step.env_reward is not None or self._env_returns is not None:
+            self._add_env_reward(step.reward if step.env_reward is None else step.env_reward, step.envs)
         return _core.count_step(step.envs, step.reward, step.terminated, step.truncated, self.lengths, self._returns)
+
+    def _add_env_reward(self, rewards: NDArray[np.float64], envs: Rows) -> None:
+        if self._env_returns is None:  # Until now, the rewards were the env's own.
+            is_alike = rewards.shape[1:] == self._returns.shape[1:]
+            self._env_returns = self._returns.copy() if is_alike else np.zeros((len(self.lengths), *rewards.shape[1:]))
+        self._env_returns[envs] += rewards
 
     def _add_cost(self, costs: NDArray[np.float64], envs: Rows) -> None:
         if self._costs is None:
@@ -82,8 +93,9 @@ class OpenEpisodes:
             last = [step.infos[row] for row in rows.tolist()]
             infos = copy_infos(last, keys)
         costs = None if self._costs is None else self._costs[envs]
+        own = None if self._env_returns is None else self._env_returns[envs]
         flags = step.terminated[rows], step.truncated[rows]
-        return Ended(self.tags.take(envs, 0), self.lengths[envs], *flags, self._returns[envs], costs, infos)
+        return Ended(self.tags.take(envs, 0), self.lengths[envs], *flags, self._returns[envs], costs, infos, own)
 
     def warn_if_endless(self, limit: int | None) -> None:
         """Warn, once, about an episode that shows no sign of ending."""

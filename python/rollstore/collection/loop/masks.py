@@ -32,10 +32,10 @@ class ActionMasks:
             )
         sizes = getattr(space, "nvec", space.n if isinstance(space, spaces.Discrete) else np.full(space.shape or (), 2))
         self._envs, self._stored = envs, stored
-        self._flags = np.ones((envs.num_envs, int(np.sum(sizes))), np.bool_)
+        self.flags = np.ones((envs.num_envs, int(np.sum(sizes))), np.bool_)
 
     def of(self, envs: Rows) -> NDArray[np.bool_]:
-        return self._flags[envs]
+        return self.flags[envs]
 
     def started(self, envs: Rows, obs: Any, infos: Infos) -> None:
         self._read(envs, np.arange(len(envs)), obs, infos)
@@ -62,6 +62,6 @@ class ActionMasks:
         flat = np.array(
             [np.concatenate(mask, axis=None) if isinstance(mask, tuple) else np.ravel(mask) for mask in found]
         )
-        if flat.shape[1:] != self._flags.shape[1:]:
-            raise ValueError(f"action_mask: expected {self._flags.shape[1]} flags for each env, got {flat.shape[1:]}")
-        self._flags[envs[rows]] = flat
+        if flat.shape[1:] != self.flags.shape[1:]:
+            raise ValueError(f"action_mask: expected {self.flags.shape[1]} flags for each env, got {flat.shape[1:]}")
+        self.flags[envs[rows]] = flat

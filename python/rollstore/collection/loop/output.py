@@ -30,6 +30,7 @@ class Begin(NamedTuple):
     seeds: list[int] | None = None
     tasks: Rows | None = None
     policy: int = 0
+    unknown_start: bool = False
 
 
 class Series(NamedTuple):
@@ -126,6 +127,7 @@ class TargetOutput(Output):
             tasks=begin.tasks,
             policy=begin.policy,
             infos=list(begin.infos) if self._info is True else None,
+            unknown_start=begin.unknown_start,
         )
 
     def add(self, step: Step) -> None:

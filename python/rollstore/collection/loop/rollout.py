@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from time import perf_counter
 from typing import Any
 
@@ -16,13 +17,17 @@ from rollstore.collection.envs.status import FIRST_ENV, HOOK, IDLE, POLICY, STEP
 from rollstore.collection.episode_log import EpisodeLog
 from rollstore.collection.loop.actor import Actor
 from rollstore.collection.loop.episodes import OpenEpisodes
+from rollstore.collection.loop.frames import Frames
 from rollstore.collection.loop.output import Begin, Output
 from rollstore.collection.loop.quotas import Quota, Starts, Trim
 from rollstore.collection.loop.render import Screen, Video
 from rollstore.collection.loop.step import Step, preprocessed
+from rollstore.collection.loop.trajectory import Trajectory
 from rollstore.collection.options import Fields, Options
 from rollstore.collection.seeds import Seeds
 from rollstore.collection.stats import TASK, Counters
+
+_STATE = ("open", "held", "frames", "_unseeded", "_seeds", "_obs", "_ended_by_env", "_turn")
 
 
 class Rollout:
@@ -37,6 +42,7 @@ class Rollout:
             env's that was beyond the last run's budget.
         policy_number: The `policy` column of the episodes that start from now on.
         finished: The number of episodes that have ended.
+        trajectory: Also gets each step, while there is one.
         unseen: The keys of `info` that no step has had.
     """
 
@@ -49,6 +55,10 @@ class Rollout:
         self.held: Step | None = None
         self.policy_number = self.finished = 0
         self.unseen = set() if isinstance(options.info, bool) else set(options.info)
+        self.trajectory: Trajectory | None = None
+        self.frames = Frames(options.frame_stack, envs.num_envs) if options.frame_stack > 1 else None
+        # Unless every episode is seeded, the envs that have not been yet.
+        self._unseeded = None if options.seed_episodes else np.ones(envs.num_envs, np.bool_)
         self._seeds, self._status = seeds, envs.status
         self._all = np.arange(envs.num_envs)
         self._obs: Any = None
@@ -63,6 +73,16 @@ class Rollout:
         now = self._reported = self._status[STEPS], self._env_seconds, self._policy_seconds, self._reset_seconds
         ended = () if self.log is None else self.log.take()
         return Counters(now[0] - steps, 0.0, now[1] - env, now[2] - policy, now[3] - reset, ended)
+
+    def state(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _STATE}
+
+    def restore(self, state: Mapping[str, Any], *, continues: bool) -> None:
+        """Unless the output `continues` the open episodes, it gets their rest as episodes of unknown start."""
+        vars(self).update(state)
+        if not continues and len(envs := self.open.is_open.nonzero()[0]):
+            ids, infos = self.open.ids[envs], [dict[str, Any]() for _ in envs]
+            self.output.begin(Begin(envs, take(self._obs, envs), infos, ids, unknown_start=True))
 
     def prepare(self, quota: Quota) -> None:
         """Tell the envs about a quota, before its first run."""
@@ -171,7 +191,14 @@ class Rollout:
         envs, ids, tasks = starts
         if not len(envs):
             return
-        seeds = [self._seeds.episode(k) for k in ids.tolist()] if self.envs.seeded else None
+        is_seeded = self.envs.seeded
+        if self._unseeded is not None:
+            if (is_first := self._unseeded[envs]).any() and not is_first.all():
+                for rows in (is_first, ~is_first):
+                    self._start(Starts(envs[rows], ids[rows], tasks and list(itertools.compress(tasks, rows))), quota)
+                return
+            is_seeded, self._unseeded[envs] = is_seeded and is_first[0], False
+        seeds = [self._seeds.episode(k) for k in ids.tolist()] if is_seeded else None
         positions = None if tasks is None else np.array([position for position, _ in tasks])
         before = perf_counter()
         obs, infos = self.envs.reset(envs, seeds, None if tasks is None else [item for _, item in tasks])
@@ -183,6 +210,8 @@ class Rollout:
             check_rows("preprocess's obs", obs, len(envs))
         self._status[WHERE] = STORING
         self._obs = put(widen(obs, len(self._all)) if self._obs is None else self._obs, envs, obs)
+        if self.frames is not None:
+            self.frames.restart(envs, obs)
         if quota.fragments:
             self.trim(quota.drop_fragments(ids.tolist()))
         self.output.begin(Begin(envs, obs, infos, ids, seeds, positions, self.policy_number))
@@ -194,10 +223,11 @@ class Rollout:
         actor, obs = self.actor, self._obs if len(envs) == len(self._all) else take(self._obs, envs)
         self._status[WHERE] = POLICY
         before = perf_counter()
-        action, extras = actor.act(obs, envs)
+        action, extras = actor.act(obs if self.frames is None else self.frames.of(envs), envs)
         between = perf_counter()
         step = Step(envs, obs, action, *self.envs.step(envs, action), self.envs.gives_final_obs, actor.is_random)
         self._env_seconds += perf_counter() - between
+        step.policy_action = actor.own_action
         self._policy_seconds += between - before
         if extras:
             if clash := extras.keys() & step.extras.keys():
@@ -216,6 +246,10 @@ class Rollout:
         status[WHERE] = STORING
         self.output.add(step)
         status[STEPS] += n
+        if self.trajectory is not None:
+            self.trajectory.add(step, self.frames and self.frames.of(step.envs), running.lengths[step.envs] == 0)
+        if self.frames is not None:
+            self.frames.push(step.envs, step.next_obs)
         rows, ended = running.add(step), None
         self._obs = step.next_obs if n == len(self._all) else put(self._obs, step.envs, step.next_obs)
         if self._ended_by_env is not None:  # `preprocess` may have taken away the flags that would end them in storage.

@@ -27,6 +27,8 @@ class Step:
     Attributes:
         has_final_obs: False if the `next_obs` of the episodes that end here is not known.
         is_random: The actions are random ones, so the policy's extras are missing.
+        policy_action: Before noise and clipping.
+        env_reward: The env's own, if `preprocess` has replaced it.
     """
 
     envs: Rows
@@ -40,11 +42,15 @@ class Step:
     infos: Infos
     has_final_obs: bool = True
     is_random: bool = False
+    policy_action: Any = None
+    env_reward: NDArray[np.float64] | None = None
 
     def part(self, start: int, stop: int) -> Step:
         """Return a copy of some of the rows."""
         rows = np.arange(start, stop)
-        values = {key: take(getattr(self, key), rows) for key in ("envs", *_KEYS, "extras")}
+        values = {
+            key: take(getattr(self, key), rows) for key in ("envs", *_KEYS, "extras", "policy_action", "env_reward")
+        }
         infos = self.infos.take(rows) if isinstance(self.infos, VectorInfos) else self.infos[start:stop]
         return Step(**values, infos=infos, has_final_obs=self.has_final_obs, is_random=self.is_random)
 
@@ -62,7 +68,7 @@ class Step:
             value = copy(to_numpy(value))
             check_rows(f"preprocess's {key}", value, n)
             if key == "reward":
-                self.reward = reals(key, value)
+                self.reward, self.env_reward = reals(key, value), self.reward
             elif key == "cost":
                 self.extras[key] = reals(key, value)
             elif key in ("terminated", "truncated"):

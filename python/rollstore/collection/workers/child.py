@@ -18,6 +18,7 @@ import cloudpickle
 
 from rollstore.collection.envs.status import HEARTBEAT, IDLE, SIZE, STORING, WHERE, WorkerStatus
 from rollstore.collection.workers.server import Server
+from rollstore.collection.workers.shared_arrays import SharedArrays
 
 GRACE_SECONDS = 5.0  # For a worker that is told to end, to commit its steps and close its envs.
 
@@ -32,15 +33,21 @@ def map_statuses(descriptor: int) -> list[WorkerStatus]:
     return [words[start : start + SIZE] for start in range(0, len(words), SIZE)]
 
 
-def main(link: int, shared: int, trace: int, number: int, parent: int) -> NoReturn:
-    """Serve the parent. The first three are descriptors: of the connection, the statuses, and a pipe for a crash."""
+def main(link: int, shared: int, trace: int, arrays: int, number: int, parent: int) -> NoReturn:
+    """Serve the parent.
+
+    The first four are descriptors: of the connection, the statuses, a pipe for a crash, and memory for large arrays.
+    """
     try:
-        for descriptor in (link, shared, trace):
+        for descriptor in (link, shared, trace, arrays):
             os.set_inheritable(descriptor, False)
         connection, statuses, sending = Connection(link), map_statuses(shared), threading.Lock()
+        rollouts = SharedArrays(arrays)
         faulthandler.enable(trace, all_threads=False)
 
         def send(reply: Any, *, stack: bool = False, polled: bool = False) -> None:
+            if isinstance(getattr(reply, "result", None), dict):
+                reply = reply._replace(result=rollouts.dumps(reply.result))
             with sending, contextlib.suppress(OSError):  # Under the lock, counters arrive in the order they were taken.
                 connection.send_bytes(cloudpickle.dumps((polled, server.report(reply, stack=stack))))
 

@@ -25,8 +25,8 @@ from rollstore.collection.workers import child
 
 # The first import comes only after the path is the parent's, so that nothing in the working folder is run.
 _BOOT = (
-    "import sys; sys.path[:] = sys.argv[6:]; "
-    "from rollstore.collection.workers.child import main; main(*map(int, sys.argv[1:6]))"
+    "import sys; sys.path[:] = sys.argv[7:]; "
+    "from rollstore.collection.workers.child import main; main(*map(int, sys.argv[1:7]))"
 )
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri")
@@ -35,7 +35,7 @@ _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri")
 class Process:
     """A process that runs `child.main`."""
 
-    def __init__(self, descriptors: tuple[int, int, int], number: int, *, fork: bool) -> None:
+    def __init__(self, descriptors: tuple[int, ...], number: int, *, fork: bool) -> None:
         arguments = (*descriptors, number, os.getpid())
         self._process: subprocess.Popen[bytes] | None = None
         self._code: int | None = None

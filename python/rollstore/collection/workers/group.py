@@ -112,6 +112,14 @@ class WorkerGroup(ABC):
     def use(self, policy: Policy) -> None:
         self.config = replace(self.config, policies=(policy,))
 
+    def configure(self, **changes: Any) -> None:
+        """Change the config for the workers that start from now on."""
+        self.config = replace(self.config, **changes)
+
+    def unused_generation(self) -> int:
+        """One from which no worker of this group has had its random streams."""
+        return self.config.generation + 1
+
     def steps(self) -> int:
         """The steps that the workers have stored since they were started."""
         return sum([status[STEPS] for status in self.statuses])

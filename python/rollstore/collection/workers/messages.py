@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ class WorkerConfig:
         evaluating: Episodes get seeds that `collect` never uses.
         video: The folder for a video of each episode.
         generation: Differs from that of any earlier run into the same dataset, so that no random stream is repeated.
+        attributes: What `set_attr` has set, for the envs of workers that start later.
     """
 
     policies: tuple[Policy, ...]
@@ -34,6 +35,7 @@ class WorkerConfig:
     evaluating: bool = False
     video: Path | None = None
     generation: int = 0
+    attributes: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Assignment(NamedTuple):
@@ -60,6 +62,7 @@ class Request:
         policy: The position of the policy in the config's.
         started: With a count for each env, the ids that are not to be run.
         until: Ends the request when it returns true after a step. Only for a worker in this process.
+        rounds: It steps every env so many times, and its result is those steps.
     """
 
     first_id: int = 0
@@ -72,6 +75,7 @@ class Request:
     policy: int = 0
     started: Sequence[int] = ()
     until: Callable[[], bool] | None = None
+    rounds: int | None = None
 
 
 class NeedsDataset(NamedTuple):
@@ -98,12 +102,14 @@ class Done(NamedTuple):
         next_id: An id past every one that the worker has used.
         unseen: The keys of `info` that none of its steps has had, or None if it has taken none.
         rates: Each request's steps a second.
+        result: What the call has to give.
     """
 
     spaces: StepSpaces
     next_id: int
     unseen: frozenset[str] | None
     rates: Sequence[float] = ()
+    result: Any = None
 
 
 class Report(NamedTuple):

@@ -13,6 +13,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from rollstore.collection.envs import copying
 from rollstore.policies.adapters import FunctionPolicy
@@ -60,6 +61,16 @@ def dumps(value: Any) -> bytes:
         ) from error
 
 
+def dumps_faithfully(value: Any) -> bytes:
+    """As `dumps`, but it raises if any part of an env would be made anew."""
+    file = io.BytesIO()
+    with contextlib.ExitStack() as registrations:
+        pickler = _Pickler(file, None, registrations)
+        pickler.is_strict = True
+        pickler.dump(value)
+    return file.getvalue()
+
+
 def _dumps(value: Any, module_to_copy: str | None = None) -> bytes:
     file = io.BytesIO()
     with contextlib.ExitStack() as registrations:
@@ -68,12 +79,24 @@ def _dumps(value: Any, module_to_copy: str | None = None) -> bytes:
 
 
 class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    is_strict = False
+
     def __init__(self, file: io.BytesIO, module_to_copy: str | None, registrations: contextlib.ExitStack) -> None:
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
         self._module_to_copy, self._registrations = module_to_copy, registrations
         self._seen = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
 
     def reducer_override(self, thing: Any) -> Any:
+        if self.is_strict and type(thing) is np.ndarray and type(thing.base) is np.ndarray:
+            whole = thing.base  # A view stays one, so that what is written to either still shows in the other.
+            if whole.flags.c_contiguous and thing.size and not whole.dtype.hasobject:
+                return np.ndarray, (
+                    thing.shape,
+                    thing.dtype,
+                    whole,
+                    thing.ctypes.data - whole.ctypes.data,
+                    thing.strides,
+                )
         if copying.is_generator(thing):
             return _generator, (id(thing), pickle.dumps(thing))
         if isinstance(thing, types.ModuleType) and type(thing) is not types.ModuleType:  # Such as `torch.ops`.
@@ -81,7 +104,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             if name is not None:
                 return importlib.import_module, (name,)
         if copying.is_remade(thing):
-            return copying.reduce_faithfully(thing, functools.partial(self._can_pickle, thing))
+            return copying.reduce_faithfully(thing, functools.partial(self._can_pickle, thing), strict=self.is_strict)
         if "torch" in sys.modules and (reduced := self._torch.reduce(thing)) is not None:
             return reduced
         if type(thing) is FunctionPolicy and self._module_to_copy is None:

@@ -27,6 +27,7 @@ from rollstore.collection.workers.group import POLL_SECONDS
 from rollstore.collection.workers.messages import Assignment, Done, Report, WorkerConfig
 from rollstore.collection.workers.pickling import dumps
 from rollstore.collection.workers.remote import RemoteGroup
+from rollstore.collection.workers.shared_arrays import Shared, SharedArrays
 from rollstore.collection.workers.watchdog import SLOW_START_SECONDS, Watchdog
 from rollstore.interrupts import deferred
 from rollstore.storage.scratch import anonymous_file
@@ -44,10 +45,12 @@ class _Link:
     def __init__(self, shared: int, number: int, timeout: float | None, *, fork: bool) -> None:
         self._socket, theirs = socket.socketpair()
         self._trace, trace = os.pipe()
+        self._file = anonymous_file()
+        self.rollouts = SharedArrays(self._file.fileno())
         with theirs, open(trace, "wb"):
             for end in (self._socket, theirs):
                 end.setblocking(True)  # Whatever default timeout the program has set.
-            self.process = Process((theirs.fileno(), shared, trace), number, fork=fork)
+            self.process = Process((theirs.fileno(), shared, trace, self._file.fileno()), number, fork=fork)
         os.set_blocking(self._trace, False)
         self.connection = Connection(os.dup(self._socket.fileno()))
         self.watchdog, self.is_polled = Watchdog(timeout), False
@@ -71,6 +74,7 @@ class _Link:
         self._socket.close()
         self.connection.close()
         os.close(self._trace)
+        self._file.close()
 
 
 class ProcessGroup(RemoteGroup):
@@ -172,7 +176,9 @@ class ProcessGroup(RemoteGroup):
             raise report.reply.error(self._name(number))
         if isinstance(report.reply, Done):
             self._links[number].limit_waits(self.config.options.step_timeout)
-            self._finish(number, report.reply)
+            result = report.reply.result
+            result = self._links[number].rollouts.loads(result) if isinstance(result, Shared) else result
+            self._finish(number, report.reply._replace(result=result))
         elif report.reply is not None:
             self._send(number, "post", "resume", dumps((self._answer(report.reply),)))
 

@@ -95,6 +95,11 @@ class RayGroup(RemoteGroup):
         for proxy in self._proxies:
             proxy.start()
 
+    def configure(self, **changes: Any) -> None:
+        super().configure(**changes)
+        if self._proxies:
+            self._driver.config, self._driver.pickled_config = self.config, ray.put(self._dumped_config())
+
     def submit(self, method: str, arguments: Sequence[Sequence[Any]]) -> None:
         self.prepare()
         dumps(arguments)  # What cannot be pickled is refused here.

@@ -245,13 +245,18 @@ class Proxy(threading.Thread):
         if self._call is None or self._driver.config.once:
             return False
         method, arguments = self._call
-        if self._done is not None and (method != "run" or self.status[STOP] or arguments[0].steps == 0):
-            done = self._done._replace(next_id=max(self._done.next_id, arguments[0].first_id if arguments else 0))
+        request = arguments[0] if method == "run" else None
+        needs_no_actor = request.steps == 0 or self.status[STOP] if request else not arguments
+        if self._done is not None and needs_no_actor:
+            done = self._done._replace(next_id=max(self._done.next_id, request.first_id if request else 0), result=None)
             self._call = None
             self._driver.deliver(self._number, Report(done, Counters(), []))
             return False
-        request = arguments[0] if arguments else None
-        return request is None or request.asks or (request.steps, request.episodes, request.tasks) != (None,) * 3
+        return (
+            not request
+            or request.asks
+            or (request.steps, request.episodes, request.tasks, request.rounds) != (None,) * 4
+        )
 
     def _take(self, response: Response) -> Report:
         """Store what a response carries."""

@@ -34,7 +34,13 @@ class RemoteGroup(WorkerGroup):
         self._sent = (
             {} if self.config.once else {name: dumps({name: value}) for name, value in self._settings().items()}
         )
+        return self._dumped_config()
+
+    def _dumped_config(self) -> bytes:
         return dumps(replace(self.config, options=replace(self.config.options, reward_metric=np.sum)))
+
+    def unused_generation(self) -> int:
+        return self.config.generation + ((self._generation + 1) << 16)
 
     def _settings(self) -> dict[str, Any]:
         values = {name: getattr(self.config.options, name) for name in _SETTINGS}

@@ -105,7 +105,7 @@ class Server:
         _isolate(rng)
         worker = Worker(loaded, assignment._replace(generation=generation), into, self.status)
         _isolate(None)  # The envs may have imported torch.
-        worker.is_steered, worker.updates = True, self._updates
+        worker.has_process, worker.is_steered, worker.updates = True, True, self._updates
         self._adapt(worker)
         self.worker = worker
 

@@ -34,8 +34,11 @@ from rollstore.collection.loop.quotas import AskedTasks, ExactStepQuota, Ids, Pe
 from rollstore.collection.loop.render import Screen, Video
 from rollstore.collection.loop.rollout import Rollout
 from rollstore.collection.loop.step import Step
+from rollstore.collection.loop.trajectory import Trajectory
 from rollstore.collection.resume import NOTHING, Kept, ResumeState
 from rollstore.collection.seeds import Seeds
+from rollstore.collection.workers import checkpoint
+from rollstore.collection.workers.errors import Failure
 from rollstore.collection.workers.messages import (
     Assignment,
     Done,
@@ -45,6 +48,7 @@ from rollstore.collection.workers.messages import (
     Request,
     WorkerConfig,
 )
+from rollstore.collection.workers.pickling import dumps
 from rollstore.storage.spaces import check_space
 
 NEW_DATASET = "a dataset that the first step creates"
@@ -59,6 +63,7 @@ class Worker:
         into: `NEW_DATASET`, or what `open_output` takes.
 
     Attributes:
+        has_process: It has a process to itself.
         is_steered: Its status and the attributes below are looked at after each step.
         peers: The statuses whose steps count towards its allowance.
         updates: Each gives settings that it is to take up before its next step. Any thread may add one.
@@ -69,7 +74,7 @@ class Worker:
     def __init__(self, config: WorkerConfig, own: Assignment, into: Any, status: WorkerStatus) -> None:
         self._config, self._number, self._status = config, own.number, status
         options, seeds = config.options, Seeds(config.options.seed, config.evaluating)
-        self.is_steered, self.pause_seconds = False, math.inf
+        self.has_process, self.is_steered, self.pause_seconds = False, False, math.inf
         self.peers: Sequence[WorkerStatus] = [status]
         self.updates: dict[Any, Callable[[], Mapping[str, Any]]] = {}
         self.is_behind: Callable[[], bool] = lambda: False
@@ -78,6 +83,8 @@ class Worker:
             is_repeat = bool(own.number or own.generation)
             envs = own.envs.open(own.number, is_repeat, status, options, seeds.others(own.number, own.generation))
             stack.callback(envs.close)
+            for name, value in config.attributes.items():
+                envs.set_attr(name, value)
             if into is not None and getattr(into, "stores", True):
                 check_space("obs", envs.observation_space)
                 check_space("action", envs.action_space)
@@ -135,14 +142,37 @@ class Worker:
             self.next_id = ids.next
         return True
 
-    def describe(self, rates: Sequence[float] = ()) -> Done:
+    def describe(self, rates: Sequence[float] = (), result: Any = None) -> Done:
         if self._status[STEPS] and (self._unseen is None or self._unseen):
             self._unseen = frozenset(self.rollout.unseen)
-        return Done(self._spaces, self.next_id, self._unseen, rates)
+        return Done(self._spaces, self.next_id, self._unseen, rates, result)
 
     def cut(self) -> Done:
         """Cut the open episodes."""
         self.rollout.cut()
+        return self.describe()
+
+    def on_envs(self, method: str, *arguments: Any) -> Done:
+        """Use the envs' `call` or `set_attr`. An error is the result, since it has harmed no episode."""
+        try:
+            result = getattr(self.rollout.envs, method)(*arguments)
+            if self.has_process:
+                dumps(result)
+        except Exception as error:
+            result = Failure.of(error, self._status) if self.has_process else error
+        self._status[WHERE] = IDLE
+        return self.describe(result=result)
+
+    def checkpoint(self) -> Done:
+        self._status[WHERE] = STORING
+        self.rollout.output.flush()
+        return self.describe(result=checkpoint.save(self.rollout, with_globals=self.has_process))
+
+    def restore(self, saved: bytes, continues: bool) -> Done:
+        self._status[WHERE], self._extensible = STARTING, None
+        self._take_updates()
+        checkpoint.restore(self.rollout, saved, with_globals=self.has_process, continues=continues)
+        self.next_id = 0
         return self.describe()
 
     def release(self) -> Done:
@@ -174,6 +204,7 @@ class Worker:
 
     def _run(self, requests: Sequence[Request]) -> Generator[Reply, Any, None]:
         rollout, once, rates = self.rollout, self._config.once, []
+        trajectory: Trajectory | None = None
         kept, settled, self._extensible = [NOTHING] * len(requests), 0, None
         if once:
             kept = [self._past.settle(request.policy, request.steps) for request in requests]
@@ -187,19 +218,22 @@ class Worker:
             quota = self._quota(request, ids, asked, part, kept)
             self._begin(request)
             began = time.perf_counter()
-            pause = self._steering(quota, settled) if self.is_steered else request.until
             try:
+                trajectory = None if request.rounds is None else self._begin_trajectory(request.rounds, ids)
+                until = request.until if trajectory is None else trajectory.is_full
+                pause = self._steering(quota, settled, until) if self.is_steered else until
                 rollout.prepare(quota)
                 while not (self.is_steered and self._wait()) and not rollout.run(quota, pause):
                     if rollout.held is not None and rollout.output.is_pending:
                         self._attach((yield NeedsDataset(self._spaces_of(rollout.held))))
                     elif asked is not None and asked.missing:
                         asked.supply((yield NeedsTasks(asked.missing)))
-                    elif request.until is not None or self._status[STOP]:
+                    elif (until is not None and until()) or self._status[STOP]:
                         break
                     else:
                         yield Paused()
             finally:
+                rollout.trajectory = None
                 self.next_id = max(self.next_id, ids.next - self._config.workers + 1)
             self._status[WHERE] = STORING
             if once:
@@ -215,7 +249,14 @@ class Worker:
         if once:
             self.close()
         self._status[WHERE] = IDLE
-        yield self.describe(rates)
+        yield self.describe(rates, trajectory and trajectory.arrays())
+
+    def _begin_trajectory(self, rounds: int, ids: Ids) -> Trajectory:
+        rollout = self.rollout
+        if rollout.held is not None:  # An earlier call has taken it, with the policy as it was then.
+            rollout.run(Quota(ids, None, 0, len(rollout.held.envs)))
+        rollout.trajectory = Trajectory(rounds, rollout.envs.num_envs)
+        return rollout.trajectory
 
     def _begin(self, request: Request) -> None:
         rollout = self.rollout
@@ -256,7 +297,8 @@ class Worker:
         actor, others = self.rollout.actor, dict[str, Any]()
         for policy in self._config.policies if self._config.once else [actor.policy]:
             if policy is not actor.policy or actor.random:
-                others.update(actor.extras_of(policy, step.obs, step.envs))
+                frames = self.rollout.frames
+                others.update(actor.extras_of(policy, frames.of(step.envs) if frames else step.obs, step.envs))
         return self._spaces.fitted(step, others)
 
     def _attach(self, into: Any) -> None:
@@ -264,7 +306,7 @@ class Worker:
         self._outputs.append(open_output(into, self._number, env_range(self._status)))
         self.rollout.output = hand_over(self.rollout.output, self._outputs[-1], self.rollout.envs.num_envs)
 
-    def _steering(self, quota: Quota, settled: int) -> Callable[[], bool]:
+    def _steering(self, quota: Quota, settled: int, until: Callable[[], bool] | None) -> Callable[[], bool]:
         """What runs after each step: it shows the progress, and says whether to pause."""
         status, pause_at = self._status, time.monotonic() + self.pause_seconds
 
@@ -275,7 +317,7 @@ class Worker:
                 self._past.finished + self.rollout.finished,
             )
             if time.monotonic() < pause_at:
-                return self._wait()
+                return (until is not None and until()) or self._wait()
             pause_at = time.monotonic() + self.pause_seconds
             return True
 

@@ -158,6 +158,25 @@ pub fn publish(path: &Path, bytes: &[u8], replace: bool) -> io::Result<()> {
     sync_name(path)
 }
 
+/// As `publish`, for a large file. Its draft has a fixed name, so that a killed attempt's is used again.
+pub fn replace_with(path: &Path, write: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
+    let mut name = std::ffi::OsString::from(".tmp-");
+    name.push(path.file_name().unwrap_or_default());
+    let draft = folder_of(path).join(name);
+    let (file, _turn) = loop {
+        let file = File::options().write(true).create(true).truncate(false).open(&draft)?;
+        let (opened, locks) = (file.metadata()?, ByteLocks::open(&path_again(&file, &draft))?);
+        locks.lock(0..1)?;
+        // Whoever had the lock before may have renamed it.
+        if identity(&draft).is_ok_and(|found| found == (opened.dev(), opened.ino())) {
+            break (file, locks);
+        }
+    };
+    let written = file.set_len(0).and_then(|()| write(&file)).and_then(|()| file.sync_all());
+    let renamed = written.and_then(|()| std::fs::rename(&draft, path));
+    renamed.inspect_err(|_| drop(std::fs::remove_file(&draft))).and_then(|()| sync_name(path))
+}
+
 /// Makes it durable that `path` exists, by syncing its folder.
 pub fn sync_name(path: &Path) -> io::Result<()> {
     File::open(folder_of(path))?.sync_all()

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use serde_json::{Value, json};
 
-use super::geometry::HEADER_BYTES;
+use super::geometry::{Geometry, HEADER_BYTES};
 use crate::error::{At, fail};
 use crate::layout::Layout;
 use crate::os::{self, ByteLocks, HUGE_PAGE, SharedMap, SharedMemory};
@@ -27,11 +27,16 @@ mod word {
     /// 0 if all is on the disk, else 1 + the id of the boot in which it was written.
     pub const DIRTY_IN: usize = 5;
     pub const CLEARS: usize = 6;
+    /// 0, or the uid of the ring whose save this one was loaded from, through however many saves.
+    pub const LINEAGE: usize = 7;
     pub const NEXT_EPISODE: usize = 8;
     /// These two only spare readers a look at every lane, and mean nothing once all writers are gone.
     pub const CHANGES: usize = 9;
     pub const FURTHEST: usize = 10;
 }
+
+/// Where the words are that a save keeps.
+pub const SAVED_OFFSET: usize = 8 * word::CLEARS;
 
 /// Where a ring lives.
 #[derive(Clone, Copy)]
@@ -129,14 +134,15 @@ fn check(file: &File, path: &Path, description: &[u8], size: usize) -> Result<()
 }
 
 impl Backing {
-    pub fn open(home: Home, uid: u64, description: &[u8], size: usize) -> Result<Backing> {
+    pub fn open(home: Home, uid: u64, description: &[u8], geometry: &Geometry) -> Result<Backing> {
+        let &Geometry { size, dense_size, .. } = geometry;
         let (path, memory) = match home {
             Home::Memory => {
                 let limit = os::memory_limit();
-                if size as u64 > limit {
+                if dense_size as u64 > limit {
                     fail!(
                         Memory,
-                        "the buffer needs {size} bytes and the memory holds {limit}: lower capacity, or give a path"
+                        "the buffer needs {dense_size} bytes and the memory holds {limit}: lower capacity, or give a path"
                     );
                 }
                 let memory = SharedMemory::new().at(Path::new("shared memory"))?;
@@ -160,8 +166,8 @@ impl Backing {
             let mut found = [0; 8];
             let read = opened.as_ref().is_ok_and(|file| os::read_at(file, word::UID as u64 * 8, &mut found).is_ok());
             if !read || u64::from_le_bytes(found) != uid {
-                let reason =
-                    "the buffer is gone: one without a path can be opened only while its creator lives and keeps it";
+                let reason = "the buffer is gone: a pickled one is only a handle, which without a path opens while its creator \
+                    lives and keeps it. buffer.save(path) and ReplayBuffer.load(path) keep the steps";
                 return Err(Error::Io { path, source: io::Error::new(ErrorKind::NotFound, reason) });
             }
         }
@@ -201,6 +207,15 @@ impl Backing {
 
     pub fn uid(&self) -> u64 {
         self.word(word::UID).load(Relaxed)
+    }
+
+    pub fn lineage(&self) -> u64 {
+        Some(self.word(word::LINEAGE).load(Relaxed)).filter(|&uid| uid != 0).unwrap_or(self.uid())
+    }
+
+    pub fn saved_words(&self) -> [u64; 5] {
+        let load = |index| self.word(index).load(Relaxed);
+        [load(word::CLEARS), self.lineage(), load(word::NEXT_EPISODE), load(word::CHANGES), load(word::FURTHEST)]
     }
 
     pub fn in_file(&self) -> bool {

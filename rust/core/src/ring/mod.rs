@@ -3,7 +3,10 @@
 mod candidates;
 mod file;
 mod geometry;
+mod heap;
+mod mutable;
 pub mod protocol;
+mod saved;
 #[allow(unsafe_code)]
 mod view;
 mod writer;
@@ -21,6 +24,7 @@ pub use self::file::Home;
 pub use self::geometry::MAX_LANES;
 use self::geometry::{CONTROL_WORDS, Geometry, RECORD_WORDS};
 use self::protocol::Lane;
+pub use self::saved::Saved;
 pub use self::view::{LaneState, LaneView, RingView};
 pub use self::writer::Writer;
 use crate::Result;
@@ -32,6 +36,7 @@ pub struct Ring {
     backing: Backing,
     /// The highest head when this was opened. A file that was written by release 0.1.0 does not say.
     furthest_at_open: u64,
+    description_crc: u32,
 }
 
 /// The words that describe a lane. Only its writer changes them, except for `floor`.
@@ -43,6 +48,8 @@ struct Control<'a> {
     episodes: &'a AtomicU64,
     /// The head when an episode was last cut.
     cut_at: &'a AtomicU64,
+    /// The head when the lane was loaded from a save, until a writer has taken over its open episode.
+    loaded_at: &'a AtomicU64,
 }
 
 impl Ring {
@@ -50,8 +57,9 @@ impl Ring {
     pub fn open(home: Home, uid: u64, layout: Layout, about: &str, capacity: u64, lanes: usize) -> Result<Ring> {
         let description = file::describe(&layout, about, capacity, lanes);
         let geometry = Geometry::new(&layout, capacity, lanes, description.len())?;
-        let backing = Backing::open(home, uid, &description, geometry.size)?;
-        let mut ring = Ring { layout: Arc::new(layout), geometry, backing, furthest_at_open: 0 };
+        let backing = Backing::open(home, uid, &description, &geometry)?;
+        let description_crc = crc32fast::hash(&description);
+        let mut ring = Ring { layout: Arc::new(layout), geometry, backing, furthest_at_open: 0, description_crc };
         if ring.in_file() {
             ring.furthest_at_open = (0..lanes).map(|lane| ring.control(lane).lane.readable().end).max().unwrap_or(0);
         }
@@ -81,6 +89,18 @@ impl Ring {
         (&self.backing.path, self.backing.uid())
     }
 
+    /// The uid of the ring that this one was first loaded from, or else its own.
+    pub fn lineage(&self) -> u64 {
+        self.backing.lineage()
+    }
+
+    /// Lets the next writer of each lane go on with its open episode, as after a load.
+    pub fn keep_open(&self, lanes: usize) {
+        for control in (0..lanes.min(self.lanes())).map(|lane| self.control(lane)) {
+            control.loaded_at.store(control.lane.readable().end, Relaxed);
+        }
+    }
+
     /// Forgets every step. Each lane keeps its newest observation, from which its open episode goes on.
     pub fn clear(&self) {
         for lane in 0..self.lanes() {
@@ -108,9 +128,9 @@ impl Ring {
 
     #[inline]
     fn control(&self, lane: usize) -> Control<'_> {
-        let words = self.backing.words(self.geometry.control + lane * CONTROL_WORDS * 8, 5);
+        let words = self.backing.words(self.geometry.control + lane * CONTROL_WORDS * 8, 6);
         let lane = Lane { announced: &words[0], head: &words[1], capacity: self.geometry.capacity };
-        Control { lane, floor: &words[2], episodes: &words[3], cut_at: &words[4] }
+        Control { lane, floor: &words[2], episodes: &words[3], cut_at: &words[4], loaded_at: &words[5] }
     }
 
     /// A lane's record of its episode number `ordinal`: first row, id, seed, task + 1, and policy with has-seed.

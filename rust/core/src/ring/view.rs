@@ -3,14 +3,16 @@
 //! Whatever is read here may be torn by a writer, and is trusted only once [`View::intact`] has said so. Until
 //! then the code must merely stay within the map and come to an end.
 
+use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::Ring;
+use crate::codec::{self, Reference};
 use crate::episode::{End, Episode};
 use crate::error::fail;
-use crate::layout::{Field, Header, Layout, Place};
+use crate::layout::{Codec, Field, Header, Layout, Place};
 use crate::os::{self, Region};
 use crate::row::{Address, Row, Run};
 use crate::view::{STEP_ID_BITS, Span, Spot, View};
@@ -19,7 +21,7 @@ use crate::{Result, racy};
 /// A view reads the states of up to this many lanes at once. Of more, it reads each when it is needed.
 pub(super) const FEW_LANES: usize = 64;
 /// A step's id is its lane above this many bits of its position.
-const POSITION_BITS: u32 = STEP_ID_BITS - super::MAX_LANES.ilog2();
+pub(super) const POSITION_BITS: u32 = STEP_ID_BITS - super::MAX_LANES.ilog2();
 /// Further than this, an episode's end is looked up in the records instead of the rows.
 const NEAR: u64 = 1024;
 
@@ -119,7 +121,7 @@ impl LaneView<'_> {
     }
 
     #[inline]
-    fn header(&self, at: u64) -> Header {
+    pub(super) fn header(&self, at: u64) -> Header {
         let address = self.ring.address_of(self.track as u64 * self.ring.lane_capacity() + self.slot(at));
         // SAFETY: the slot is in the ring, which this borrows.
         unsafe { Row::at(address) }.header()
@@ -249,8 +251,60 @@ impl<'a> RingView<'a> {
     /// The slots of `count` rows from `row` on, in the plane of `field`.
     fn plane(&self, row: Row, count: usize, field: &Field) -> &'a [AtomicU64] {
         let Place::Plane { plane } = field.place else { return &[] };
-        let slot = (row.address().0.addr() - self.ring.address_of(0).0.addr()) / self.ring.layout.row_size;
-        self.ring.backing.words(self.ring.geometry.planes[plane] + slot * field.stride(), count * field.stride() / 8)
+        let start = self.ring.geometry.planes[plane] + self.index_of(row) * field.stride();
+        self.ring.backing.words(start, count * field.stride() / 8)
+    }
+
+    /// A row's place among the slots of all lanes.
+    fn index_of(&self, row: Row) -> usize {
+        (row.address().0.addr() - self.ring.address_of(0).0.addr()) / self.ring.layout.row_size
+    }
+
+    fn read_update(&self, row: Row, plane: usize, value: &mut [u8]) -> bool {
+        let (index, capacity) = (self.index_of(row), self.ring.lane_capacity());
+        let position = self.lane(index / capacity as usize).state.position_in(index as u64 % capacity, capacity);
+        self.ring.updates_of(plane, index).is_some_and(|slot| slot.read(position, value))
+    }
+
+    /// A value that does not decode was being overwritten, which the check of its row will show.
+    fn decode(&self, row: Row, offset: usize, codec: Codec, value: &mut [u8]) {
+        thread_local! {
+            static COPIES: RefCell<[Vec<u8>; 2]> = RefCell::default();
+        }
+        // SAFETY: the layout keeps the reference in the row, and aligned.
+        let words = [0, 8].map(|word| unsafe { racy::word(row.address().plus(offset + word).0) });
+        let Reference { start, length, base } = bytemuck::cast(words);
+        let copy = |room: &mut Vec<u8>, start: u64, length: usize| {
+            let length = if start.saturating_add(length as u64) <= self.ring.geometry.size as u64 { length } else { 0 };
+            room.resize(room.len().max(length), 0);
+            // SAFETY: the bytes are in the map.
+            unsafe { racy::read(self.ring.backing.base().wrapping_add(start as usize), &mut room[..length]) };
+            length
+        };
+        COPIES.with_borrow_mut(|[bytes, earlier]| {
+            let length = copy(bytes, start, value.len().min(length as usize));
+            let size = copy(earlier, start.wrapping_sub(base.into()), if base == 0 { 0 } else { value.len() });
+            codec::decode(codec, &bytes[..length], &earlier[..size], value);
+        });
+    }
+
+    /// The observation in a lane's newest row, field by field.
+    pub(super) fn last_observation(&self, track: usize) -> Result<Vec<Vec<u8>>> {
+        let (layout, lane) = (&self.ring.layout, self.lane(track));
+        let start = self.ring.address_of(track as u64 * self.ring.lane_capacity() + lane.slot(lane.state.head - 1));
+        // SAFETY: the slot is in the ring, which this borrows.
+        let row = unsafe { Row::at(start) };
+        let read = |field: &Field| {
+            let mut value = vec![0; if field.variable { 0 } else { field.size() }];
+            match field.place {
+                // SAFETY: the layout keeps the field in the row.
+                Place::Row { offset } => unsafe { racy::read(start.plus(offset).0, &mut value) },
+                _ if field.variable => self.read_variable(row, field, &mut value)?,
+                _ => self.read_blob(row, field, &mut value)?,
+            }
+            Ok(value)
+        };
+        layout.fields[..layout.obs_fields].iter().map(read).collect()
     }
 
     fn episode(&self, span: &Span, last: Header, ordinal: u64) -> Episode {
@@ -341,7 +395,11 @@ unsafe impl View for RingView<'_> {
 
     #[inline]
     fn read_blob(&self, row: Row, field: &Field, value: &mut [u8]) -> Result<()> {
-        racy::load(self.plane(row, 1, field), value);
+        match field.place {
+            Place::Heap { offset, codec } => self.decode(row, offset, codec, value),
+            Place::Plane { plane } if field.mutable && self.read_update(row, plane, value) => {}
+            _ => racy::load(self.plane(row, 1, field), value),
+        }
         Ok(())
     }
 

@@ -1,18 +1,24 @@
 //! The writing side of a ring's lanes.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::Ring;
+use super::heap::Appender;
 use crate::episode::{End, Tag};
 use crate::error::{At, fail};
-use crate::intake::Sink;
+use crate::intake::{Adopted, Sink};
+use crate::layout::Place;
 use crate::os::{self, ByteLocks};
+use crate::view::Spot;
 use crate::{Result, racy};
 
 /// The lock on byte `i` of the file is the claim on lane `i`. This one keeps claims apart from marking it clean.
-const GATE: std::ops::Range<u64> = super::MAX_LANES as u64..super::MAX_LANES as u64 + 1;
+pub(super) const GATE: Range<u64> = super::MAX_LANES as u64..super::MAX_LANES as u64 + 1;
+pub(super) const UPDATES: Range<u64> = GATE.end..GATE.end + 1;
 
 /// On its first lap, a lane asks for a huge page each time it has written this much, or a quarter.
 /// It saves 500 page faults and
@@ -35,6 +41,9 @@ pub struct Writer {
     ring: Arc<Ring>,
     locks: Option<ByteLocks>,
     cursors: Vec<Option<Cursor>>,
+    /// For each lane that it has claimed, one for each heap.
+    appenders: Vec<Vec<Appender>>,
+    adopted: Vec<Adopted>,
     /// The highest position that it has published.
     furthest: u64,
     generation: u64,
@@ -43,7 +52,8 @@ pub struct Writer {
 impl Writer {
     pub fn new(ring: Arc<Ring>) -> Writer {
         let cursors = vec![None; ring.lanes()];
-        Writer { ring, locks: None, cursors, furthest: 0, generation: os::generation() }
+        let appenders = std::iter::repeat_with(Vec::new).take(ring.lanes()).collect();
+        Writer { ring, locks: None, cursors, appenders, adopted: Vec::new(), furthest: 0, generation: os::generation() }
     }
 
     pub fn ring(&self) -> &Arc<Ring> {
@@ -109,8 +119,16 @@ impl Writer {
                 slot: position % self.ring.lane_capacity(),
                 next_growth: growth_after(&self.ring, position),
             });
-            // Whatever episode an earlier writer left open is over.
-            self.cut(lane)?;
+            self.appenders[lane] = self.ring.geometry.heaps.iter().map(|_| Appender::default()).collect();
+            let (view, loaded_at) = (self.ring.view(), self.ring.control(lane).loaded_at.swap(0, Relaxed));
+            let state = view.lane(lane).state;
+            let header = (loaded_at == position && state.oldest < position && !state.cut)
+                .then(|| view.lane(lane).header(position - 1));
+            match header.filter(|header| !header.ends_episode()) {
+                Some(header) => self.adopted.push(Adopted { env: lane, header, obs: view.last_observation(lane)? }),
+                // Whatever episode an earlier writer left open is over.
+                None => self.cut(lane)?,
+            }
         }
         self.settle();
         Ok(())
@@ -154,7 +172,36 @@ fn write_planes<'a>(Ring { layout, geometry, backing, .. }: &Ring, index: usize,
     }
 }
 
+#[inline(never)]
+fn write_heaps<'a>(
+    ring: &Ring,
+    appenders: &mut [Appender],
+    Spot { track, at }: Spot,
+    row: &[AtomicU64],
+    value: impl Fn(usize) -> &'a [u8],
+) {
+    for (heap, appender) in ring.geometry.heaps.iter().zip(appenders) {
+        let Place::Heap { offset, .. } = ring.layout.fields[heap.field].place else { continue };
+        let reference = appender.append(ring, heap, track, at, value(heap.field));
+        racy::write(&row[offset / 8..][..2], bytemuck::bytes_of(&reference));
+    }
+}
+
 impl Sink for Writer {
+    #[inline]
+    fn adopted(&mut self) -> Option<Adopted> {
+        self.adopted.pop()
+    }
+
+    fn disown(&mut self, lane: usize) {
+        let control = self.ring.control(lane);
+        if let loaded_at @ 1.. = control.loaded_at.swap(0, Relaxed)
+            && loaded_at == control.lane.readable().end
+        {
+            control.cut_at.store(loaded_at, Relaxed);
+        }
+    }
+
     #[inline]
     fn admit(&mut self, lanes: &[usize]) -> Result<()> {
         if self.is_forked() {
@@ -189,7 +236,10 @@ impl Sink for Writer {
         racy::write(words, row);
         racy::prefetch_after(words.as_ptr_range().end.cast(), row.len());
         if !ring.geometry.planes.is_empty() {
-            write_planes(ring, index, value);
+            write_planes(ring, index, &value);
+        }
+        if !ring.geometry.heaps.is_empty() {
+            write_heaps(ring, &mut self.appenders[lane], Spot { track: lane, at: position }, words, value);
         }
         (cursor.position, cursor.slot) = (position + 1, if slot + 1 == capacity { 0 } else { slot + 1 });
         if position == cursor.next_growth {

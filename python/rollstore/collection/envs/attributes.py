@@ -1,0 +1,36 @@
+"""Reaches the attributes of an env through its wrappers."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rollstore.collection.envs.legacy_gym import layers
+
+
+def _holder(env: Any, name: str) -> Any:
+    """The outermost layer that has the attribute itself, and does not only forward it."""
+    inner = getattr(env, "unwrapped", env)
+    return next((layer for layer in (*layers(env), inner) if name in dir(layer)), None)
+
+
+def call(env: Any, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    found = getattr(_holder(env, name) or env, name)
+    return found(*arguments, **keywords) if callable(found) or arguments or keywords else found
+
+
+def set_attr(env: Any, name: str, value: Any) -> None:
+    if (holder := _holder(env, name)) is None:
+        holder = getattr(env, "unwrapped", env)
+        warnings.warn(
+            f"set_attr: {type(holder).__name__} and its wrappers had no {name!r}. Check its spelling", stacklevel=1
+        )
+    setattr(holder, name, value)
+
+
+def take_over(env: Any, copy: Any) -> None:
+    """Make `env` what `copy` is. Whoever holds either then sees the same attributes."""
+    if type(env).__qualname__ != type(copy).__qualname__:
+        raise ValueError(f"state: expected envs of the class {type(env).__name__}, got {type(copy).__name__}")
+    env.__dict__ = copy.__dict__

@@ -1,0 +1,1 @@
+"""What an on-policy learner does with a rollout."""

@@ -1,0 +1,88 @@
+"""One shuffled pass over a rollout."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from rollstore.arguments import whole_number
+from rollstore.arrays import to_numpy
+from rollstore.nested import leaves, map_leaves
+
+_GATHERED_BYTES = 4 << 20
+
+
+def minibatches(
+    batch: Mapping[str, Any], size: int, *, sequence_length: int | None = None, seed: int | None = None
+) -> Iterator[dict[str, Any]]:
+    """Each step of a rollout once, in random order, without the masked ones. The last minibatch may be smaller.
+
+    Args:
+        batch: Tensors or arrays of shape (steps, envs, ...), perhaps in dicts and tuples. They stay on their devices.
+        size: The steps, or the runs, in a minibatch.
+        sequence_length: Makes each item one env's run of this many steps, so that minibatches have the shape
+            (size, sequence_length, ...). Runs do not overlap. They keep their masked steps, and an env's last run is
+            filled up with masked ones.
+        seed: Fixes the order. By default it is drawn from torch's generator, if torch is in use.
+    """
+    size, batch = whole_number("size", size, least=1), dict(batch)
+    shapes = {name: tuple(np.shape(leaf)[:2]) for name, leaf in leaves(batch).items()}
+    steps, envs = _common_shape(shapes)
+    if seed is None and "torch" in sys.modules:
+        seed = int(sys.modules["torch"].randint(1 << 62, (), device="cpu"))
+    rng = np.random.default_rng(None if seed is None else whole_number("seed", seed))
+    present = to_numpy(batch["mask"]).astype(bool) if "mask" in batch else np.ones((steps, envs), bool)
+    if sequence_length is None:
+        items: Any = np.flatnonzero(present)
+    else:
+        length = whole_number("sequence_length", sequence_length, least=1, most=steps)
+        if padding := -steps % length:
+            batch.setdefault("mask", _like(next(iter(leaves(batch).values())), present))
+            batch, present = map_leaves(lambda leaf: _padded(leaf, padding), (batch, present))
+        items = np.arange(present.size).reshape(-1, length, envs).swapaxes(1, 2).reshape(-1, length)
+        items = items[present.reshape(-1)[items].any(axis=1)]
+    flat = map_leaves(lambda leaf: leaf.reshape(present.size, *leaf.shape[2:]), batch)
+    return _taken(flat, rng.permutation(items), size)
+
+
+def _common_shape(shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
+    first = shapes.get("terminated", next(iter(shapes.values()), ()))
+    odd = next((name for name, shape in shapes.items() if shape != first or len(shape) < 2), None)
+    if odd is not None or not shapes:
+        expected = first if len(first) == 2 else "(steps, envs)"
+        raise ValueError(
+            f"batch: expected every array to begin with the shape {expected}, got {odd}: {shapes.get(odd or '')}"
+        )
+    return first
+
+
+def _like(leaf: Any, array: Any) -> Any:
+    return sys.modules["torch"].as_tensor(array, device=leaf.device) if hasattr(leaf, "detach") else array
+
+
+def _padded(leaf: Any, rows: int) -> Any:
+    if hasattr(leaf, "detach"):
+        return sys.modules["torch"].cat([leaf, leaf.new_zeros(rows, *leaf.shape[1:])])
+    return np.concatenate([leaf, np.full((rows, *leaf.shape[1:]), "" if leaf.dtype.hasobject else 0, leaf.dtype)])
+
+
+def _taken(flat: dict[str, Any], items: Any, size: int) -> Iterator[dict[str, Any]]:
+    """Small minibatches are gathered several at a time, since a call costs more than their bytes do."""
+    arrays: list[Any] = []
+    numbers = map_leaves(lambda leaf: arrays.append(leaf) or len(arrays) - 1, flat)  # type: ignore[func-returns-value]
+    is_flat = all(type(number) is int for number in numbers.values())
+    row_bytes = sum(array[:1].nbytes for array in arrays) * items[:1].size
+    together = size * max(1, _GATHERED_BYTES // max(1, size * row_bytes))
+    for start in range(0, len(items), together):
+        index = items[start : start + together]
+        for parts in zip(*(_split(array, index, size) for array in arrays), strict=True):
+            yield dict(zip(numbers, parts, strict=True)) if is_flat else map_leaves(parts.__getitem__, numbers)
+
+
+def _split(array: Any, index: Any, size: int) -> Any:
+    if not hasattr(array, "detach"):
+        return np.split(array[index], range(size, len(index), size))
+    return array.index_select(0, _like(array, index.reshape(-1))).unflatten(0, index.shape).split(size)

@@ -110,5 +110,5 @@ def test_episodes_go_through_a_dataset_and_back(tmp_path):
 
 
 def test_a_deep_copy_is_refused_because_it_would_share_the_steps():
-    with pytest.raises(TypeError, match=r"rs\.save"):
+    with pytest.raises(TypeError, match=r"buffer\.save"):
         copy.deepcopy(counting())

@@ -45,10 +45,18 @@ def _attributes(module: torch.nn.Module) -> dict[str, Any]:
         return attributes
     # `torch.export` checks the inputs twice. Its hook needs the graph, and its guards do not, once they are unwrapped.
     guards = torch.nn.Module()
-    guards.forward = inspect.unwrap(module._modules["_guards_fn"].forward)  # type: ignore[union-attr]
+    guards.forward = _unwrapped(module._modules["_guards_fn"].forward)  # type: ignore[union-attr]
     hooks = {key: hook for key, hook in module._forward_pre_hooks.items() if not _is_from_export(hook)}
     kept = {name: value for name, value in attributes.items() if name not in ("train", "eval")}
     return kept | {"_modules": module._modules | {"_guards_fn": guards}, "_forward_pre_hooks": hooks}
+
+
+def _unwrapped(function: Any) -> Any:
+    """Without Dynamo's decorators, some of which keep the function only in their closure."""
+    function = inspect.unwrap(function)
+    if not str(function.__module__).startswith("torch._dynamo"):
+        return function
+    return _unwrapped(inspect.getclosurevars(function).nonlocals["func"])
 
 
 def _is_from_export(hook: Any) -> bool:

@@ -188,7 +188,7 @@ class Sampler:
             except NothingToSample:
                 pass
         # A pass can end without another batch, when the rest of it was overwritten.
-        batch = batch or next(filter(None, (self._next(timeout) for _ in range(_EMPTY_PASSES))), None)
+        batch = batch or next(filter(None, map(self._next, itertools.repeat(timeout, _EMPTY_PASSES))), None)
         if batch is None:
             raise NothingToSample("pass after pass has no step for this worker, or is overwritten before it is read")
         return batch if self._transform is None else self._transform(batch)

@@ -1,6 +1,6 @@
 """Values of Dict and Tuple spaces: dicts and tuples with anything else at their leaves."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 
@@ -54,3 +54,18 @@ def map_named(function: Callable[[str, Any], Any], tree: Any, prefix: str) -> An
     if isinstance(tree, tuple):
         return tuple(map_named(function, item, f"{prefix}/{key}") for key, item in enumerate(tree))
     return function(prefix, tree)
+
+
+def matched(function: Callable[[str, Any, Any], Any], tree: Any, given: Any, name: str) -> Any:
+    """Call `function` on each path, leaf of `tree` and leaf of what the user has `given`, which must be built alike."""
+    if isinstance(tree, dict):
+        keys = list(given.keys()) if isinstance(given, Mapping) else None
+        if keys is None or {*keys} != tree.keys():
+            got = type(given).__name__ if keys is None else f"the keys {keys}"
+            raise ValueError(f"{name}: expected a dict with the keys {list(tree)}, got {got}")
+        return {key: matched(function, part, given[key], f"{name}/{key}") for key, part in tree.items()}
+    if isinstance(tree, tuple):
+        if not isinstance(given, tuple) or len(given) != len(tree):
+            raise ValueError(f"{name}: expected a tuple of {len(tree)}, got {given!r:.80}")
+        return tuple(matched(function, part, given[key], f"{name}/{key}") for key, part in enumerate(tree))
+    return function(name, tree, given)

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 from gymnasium import Space
 from typing_extensions import Self, Unpack
 
@@ -22,7 +23,7 @@ from rollstore.collection.episode_log import Totals
 from rollstore.collection.loop.new_dataset import NewDataset, check_free
 from rollstore.collection.loop.output import Lanes, Series, check_info, check_room, check_target
 from rollstore.collection.loop.quotas import check_counts
-from rollstore.collection.loop.trajectory import side_by_side
+from rollstore.collection.loop.trajectory import as_tensors, side_by_side
 from rollstore.collection.options import Engine, Options, RolloutOptions, check_quota, episode_quota, parse
 from rollstore.collection.shares import TaskFeed, deal_tasks
 from rollstore.collection.state import State, moment_of, rows_since
@@ -33,7 +34,6 @@ from rollstore.collection.workers.group import WorkerGroup, combined
 from rollstore.collection.workers.local import LocalGroup
 from rollstore.collection.workers.messages import Request, WorkerConfig
 from rollstore.collection.workers.pickling import dumps
-from rollstore.nested import map_leaves
 from rollstore.policies.adapters import as_policy
 from rollstore.storage.access import close_hooks, core_source
 from rollstore.storage.buffer import ReplayBuffer
@@ -75,6 +75,8 @@ class Collector:
             Single ones are stored.
         seed_episodes: Whether each episode gets a seed of its own, or only each env's first. Some simulators take far
             longer to reset with a seed.
+        arrays: "numpy", "torch" or "jax": the kind of the env's actions, and of what the policy and the hooks get.
+            The policy gets a vector env's own arrays of that kind, on their device and uncopied.
     """
 
     def __init__(
@@ -221,10 +223,8 @@ class Collector:
         - `mask`: false only where a vector env did nothing but reset. All else is zeros there.
         - `has_final_obs`: false at the end of an episode whose last observation the env did not give.
 
-        With `frame_stack`, `obs` and `next_obs` are the stacks.
+        With `frame_stack`, `obs` and `next_obs` are the stacks. Without workers, all are on the envs' device.
         """
-        import torch
-
         began, group, steps = perf_counter(), self._group, whole_number("steps", steps, least=1)
         if self._closed or self._background is not None:
             raise self._unavailable()
@@ -236,10 +236,7 @@ class Collector:
             self._abort()
             raise
         self._counted(combined(group.take_counters()), began)
-        batch: dict[str, Any] = map_leaves(
-            lambda leaf: leaf if leaf.dtype.hasobject else torch.from_numpy(leaf), arrays
-        )
-        return batch
+        return as_tensors(arrays)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of every env, through its wrappers, and return a list of the results.
@@ -357,18 +354,20 @@ class Collector:
         group, workers = self._group, self._group.config.workers
         group.tasks = iter(request.tasks or ())
         request = dataclasses.replace(request, tasks=None, asks=request.tasks is not None)
-        owners = [number for number, status in enumerate(group.statuses) for _ in range(status[NUM_ENVS])]
-        while steps and owners:
+        owners = np.repeat(np.arange(workers), [status[NUM_ENVS] for status in group.statuses])
+        while steps and len(owners):
             each, more = divmod(steps, len(owners))
-            quotas = [0] * workers
-            for env, owner in enumerate(owners):
-                quotas[owner] += each + ((env - self._turn) % len(owners) < more)
+            lucky = np.bincount(np.roll(owners, -self._turn)[:more], minlength=workers).tolist()
+            quotas = [
+                each * own + extra
+                for own, extra in zip(np.bincount(owners, minlength=workers).tolist(), lucky, strict=True)
+            ]
             self._turn += more
             group.prepare()
             before = [status[STEPS] for status in group.statuses]
             group.run([[dataclasses.replace(request, first_id=group.next_id, steps=quota)] for quota in quotas])
             taken = [status[STEPS] - earlier for status, earlier in zip(group.statuses, before, strict=True)]
-            owners, steps = [owner for owner in owners if taken[owner] == quotas[owner]], steps - sum(taken)
+            owners, steps = owners[np.equal(taken, quotas)[owners]], steps - sum(taken)
         return combined(group.take_counters())
 
     def _call(self, method: str, *arguments: Any, each: Sequence[Sequence[Any]] | None = None) -> list[Any]:
@@ -499,6 +498,8 @@ def _destination(into: Any, options: Options, policy: str, *, is_local: bool) ->
         return into
     if not isinstance(into, ReplayBuffer):
         raise TypeError("into: expected the buffer itself when there are workers, got a handle")
+    if into.device is not None:
+        raise ValueError(f"workers: a buffer on {into.device} belongs to this process, so expected workers=0")
     into.close()  # The workers are to write these envs.
     return Lanes(into)
 

@@ -54,7 +54,7 @@ class _Snapshot(Iterable[Ended]):
         yield from self._recent
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)
+        return list, ([part if type(part.returns) is np.ndarray else joined([part]) for part in self],)
 
 
 class EpisodeLog:
@@ -75,7 +75,8 @@ class EpisodeLog:
     def add(self, ended: Ended) -> None:
         with self._lock:
             self._recent.append(ended)
-            self._count += len(ended.lengths)
+            # Joining brings returns from their device, which is not to happen at each step.
+            self._count += len(ended.lengths) if type(ended.returns) is np.ndarray else 1
             if self._count >= _BLOCK:
                 self._settle()
 

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypedDict, get_args
 import numpy as np
 
 from rollstore.arguments import flag, info_keys, real_number, whole_number
+from rollstore.arrays import ArrayKind
 from rollstore.policies.noise import Noise
 
 Fields = dict[str, Any]
@@ -38,6 +39,7 @@ class RolloutOptions(TypedDict, total=False):
     action_mask: bool
     frame_stack: int
     seed_episodes: bool
+    arrays: ArrayKind
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Options:
     action_mask: bool = False
     frame_stack: int = 1
     seed_episodes: bool = True
+    arrays: ArrayKind = "numpy"
 
 
 def parse(given: Mapping[str, Any]) -> Options:
@@ -81,6 +84,8 @@ def parse(given: Mapping[str, Any]) -> Options:
     if given.get("num_envs") is not None:
         values["num_envs"] = whole_number("num_envs", given["num_envs"], least=1)
     options = Options(**values)
+    if options.arrays not in get_args(ArrayKind):
+        raise ValueError(f"arrays: expected one of {get_args(ArrayKind)}, got {options.arrays!r:.80}")
     if not isinstance(options.noise, (Noise, type(None))):
         raise TypeError(
             "noise: expected GaussianNoise, OrnsteinUhlenbeckNoise or EpsilonGreedy from rollstore.policies, "

@@ -7,7 +7,7 @@ import math
 import os
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,11 @@ from gymnasium import Space
 
 from rollstore.arrays import to_numpy
 from rollstore.collection.envs import vector_kinds as kinds
-from rollstore.collection.envs.autoreset import AutoresetState, VectorInfos, per_env
+from rollstore.collection.envs.arrays import Arrays
+from rollstore.collection.envs.autoreset import AutoresetState
 from rollstore.collection.envs.base import Infos, Outcome
 from rollstore.collection.envs.batch import Rows, batcher, put, take, widen
+from rollstore.collection.envs.infos import VectorInfos, per_env
 from rollstore.collection.envs.legacy_gym import before_autoreset, current_space, split_reset, wrapped_autoreset
 from rollstore.collection.envs.make import describe
 from rollstore.collection.envs.multi_agent import Agents
@@ -25,6 +27,7 @@ from rollstore.collection.envs.single import unpack
 from rollstore.collection.loop.chunks import ChunkOutput, hand_over
 from rollstore.collection.loop.new_dataset import NewDataset, StepSpaces, check_free
 from rollstore.collection.loop.output import Begin, Output, Series, check_info, check_target, open_output
+from rollstore.collection.loop.overlap import overlapped
 from rollstore.collection.loop.step import Step
 from rollstore.collection.options import Autoreset, InfoKeys
 from rollstore.nested import leaves
@@ -36,11 +39,12 @@ class Recording(ABC):
     """Keeps each env's latest observation, and knows whose episodes are being recorded."""
 
     def __init__(self, env: Any, into: Any, episodes: int | None, info: InfoKeys, autoreset: Autoreset | None) -> None:
-        self._env, self._autoreset = env, autoreset
+        self._env, self._autoreset, self._arrays = env, autoreset, Arrays(stays_on_device=True)
         n, observation_space, action_space = self._describe()
         check_space("obs", observation_space)
         check_space("action", action_space)
-        self._observations, self._actions = batcher("obs", observation_space), batcher("action", action_space)
+        self._observations = batcher("obs", observation_space, self._arrays)
+        self._actions = batcher("action", action_space, self._arrays)
         self._all = np.arange(n)
         self._recording = np.zeros(n, np.bool_)
         self._obs: Any = None
@@ -60,6 +64,7 @@ class Recording(ABC):
     def _create_dataset(self, spaces: StepSpaces) -> None:
         self._new.create(spaces)
         output = open_output(Series(self._new.path, self._new.info), 0, range(len(self._all)))
+        output = output if self._arrays.own == "numpy" else overlapped(output, len(self._all))
         self._output = hand_over(self._output, output, len(self._all))
 
     @abstractmethod
@@ -126,11 +131,11 @@ class Recording(ABC):
                 seed = [seeds[row]] if known[row] else None
                 self._output.begin(Begin(envs[row : row + 1], take(obs, np.array([row])), [infos[row]], seeds=seed))
 
-    def _store(self, envs: Rows, action: Any, outcome: Outcome, has_final_obs: bool = True) -> None:
+    def _store(self, envs: Rows, action: Any, outcome: Outcome, no_final_obs: Any = None) -> None:
         everyone = len(envs) == len(self._all)
-        step = Step(envs, self._obs if everyone else take(self._obs, envs), action, *outcome, has_final_obs)
+        step = Step(envs, self._obs if everyone else take(self._obs, envs), action, *outcome, no_final_obs)
         if self._output.is_pending:
-            self._create_dataset(self._spaces.fitted(step, {}))
+            self._create_dataset(self._spaces.fitted(step.on_host(), {}))
         self._output.add(step)
         self._obs = step.next_obs if everyone else put(self._obs, envs, step.next_obs)
         ended = envs[step.terminated | step.truncated]
@@ -159,7 +164,7 @@ class SingleRecording(Recording):
     def step(self, action: Any) -> Any:
         if not self._recording[0]:
             return self._pass_through(action)
-        sent = self._actions.stack([to_numpy(action) if hasattr(action, "detach") else action])
+        sent = self._actions.stack([action])
         with self.cut_on_error():
             result = self._env.step(action)
             same_step = self._autoreset == "same_step"
@@ -216,17 +221,18 @@ class VectorRecording(Recording):
 
     def _describe(self) -> tuple[int, Space[Any], Space[Any]]:
         n, observation_space, action_space = kinds.describe_vector(self._env)
-        self._state = AutoresetState(self._env, n, batcher("obs", observation_space), self._autoreset)
+        observations = batcher("obs", observation_space, self._arrays)
+        self._state = AutoresetState(self._env, n, observations, self._arrays, self._autoreset)
         return n, observation_space, action_space
 
     def reset(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        options = kwargs.get("options")
-        mask = options.get("reset_mask") if isinstance(options, Mapping) else None  # Gymnasium removes the key.
+        some = kinds.chosen_by(kwargs)  # Now, since Gymnasium removes the key.
         chosen = kwargs.get("env_id", args[0] if args else None)  # EnvPool's way.
         result = self._env.reset(*args, **kwargs)
         obs, info = kinds.split_vector_reset(self._env, result)
+        self._arrays.observe(obs)
         n = len(self._all)
-        envs = rows = self._all if mask is None else np.flatnonzero(mask)
+        envs = rows = self._all if some is None else some
         if kinds.is_envpool(self._env):  # It returns only the rows that it reset.
             envs = envs if chosen is None else np.atleast_1d(chosen).astype(np.int64)
             rows, n = np.argsort(envs), len(envs)
@@ -244,7 +250,7 @@ class VectorRecording(Recording):
         others = np.setdiff1d(self._recording.nonzero()[0], envs)
         if kinds.takes_seed_lists(self._env) or not len(others):
             return False
-        before, after = (leaves(take(batch, others), "obs").values() for batch in (self._obs, obs))
+        before, after = (leaves(to_numpy(take(batch, others)), "obs").values() for batch in (self._obs, obs))
         return not all(np.array_equal(a, b, equal_nan=a.dtype.kind == "f") for a, b in zip(before, after, strict=True))
 
     def _seeds(self, seed: Any, envs: Rows) -> list[Any] | None:
@@ -261,7 +267,7 @@ class VectorRecording(Recording):
             result = self._env.step(action)
             step = self._state.read(result)
             if len(envs):
-                self._store(envs, sent, step.outcome(envs), step.has_final_obs)
+                self._store(envs, sent, step.outcome(envs), take(step.no_final_obs, envs))
         starting = np.flatnonzero(self._state.fresh & (self._state.mode != "disabled"))
         if len(starting):
             self._begin(starting, take(step.obs, starting), None, VectorInfos(step.info, starting))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollstore.collection.envs.batch import Rows
-from rollstore.collection.loop.quotas import Trim
+from rollstore.collection.loop.quotas import Trims
 from rollstore.storage.access import task_texts
 from rollstore.storage.dataset import Dataset
 
@@ -111,7 +111,7 @@ class Kept(NamedTuple):
     tasks: Rows
     steps: int
     fragments: Mapping[int, int]
-    trims: Sequence[Trim] = ()
+    trims: Trims = ()
 
 
 NOTHING = Kept(np.zeros(0, np.int64), np.zeros(0, np.int64), 0, {})

@@ -11,6 +11,8 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstore.arrays import concatenate, new_zeros, to_numpy
+from rollstore.batched_infos import InfoColumns, join_infos
 from rollstore.collection.intervals import Summary, summarize_values
 from rollstore.storage.access import episode_sums
 from rollstore.storage.infos import stack_column
@@ -20,7 +22,7 @@ ID, SEED, POLICY, TASK, ENV, TAGS = range(6)
 
 
 class Ended(NamedTuple):
-    """Some episodes that ended, one a row. Returns and costs still have their agent axis."""
+    """Some episodes that ended, one a row. Returns and costs still have their agent axis, and may be on a device."""
 
     tags: NDArray[np.int64]
     lengths: NDArray[np.int64]
@@ -28,25 +30,35 @@ class Ended(NamedTuple):
     truncated: NDArray[np.bool_]
     returns: NDArray[np.float64]
     costs: NDArray[np.float64] | None
-    infos: list[dict[str, Any]] | None
+    infos: Sequence[dict[str, Any]] | None
     env_returns: NDArray[np.float64] | None = None
+    no_final_obs: NDArray[np.bool_] | None = None
 
 
 def joined(parts: Sequence[Ended]) -> Ended:
     if not parts:
         none = np.zeros(0, np.bool_)
         return Ended(np.zeros((0, TAGS), np.int64), np.zeros(0, np.int64), none, none, np.zeros(0), None, None)
-    tags, lengths, terminated, truncated, returns = (np.concatenate([part[i] for part in parts]) for i in range(5))
-    costs = infos = None
-    if known := [part.costs for part in parts if part.costs is not None]:
-        shape = known[0].shape[1:]
-        costs = np.concatenate([np.zeros((len(p.tags), *shape)) if p.costs is None else p.costs for p in parts])
-    if parts[0].infos is not None:
-        infos = list(itertools.chain.from_iterable(part.infos or () for part in parts))
+    tags, lengths, terminated, truncated, returns = (_column([part[i] for part in parts]) for i in range(5))
+    infos = None if parts[0].infos is None else join_infos([part.infos or () for part in parts])
     own = None
     if any(part.env_returns is not None for part in parts):
-        own = np.concatenate([part.returns if part.env_returns is None else part.env_returns for part in parts])
-    return Ended(tags, lengths, terminated, truncated, returns, costs, infos, own)
+        own = _column([part.returns if part.env_returns is None else part.env_returns for part in parts])
+    costs, lacking = (_or_zeros(parts, [getattr(part, key) for part in parts]) for key in ("costs", "no_final_obs"))
+    return Ended(tags, lengths, terminated, truncated, returns, costs, infos, own, lacking)
+
+
+def _column(parts: Sequence[Any]) -> Any:
+    """One array on the host. Tensors that follow each other come in one copy."""
+    runs = [to_numpy(concatenate(list(run))) for _, run in itertools.groupby(parts, type)]
+    return runs[0] if len(runs) == 1 else np.concatenate(runs)
+
+
+def _or_zeros(parts: Sequence[Ended], columns: Sequence[Any]) -> Any:
+    if (like := next((column for column in columns if column is not None), None)) is None:
+        return None
+    pairs = zip(parts, columns, strict=True)
+    return _column([new_zeros(like, (len(p.tags), *like.shape[1:])) if own is None else own for p, own in pairs])
 
 
 @dataclass(slots=True)
@@ -140,6 +152,9 @@ class Stats:
             "policy": tags[:, POLICY].copy(),
             "task": tags[:, TASK].copy(),
             "env": tags[:, ENV].copy(),
+            "has_final_obs": np.ones(len(order), np.bool_)
+            if ended.no_final_obs is None
+            else ~ended.no_final_obs[order],
         }
         if returns.ndim > 1:
             table["agent_return"] = returns
@@ -148,7 +163,7 @@ class Stats:
         if ended.costs is not None:
             table["cost"] = per_episode(ended.costs[order])
         if self._labels.info:
-            table["info"] = _info_column([(ended.infos or [])[row] for row in order], self._labels.info)
+            table["info"] = _info_column(ended.infos or [], order, self._labels.info)
         return table
 
     def summary(self, key: Column = "return", *, policy: int | None = None) -> Summary:
@@ -197,10 +212,17 @@ def per_episode(sums: NDArray[np.float64], metric: Callable[[Any], Any] = np.sum
     return np.array([float(metric(vector)) for vector in sums])
 
 
-def _info_column(infos: list[dict[str, Any]], keys: tuple[str, ...] | bool) -> Any:
+def _info_column(infos: Sequence[dict[str, Any]], order: NDArray[np.intp], keys: tuple[str, ...] | bool) -> Any:
+    column = {}
+    if isinstance(infos, InfoColumns) and not isinstance(keys, bool):
+        for key in keys:
+            values, given = infos.columns.get(key, (np.zeros(len(order)), np.zeros(len(order), np.bool_)))
+            column[key], column[f"_{key}"] = values[order], given[order]
+            column[key][~given[order]] = 0
+        return column
+    infos = [infos[row] for row in order.tolist()]
     if isinstance(keys, bool):
         return np.fromiter(infos, object, len(infos))
-    column = {}
     for key in keys:
         given = np.array([key in info for info in infos], np.bool_)
         column[key], column[f"_{key}"] = stack_column([info[key] for info in infos if key in info], given), given

@@ -14,7 +14,7 @@ from rollstore.policies.uniform import RandomPolicy
 
 
 class FunctionPolicy(Policy):
-    """A function from a NumPy batch of observations to a batch of actions."""
+    """A function from a batch of observations to a batch of actions."""
 
     _may_give_extras = False
 

@@ -29,6 +29,8 @@ class AgentLayout(NamedTuple):
 class AgentPolicies(Policy):
     """Each sees its own agent's values, without the agent axis. Extras get that axis, and zeros where not given."""
 
+    _needs_numpy = True
+
     def __init__(self, policies: Mapping[Any, Policy]) -> None:
         self.policies = dict(policies)
         self.name = ", ".join(f"{agent}: {policy.name}" for agent, policy in self.policies.items())

@@ -39,6 +39,7 @@ class Policy:
     _may_change_obs = True
     _may_give_extras = True
     _needs_action_mask = False
+    _needs_numpy = False
 
     @property
     def name(self) -> str:
@@ -63,7 +64,7 @@ class Policy:
         return None
 
     def act(self, obs: Any, state: Any, context: Context) -> tuple[Any, Any, Mapping[str, Any] | None]:
-        """Return ``(action, state, extras)`` for a NumPy batch of observations.
+        """Return ``(action, state, extras)`` for a batch of observations, of the kind that `arrays=` names.
 
         The batch holds only the envs that step now, and `state` has the matching rows. `extras`
         maps names to one value per row, and is stored with the step; it may be empty or None.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,12 @@ import torch
 from gymnasium import Space
 from torch import distributions
 
+from rollstore.arrays import kind_of
 from rollstore.nested import map_leaves
 from rollstore.policies.base import Context, Policy
+from rollstore.tensors import to_tensor
 
+_CPU = torch.device("cpu")
 _HOST_DTYPES: dict[torch.dtype, Any] = {torch.float64: np.float64, torch.int64: np.int64}
 
 
@@ -44,7 +47,7 @@ class ModulePolicy(Policy):
 
 
 class Forward:
-    """Calls a module's `function` with NumPy observations."""
+    """Calls a module's `function` with observations of any kind."""
 
     def __init__(self, module: torch.nn.Module, function: Callable[[Any], Any]) -> None:
         self._module, self._function = module, function
@@ -55,7 +58,7 @@ class Forward:
     def call(self, obs: Any) -> Any:
         if self._dtypes is None:
             return self._find_dtypes(obs)
-        device = None if self._weight is None or self._weight.is_cpu else self._weight.device
+        device = None if self._weight is None else _CPU if self._weight.is_cpu else self._weight.device
         return self._function(_tensors(obs, device, self._dtypes))
 
     def _find_dtypes(self, obs: Any) -> Any:
@@ -74,15 +77,26 @@ class Forward:
 
 def _tensors(obs: Any, device: torch.device | None, dtypes: tuple[torch.dtype, torch.dtype]) -> Any:
     if type(obs) is not np.ndarray:
-        return map_leaves(lambda leaf: _tensors(np.asarray(leaf), device, dtypes), obs)
+        return _from_any(obs, device, dtypes)
     if (kind := obs.dtype.kind) in "OU":
         return obs.tolist()
     dtype = dtypes[kind != "f"]
-    if device is None and dtype is torch.float32:
+    if (device is _CPU or device is None) and dtype is torch.float32:
         return torch.from_numpy(obs.astype(np.float32))
     # Pixels travel as bytes.
     host = np.uint8 if obs.dtype == np.uint8 else _HOST_DTYPES.get(dtype, np.float32)
     return torch.from_numpy(obs.astype(host)).to(device).to(dtype)
+
+
+def _from_any(obs: Any, device: torch.device | None, dtypes: tuple[torch.dtype, torch.dtype]) -> Any:
+    if kind_of(obs) != "numpy":
+        tensor = to_tensor(obs, device)
+        return tensor.to(dtypes[not tensor.is_floating_point()])
+    if isinstance(obs, dict | tuple):
+        return map_leaves(lambda leaf: _tensors(leaf, device, dtypes), obs)
+    if hasattr(obs, "apply"):  # A TensorDict stays one.
+        return obs.apply(lambda leaf: _tensors(leaf, device, dtypes), device=device)
+    return _tensors(dict(obs) if isinstance(obs, Mapping) else np.asarray(obs), device, dtypes)
 
 
 def actions_of(output: Any, space: Any, context: Context) -> Any:

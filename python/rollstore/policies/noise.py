@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import ArrayLike
 
+from rollstore.arrays import beside
 from rollstore.nested import leaves, map_leaves
 from rollstore.policies.base import Context
 from rollstore.policies.uniform import legal, uniform
@@ -53,7 +54,7 @@ class GaussianNoise(Noise):
         _check_additive(self, self.sigma, space)
 
     def _apply(self, action: Any, state: Any, space: Space[Any], context: Context) -> tuple[Any, Any]:
-        return action + context.rng.standard_normal(action.shape) * self.sigma, None
+        return action + beside(action, context.rng.standard_normal(action.shape) * self.sigma), None
 
 
 @dataclass
@@ -90,7 +91,7 @@ class OrnsteinUhlenbeckNoise(Noise):
     def _apply(self, action: Any, state: Any, space: Space[Any], context: Context) -> tuple[Any, Any]:
         kick = context.rng.standard_normal(action.shape) * self.sigma * self.dt**0.5
         state = state * (1 - self.theta * self.dt) + kick
-        return action + state, state
+        return action + beside(action, state), state
 
 
 @dataclass
@@ -113,8 +114,8 @@ class EpsilonGreedy(Noise):
             return action, None
 
         def replace(greedy: Any, drawn: Any) -> Any:
-            mixed = greedy.copy()
-            mixed[rows] = drawn
+            mixed = greedy.copy() if type(greedy) is np.ndarray else greedy.clone()
+            mixed[rows] = beside(greedy, drawn)
             return mixed
 
         rng, mask = context.rng, context.action_mask

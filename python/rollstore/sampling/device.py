@@ -17,20 +17,6 @@ Batch = dict[str, Any]
 _STAGING_BUFFERS = 3
 
 
-def resolve(device: Any) -> torch.device:
-    try:
-        found = torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise ValueError(f"device: expected a torch device or None, got {device!r}") from error
-    if found.type != "cuda":
-        return found
-    if not torch.cuda.is_available() or (found.index or 0) >= torch.cuda.device_count():
-        raise ValueError(
-            f"device: expected one that torch can use, got {device!r} with {torch.cuda.device_count()} GPUs"
-        )
-    return torch.device("cuda", torch.cuda.current_device() if found.index is None else found.index)
-
-
 def wrapper(device: torch.device) -> Callable[[NDArray[Any]], torch.Tensor]:
     """What makes a tensor of one array: on the CPU without a copy."""
     return torch.from_numpy if device.type == "cpu" else lambda array: torch.from_numpy(array).to(device)

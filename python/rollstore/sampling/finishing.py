@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from rollstore import _core
 from rollstore.nested import leaves, map_named
 from rollstore.sampling.columns import BatchColumns
 from rollstore.sampling.options import Source
@@ -19,9 +18,13 @@ class Finisher:
     """Decodes infos and texts, and warns once for each leaf whose dtype changes its values."""
 
     def __init__(
-        self, core: _core.Sampler, source: Source, columns: Sequence[BatchColumns], wrap: Callable[[Any], Any] | None
+        self,
+        changed: Callable[[Sequence[int]], list[int]],
+        source: Source,
+        columns: Sequence[BatchColumns],
+        wrap: Callable[[Any], Any] | None,
     ) -> None:
-        self._core, self._source, self._wrap = core, source, wrap
+        self._changed, self._source, self._wrap = changed, source, wrap
         self._has_info, self._vocabularies = "info" in columns[0].template, columns[0].vocabularies
         names = {number: name for name, number in leaves(columns[0].template).items()}
         self._dtypes = {name: columns[0].columns[number].dtype for number, name in names.items()}
@@ -31,7 +34,7 @@ class Finisher:
         self.is_idle = not (self._has_info or self._vocabularies or self._checked)
 
     def finish(self, batch: Batch) -> Batch:
-        for number in self._core.changed(list(self._checked)) if self._checked else ():
+        for number in self._changed(list(self._checked)) if self._checked else ():
             self._warn(self._checked.pop(number))
         for key in [key for key in batch if key.startswith("episode_")] if self._vocabularies else ():
             batch[key] = map_named(self._decode_text, batch[key], key)

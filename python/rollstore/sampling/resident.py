@@ -14,12 +14,11 @@ from rollstore.sampling.options import Options, Source, Spec
 from rollstore.storage.access import core_source, schema_of
 from rollstore.storage.columns import Column
 from rollstore.storage.dataset import Dataset
+from rollstore.tensors import indexable
 
 # What depends on the window and not on the step, and so comes from the core with each batch.
 _DRAWN_KEYS = ("step_id", "mask", "is_first", "weight")
 _UPLOAD_BYTES = 16 << 20
-# torch cannot index these, so they are moved as signed integers of the same bits.
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def check(sources: Sequence[Source], columns: BatchColumns, options: Options) -> Dataset:
@@ -63,7 +62,7 @@ class Resident:
             ids = batch.pop("step_id").to(device)
             self._tables = self._tables or map_leaves(make_table, batch)
             map_leaves(
-                lambda table, new, ids=ids: _signed(table).index_copy_(0, ids, _signed(new).to(device)),
+                lambda table, new, ids=ids: indexable(table).index_copy_(0, ids, indexable(new).to(device)),
                 self._tables,
                 batch,
             )
@@ -74,9 +73,5 @@ class Resident:
         ids = drawn["step_id"]
         if "mask" in drawn:
             ids = torch.where(drawn["mask"].bool(), ids, self._padding)
-        found: dict[str, Any] = map_leaves(lambda table: _signed(table)[ids].view(table.dtype), self._tables)
+        found: dict[str, Any] = map_leaves(lambda table: indexable(table)[ids].view(table.dtype), self._tables)
         return {key: found[key] if key in found else drawn[key] for key in self._keys}
-
-
-def _signed(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor

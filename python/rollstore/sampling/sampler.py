@@ -11,6 +11,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -28,7 +29,7 @@ from rollstore.sampling.goals import Goals
 from rollstore.sampling.keys import batch_keys
 from rollstore.sampling.options import Boundary, Options, Order, PadMode, Source, check_sources
 from rollstore.sampling.orders import Prioritized
-from rollstore.storage.access import core_source, draw_hooks
+from rollstore.storage.access import core_source, device_values, draw_hooks
 from rollstore.storage.buffer import ReplayBuffer
 from rollstore.storage.columns import Column
 
@@ -131,14 +132,20 @@ class Sampler:
         if self._device is None and self._resident:
             raise ValueError("resident=True keeps the data on a torch device, so it needs one; got device=None")
         self._wrap: Callable[[Any], Any] | None = None
-        if self._device is None:
+        self._draw: Callable[[], Batch | None]
+        self._gather: Callable[[Any], Batch]
+        changed = None
+        if any(map(device_values, self._sources.values())) and not self._resident:
+            changed = self._start_with_lookup(columns)
+        elif self._device is None:
             self._core = self._make_core(columns)
-            self._draw: Callable[[], Batch | None] = self._core.sample
-            self._gather: Callable[[Any], Batch] = self._core.gather
+            self._draw, self._gather = self._core.sample, self._core.gather
         else:
             self._start_on_device(keys, columns)
         self._core.set_beta(self._beta)
-        self._finisher = Finisher(self._core, next(iter(self._sources.values())), columns, self._wrap)
+        self._finisher = Finisher(
+            changed or self._core.changed, next(iter(self._sources.values())), columns, self._wrap
+        )
         buffers = [(source, share) for source, share in self._shares if isinstance(source, ReplayBuffer) and share > 0]
         self._hooks = [(draw_hooks(buffer), share) for buffer, share in buffers]
         # A buffer is usually one rank's own, so a pass takes all of it.
@@ -152,8 +159,9 @@ class Sampler:
 
     def _start_on_device(self, keys: list[str], columns: list[BatchColumns]) -> None:
         from rollstore.sampling import device, resident
+        from rollstore.tensors import resolve_device
 
-        where = device.resolve(self._device)
+        where = resolve_device(self._device)
         self._wrap = device.wrapper(where)
         if not self._resident:
             self._core = self._make_core(columns)
@@ -166,13 +174,26 @@ class Sampler:
         self._draw = lambda: (drawn := draw()) and tables.complete(drawn)
         self._gather = lambda step_ids: tables.complete(gather(step_ids))
 
+    def _start_with_lookup(self, columns: list[BatchColumns]) -> Callable[[Sequence[int]], list[int]]:
+        from rollstore.sampling.lookup import Lookup
+        from rollstore.tensors import resolve_device
+
+        where = None if self._device is None else resolve_device(self._device)
+        lookup = Lookup(list(self._sources.values()), columns, self._options, where)
+        core = self._core = self._core_of(lookup.columns, lookup.template)
+        self._draw, self._gather = partial(lookup.completed, core.sample), partial(lookup.completed, core.gather)
+        return partial(lookup.changed, core)
+
     def _make_core(self, columns: list[BatchColumns], required: Sequence[Column] = ()) -> _core.Sampler:
+        return self._core_of([own.columns for own in columns], columns[0].template, required)
+
+    def _core_of(self, columns: list[list[Column]], template: Any, required: Sequence[Column] = ()) -> _core.Sampler:
         inputs = [
-            (core_source(source), self._shares[position][1], own.columns, required)
+            (core_source(source), self._shares[position][1], own, required)
             for (position, source), own in zip(self._sources.items(), columns, strict=True)
         ]
         seed = secrets.randbits(64) if self._seed is None else self._seed
-        return _core.Sampler(self._spec, inputs, columns[0].template, seed, self._wrap)
+        return _core.Sampler(self._spec, inputs, template, seed, self._wrap)
 
     def sample(self, timeout: float | None = 0) -> Any:
         """The next batch. If no step qualifies, wait `timeout` seconds for one, then raise `rs.NothingToSample`.

@@ -1,6 +1,7 @@
 """What rollstore's other packages may know of a dataset, a buffer or a writer, beyond its public interface."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,11 @@ def schema_of(store: Described) -> Schema:
 
 def core_source(source: Source) -> _core.Source:
     return source._source
+
+
+def device_values(source: Source) -> Any:
+    """The `DeviceValues` of a buffer on a device, or None."""
+    return getattr(source, "_values", None)
 
 
 def decode_infos(source: Source, steps: Steps) -> Steps:

@@ -18,8 +18,9 @@ from rollstore import _core
 from rollstore.arguments import flag, names
 from rollstore.errors import NothingToSample
 from rollstore.storage import folder
+from rollstore.storage.extending import extend
 from rollstore.storage.folder import PathLike
-from rollstore.storage.schema import Dtypes, Extras, Schema
+from rollstore.storage.schema import Dtypes, Extras, Schema, slot_schema
 from rollstore.storage.scratch import scratch_folder
 from rollstore.storage.source import Array, Source, Steps, position_in, read_only
 from rollstore.storage.spaces import Json
@@ -27,6 +28,7 @@ from rollstore.storage.target import Target, check_num_envs
 from rollstore.storage.updates import checked_update, mutable_fields
 
 if TYPE_CHECKING:
+    import torch
     from gymnasium import Space
 
 Self = TypeVar("Self", bound="RingTarget")
@@ -42,10 +44,15 @@ class _Ring(NamedTuple):
     num_envs: int | None
     compress: bool = False
     mutable: Sequence[str] = ()
+    device: str | None = None
+
+    def stored(self) -> Schema:
+        """What the ring itself holds."""
+        return Schema(self.about) if self.device is None else slot_schema()
 
     def open(self, *, attach: bool) -> _core.Source:
-        schema, size = Schema(self.about), (self.capacity, self.num_envs or 1)
-        described = schema.fields, json.dumps(self.about), *size, self.compress, mutable_fields(schema, self.mutable)
+        mutable, size = mutable_fields(Schema(self.about), self.mutable), (self.capacity, self.num_envs or 1)
+        described = self.stored().fields, json.dumps(self.about), *size, self.compress, () if self.device else mutable
         return _core.Source.open_ring(self.path, self.uid, attach, *described)
 
 
@@ -54,9 +61,18 @@ class RingTarget(Target):
 
     def _attach(self, ring: _Ring, source: _core.Source, envs: ArrayLike | None) -> None:
         self._ring, self._source, self._schema = ring, source, Schema(ring.about)
-        self._open_ring(source, self._schema.arguments(), envs, ring.num_envs is not None)
+        self._open_ring(source, ring.stored().arguments(), envs, ring.num_envs is not None)
         self._envs: list[int] = list(range(ring.num_envs or 1)) if envs is None else np.ravel(envs).tolist()
         self.num_envs = ring.num_envs and len(self._envs)
+
+    def extend(self, batch: Mapping[str, Any]) -> None:
+        """Add a rollout: arrays or tensors of shape (steps, envs, ...), as `Collector.rollout` gives them.
+
+        It needs the six keys of a step and the extras, and skips others. These three count if they are there: steps
+        whose `mask` is false are skipped, `is_first` starts an episode, and `has_final_obs` false ends one without its
+        `next_obs`. Open episodes go on in the next call.
+        """
+        extend(self, self._schema, self._envs, batch)
 
     def _lane(self, env: Any) -> list[int]:
         own = isinstance(env, int | np.integer) and env in self._envs
@@ -114,7 +130,16 @@ class ReplayBuffer(RingTarget, Source):
         path: A file to live in. It may exceed memory, survives a kill, and opens again with the same arguments.
         compress: Store fields of 1 KiB and more with LZ4, without loss. Only what is in use takes memory.
         mutable: The extras that `update` may write again, such as a recurrent state.
+        device: The torch device on which the values live, for tensors to be added and sampled there. Such a buffer
+            belongs to one process, and its threads take turns. By default they are in the host's shared memory.
     """
+
+    def __new__(cls, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+        if device is None:
+            return super().__new__(cls)
+        from rollstore.storage.device_buffer import DeviceBuffer
+
+        return super().__new__(DeviceBuffer if cls is ReplayBuffer else type(cls.__name__, (cls, DeviceBuffer), {}))
 
     def __init__(
         self,
@@ -129,13 +154,14 @@ class ReplayBuffer(RingTarget, Source):
         path: PathLike | None = None,
         compress: bool = False,
         mutable: Sequence[str] = (),
+        device: torch.device | str | int | None = None,
     ) -> None:
         # 1e6 is how many people write a million.
         if not isinstance(capacity, int | float | np.integer) or not 0 < capacity < 2**63 or capacity % 1:
             raise ValueError(f"capacity: expected a positive whole number, got {capacity!r}")
         schema = Schema.make(observation_space, action_space, extras, reward_shape, dtypes)
         storage = flag("compress", compress), sorted(names("mutable", mutable))
-        self._create(path, schema.about, int(capacity), check_num_envs(num_envs), *storage)
+        self._create(path, schema.about, int(capacity), check_num_envs(num_envs), *storage, device)
 
     def _create(self, path: PathLike | None, *arguments: Any) -> None:
         file = None if path is None else folder.locate(path)
@@ -173,6 +199,11 @@ class ReplayBuffer(RingTarget, Source):
         """The file that it lives in, if any."""
         return self._path
 
+    @property
+    def device(self) -> torch.device | None:
+        """The device that it was made with, if any."""
+        return None
+
     def handle(self, envs: ArrayLike) -> Handle:
         """A picklable writer for some envs, with `add`, `cut` and `close`: make one for each thread or process.
 
@@ -180,9 +211,12 @@ class ReplayBuffer(RingTarget, Source):
         """
         if np.size(envs) == 0:
             raise ValueError("envs: expected at least one env, got none")
-        handle = Handle()
+        handle = self._new_handle()
         handle._attach(self._ring, self._source, envs)
         return handle
+
+    def _new_handle(self) -> Handle:
+        return Handle()
 
     def close(self) -> None:
         """Cut the open episodes and leave the envs to other writers, until the next `add`.
@@ -211,23 +245,36 @@ class ReplayBuffer(RingTarget, Source):
         Writers may go on meanwhile. The steps that they add, and those that they overwrite first, are left out.
         """
         (path := folder.locate(path)).parent.mkdir(parents=True, exist_ok=True)
-        self._source.save(path, json.dumps(self._ring[2:]))
+        self._save(path, json.dumps(self._ring[2:]))
+
+    def _save(self, path: Path, arguments: str) -> None:
+        self._source.save(path, arguments, bytes)
+
+    def _load(self, path: Path) -> None:
+        self._source.load(path, len)
 
     @classmethod
-    def load(cls, path: PathLike, *, file: PathLike | None = None) -> ReplayBuffer:
+    def load(
+        cls, path: PathLike, *, file: PathLike | None = None, device: torch.device | str | int | None = None
+    ) -> ReplayBuffer:
         """The buffer that `save` wrote, with the same step ids. Its open episodes go on with the next `add`.
 
         Args:
             path: The snapshot.
             file: A new file for the buffer to live in, as `ReplayBuffer(path=)`. By default it is in memory.
+            device: For a buffer that was on a device, another than that one.
         """
-        path, buffer = folder.locate(path), cls.__new__(cls)
+        path = folder.locate(path)
         if file is not None and folder.locate(file).exists():
             raise FileExistsError(f"file: {file} exists, so it is left alone")
-        arguments = json.loads(_core.saved_arguments(path))
+        ring = _Ring(None, 0, *json.loads(_core.saved_arguments(path)))
+        if device is not None and ring.device is None:
+            raise ValueError(f"device: {path} is of a buffer in the host's memory, and loads as one; got {device!r}")
+        arguments = *ring[2:-1], ring.device if device is None else device
+        buffer: ReplayBuffer = cls.__new__(cls, device=ring.device)
         with scratch_folder(folder.locate(file).parent) if file is not None else nullcontext() as scratch:
             buffer._create(scratch and scratch / "buffer", *arguments)
-            buffer._source.load(path)
+            buffer._load(path)
             if file is not None and buffer.path is not None:
                 buffer.path.rename(folder.locate(file))
                 (buffer := cls.__new__(cls))._create(file, *arguments)
@@ -240,10 +287,13 @@ class ReplayBuffer(RingTarget, Source):
     def _raw_table(self) -> dict[str, Array]:
         lanes = self._source.lanes()
         if lanes != self._table[0]:
-            raw = self._source.episodes()
+            raw = self._read_table()
             order = np.argsort(raw["id"], kind="stable")
             self._table = lanes, {key: read_only(column[order]) for key, column in raw.items()}
         return self._table[1]
+
+    def _read_table(self) -> dict[str, Array]:
+        return self._source.episodes()
 
     def episode(self, index: int) -> Steps:
         """A copy of the episode at a position: the keys of a step, and the values of its line in `episodes`."""
@@ -258,7 +308,7 @@ class ReplayBuffer(RingTarget, Source):
         raise RuntimeError(f"episode {index} is overwritten faster than it can be read")
 
     def __repr__(self) -> str:
-        where = f", path={str(self._path)!r}" if self._path else ""
+        where = f", path={str(self._path)!r}" if self._path else f", device='{self.device}'" if self.device else ""
         counts = f"{len(self):,} steps, capacity={self.capacity:,}, num_envs={self.num_envs}"
         return f"ReplayBuffer({counts}{where}; {self._summary()})"
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,11 @@ ENCODED_INFO = "\0info"
 def is_target(thing: Any) -> bool:
     """Whether steps can be added to it."""
     return isinstance(thing, _core.Target)
+
+
+def adder(target: Any) -> Callable[..., None]:
+    """`add`, for a caller whose `obs` is always its last `next_obs` unless it has called `begin_episodes`."""
+    return getattr(target, "_adder", lambda: target.add)()  # type: ignore[no-any-return]
 
 
 def add_steps(
@@ -76,7 +81,12 @@ def begin_episodes(
 
 def lack_next_obs(target: Any, envs: ArrayLike) -> None:
     """The next step of each of `envs` ends its episode, and its `next_obs` is not known."""
-    target._lack_next_obs(envs)
+    target._mark(envs, True, False)
+
+
+def in_mid_episode(target: Any, envs: ArrayLike) -> None:
+    """The next step of each of `envs` is not an episode's first. If it does not follow on, its start is unknown."""
+    target._mark(envs, False, True)
 
 
 def _encode_resets(target: Any, infos: Sequence[Mapping[Any, Any] | str] | None) -> list[str]:

@@ -182,6 +182,13 @@ class Schema:
         return sum(size * (2 if field.role == "obs" else 1) for size, field in zip(sizes, self.fields, strict=True))
 
 
+def slot_schema() -> Schema:
+    """What the ring of a buffer on a device holds: as `obs` and `action`, the places of a row's values there."""
+    slot = spaces.array_json("slot", (), np.int64)
+    plain: Json = {"reward_shape": [], "extras": [], "optional_cost": False, "info": [], "dtypes": {}}
+    return Schema({"observation_space": slot, "action_space": slot, **plain})
+
+
 def _describe_extra(name: Any, extra: Any) -> Json:
     if not isinstance(name, str) or not name or name in RESERVED:
         raise ValueError(

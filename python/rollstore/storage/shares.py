@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from rollstore import _core
 from rollstore.storage import folder
 from rollstore.storage.folder import PathLike
@@ -28,9 +31,9 @@ class ShareWriter(DatasetWriter):
         """The episode table of what earlier attempts at this share committed."""
         return episode_table(self._inherited_source().episodes(), self._schema.has_cost)
 
-    def trim(self, episode: int, length: int, keep: int) -> None:
-        """Shorten an episode that is no longer open from `length` steps to `keep`, or drop it with 0."""
-        self._trim(episode, length, keep)
+    def trim(self, episode: ArrayLike, length: ArrayLike, keep: ArrayLike) -> None:
+        """Shorten episodes that are no longer open from `length` steps to `keep`, or drop them with 0."""
+        self._trim(*(np.ravel(column).tolist() for column in (episode, length, keep)))
 
 
 def reserve_series(writer: DatasetWriter) -> tuple[Path, int]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rollstore.arrays import Array, checked_cast, to_numpy
-from rollstore.nested import leaves
+from rollstore.nested import leaves, matched
 from rollstore.storage.schema import Schema
 
 
@@ -22,26 +22,39 @@ def mutable_fields(schema: Schema, names: Sequence[str]) -> list[int]:
     return [number for name in names for number in leaves(schema.extras[name]).values()]
 
 
-def checked_update(
+def update_parts(
     schema: Schema, mutable: Sequence[str], step_id: Any, values: Mapping[str, Any]
-) -> tuple[Array, list[tuple[int, Array]]]:
-    """The ids, and each field's number with the bytes of its values."""
+) -> tuple[Array, Array, dict[int, Any]]:
+    """The ids, which of them are steps, and each field's values by its number."""
     ids = checked_cast("step_id", to_numpy(step_id), np.int64)[0]
-    if not isinstance(values, Mapping) or not values.keys() <= set(mutable):
-        got = list(values) if isinstance(values, Mapping) else type(values).__name__
+    if not isinstance(values, Mapping) or not {*values.keys()} <= set(mutable):
+        got = list(values.keys()) if isinstance(values, Mapping) else type(values).__name__
         raise ValueError(
             f"values: expected a dict of the extras that the buffer has as mutable={list(mutable)}, got {got}"
         )
     is_step = np.ones(ids.shape, bool)
     if ids.ndim == 2:  # Padding has the id 0, and a final observation that of the step before.
         is_step[:, 1:] = (ids[:, 1:] != 0) & (ids[:, 1:] != ids[:, :-1])
-    wanted, given = (leaves({name: side[name] for name in values}) for side in (schema.extras, to_numpy(dict(values))))
-    if wanted.keys() != given.keys():
-        raise ValueError(f"values: expected the parts {list(wanted)}, got {list(given)}")
+    fields = {}
+
+    def take(name: str, number: int, given: Any) -> None:
+        if tuple(np.shape(given)) != (shape := (*ids.shape, *schema.fields[number].shape)):
+            raise ValueError(f"{name}: expected the shape {shape}, got {tuple(np.shape(given))}")
+        fields[number] = given
+
+    for name, given in values.items():
+        matched(take, schema.extras[name], given, name)
+    return ids, is_step, fields
+
+
+def checked_update(
+    schema: Schema, mutable: Sequence[str], step_id: Any, values: Mapping[str, Any]
+) -> tuple[Array, list[tuple[int, Array]]]:
+    """The ids, and each field's number with the bytes of its values."""
+    ids, is_step, given = update_parts(schema, mutable, step_id, values)
     fields = []
-    for name, number in wanted.items():
+    for number, leaf in given.items():
         field = schema.fields[number]
-        if given[name].shape != (shape := (*ids.shape, *field.shape)):
-            raise ValueError(f"{name}: expected the shape {shape}, got {given[name].shape}")
-        fields.append((number, checked_cast(name, given[name][is_step], field.dtype)[0].reshape(-1).view(np.uint8)))
+        cast = checked_cast(field.name, to_numpy(leaf)[is_step], field.dtype)[0]
+        fields.append((number, cast.reshape(-1).view(np.uint8)))
     return ids[is_step].view(np.uint64), fields

@@ -5,6 +5,7 @@ use std::ptr::null_mut;
 
 use numpy::npyffi::{self, NPY_TYPES, NpyTypes, PY_ARRAY_API, PyArrayObject, npy_intp};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use rollstore_core::dtype::Dtype;
 
 /// NumPy's type numbers on a 64-bit Unix. Where two name one dtype, new arrays get the first.
@@ -47,6 +48,16 @@ impl<'py> Array<'py> {
             let array = PY_ARRAY_API.PyArray_CheckFromAny(py, value.as_ptr(), null_mut(), 0, 0, wanted, null_mut());
             Bound::from_owned_ptr_or_err(py, array).map(Array)
         }
+    }
+
+    /// As `of`, and also for a tensor that is on a device, needs gradients, or has a dtype that NumPy lacks.
+    #[inline]
+    pub fn of_any_kind(value: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
+        static TO_NUMPY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        Array::of(value).or_else(|error| match value.hasattr("detach")? {
+            true => Array::of(&TO_NUMPY.import(value.py(), "rollstore.arrays", "to_numpy")?.call1((value,))?),
+            false => Err(error),
+        })
     }
 
     #[inline]

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pyo3::exceptions::{PyTypeError, PyUserWarning, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyMapping, PyString, PyTuple};
+use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyString, PyTuple};
 use rollstore_core::dtype::{self, Dtype, Loss, Number};
 use rollstore_core::layout::{Field, Layout};
 use rollstore_core::steps::{Steps, Values};
@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 
 use crate::array::Array;
 use crate::errors::instead;
-use crate::tree::{Tree, unexpected_keys};
+use crate::tree::{Tree, count_keys, unexpected_keys};
 
 /// How the Python layer describes the arguments: `Schema.arguments` in `storage/schema.py`.
 #[derive(FromPyObject)]
@@ -138,7 +138,7 @@ impl Arguments {
         take: &mut impl FnMut(usize, &Bound<'py, PyAny>) -> PyResult<()>,
     ) -> PyResult<()> {
         let refuse = || unexpected_keys("extras", self.extras.iter().map(|(key, _)| key), extras);
-        let mut left = extras.cast::<PyMapping>().map_err(|_| refuse())?.len()?;
+        let mut left = count_keys(extras)?.ok_or_else(refuse)?;
         for (key, tree) in &self.extras {
             if extras.contains(key)? {
                 tree.walk(&extras.get_item(key)?, batched, take)?;
@@ -170,7 +170,7 @@ impl Arguments {
                 _ => self.cast_number(value.py(), index, prefix, number)?,
             };
         } else {
-            let array = Array::of(value)
+            let array = Array::of_any_kind(value)
                 .map_err(|cause| instead(value.py(), cause, |cause| no_array(field, prefix, value, Some(cause))))?;
             let Some(dtype) = array.dtype() else { return Err(no_array(field, prefix, array.object(), None)) };
             if !array.shape().iter().eq(count.iter().chain(&field.shape)) {

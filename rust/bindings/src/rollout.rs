@@ -59,6 +59,11 @@ pub fn confine<'py>(
         return Err(PyValueError::new_err("expected bounds like a row of the batch"));
     };
     let (mut confined, mut outside, mut is_nan) = (Blank::new(py, dtype, batch.shape())?, false, false);
+    if dtype == Dtype::Float32 && batch.shape()[0] > 1 && !batch.bytes().is_empty() {
+        let (values, outside, is_nan) = confine_floats(batch.bytes(), low.bytes(), high.bytes(), clip);
+        confined.push(&values);
+        return Ok((confined.finish(), outside, is_nan));
+    }
     let bounds = low.bytes().chunks_exact(dtype.size()).zip(high.bytes().chunks_exact(dtype.size())).cycle();
     let is_below = |first: &[u8], second: &[u8]| match (dtype.load(first), dtype.load(second)) {
         (Number::Int(first), Number::Int(second)) => first < second,
@@ -71,6 +76,23 @@ pub fn confine<'py>(
         confined.push(nearest.filter(|_| clip).unwrap_or(value));
     }
     Ok((confined.finish(), outside, is_nan))
+}
+
+/// The usual actions, in a loop that is vectorised: thousands of envs have too many for one that asks for the dtype.
+fn confine_floats(batch: &[u8], low: &[u8], high: &[u8], clip: bool) -> (Vec<u8>, bool, bool) {
+    let rows = 1024usize.div_ceil(low.len()).min(batch.len() / low.len());
+    let (low, high, mut values, mut outside, mut is_nan) =
+        (low.repeat(rows), high.repeat(rows), batch.to_vec(), false, false);
+    for chunk in values.chunks_mut(low.len()) {
+        let bounds = low.as_chunks::<4>().0.iter().zip(high.as_chunks::<4>().0);
+        for (slot, (&low, &high)) in chunk.as_chunks_mut::<4>().0.iter_mut().zip(bounds) {
+            let [value, low, high] = [*slot, low, high].map(f32::from_le_bytes);
+            (outside, is_nan) = (outside | (value < low) | (value > high), is_nan | value.is_nan());
+            let raised = if clip & (value < low) { low } else { value };
+            *slot = if clip & (raised > high) { high } else { raised }.to_le_bytes();
+        }
+    }
+    (values, outside, is_nan)
 }
 
 /// Adds a step of `envs` to their `lengths` and `returns`. Gives the rows in which a flag is set, if there are any.

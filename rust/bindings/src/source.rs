@@ -1,5 +1,6 @@
 //! Datasets and rings, to be read.
 
+use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,7 +8,7 @@ use std::time::{Duration, Instant};
 use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::exceptions::{PyIndexError, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyBytes, PyDict};
 use rollstore_core::dataset::Dataset;
 use rollstore_core::episode::Episode;
 use rollstore_core::layout::{Layout, Medium};
@@ -57,6 +58,14 @@ fn interruptible<T: Send>(
     };
     let outcome = py.detach(|| job(&mut go_on));
     signal.and_then(|()| outcome.or_raise())
+}
+
+/// Runs Python code from within such a job. An exception ends the job, and is kept in `raised`.
+fn call_back<T>(raised: &mut PyResult<()>, call: impl FnOnce(Python<'_>) -> PyResult<T>) -> io::Result<T> {
+    Python::attach(call).map_err(|error| {
+        *raised = Err(error);
+        io::ErrorKind::Interrupted.into()
+    })
 }
 
 /// What was passed to `Source.save`.
@@ -142,15 +151,27 @@ impl Source {
         self.ring().map(|ring| ring.keep_open(lanes))
     }
 
-    fn save(&self, py: Python<'_>, path: PathBuf, arguments: &str) -> PyResult<()> {
-        let ring = self.ring()?;
-        interruptible(py, |go_on| ring.save(&path, arguments, go_on))
+    /// `outside()` gives the next piece of what is saved with the ring, or no bytes after the last.
+    fn save(&self, py: Python<'_>, path: PathBuf, arguments: &str, outside: Py<PyAny>) -> PyResult<()> {
+        let (ring, mut raised) = (self.ring()?, Ok(()));
+        let next = || call_back(&mut raised, |py| Ok(outside.bind(py).call0()?.cast::<PyBytes>()?.as_bytes().to_vec()));
+        let outcome = interruptible(py, |go_on| ring.save(&path, arguments, next, go_on));
+        raised.and(outcome)
     }
 
-    /// Fills a new ring from a save.
-    fn load(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        let ring = self.ring()?;
-        interruptible(py, |go_on| Saved::open(&path)?.load_into(ring, go_on))
+    /// Fills a new ring from a save, and calls `outside` with each piece that was saved with it.
+    fn load(&self, py: Python<'_>, path: PathBuf, outside: Py<PyAny>) -> PyResult<()> {
+        let (ring, mut raised) = (self.ring()?, Ok(()));
+        let take = |piece: &[u8]| call_back(&mut raised, |py| outside.call1(py, (PyBytes::new(py, piece),)).map(drop));
+        let outcome = interruptible(py, |go_on| Saved::open(&path)?.load_into(ring, take, go_on));
+        raised.and(outcome)
+    }
+
+    /// Whether each of these steps of a ring is still there.
+    fn holds<'py>(&self, py: Python<'py>, step_ids: PyReadonlyArray1<i64>) -> PyResult<Bound<'py, PyArray1<bool>>> {
+        let view = self.ring()?.view();
+        let holds = |&id: &i64| view.spot(id as u64).map(|spot| view.span(spot, 1).is_some());
+        Ok(PyArray1::from_vec(py, step_ids.as_slice()?.iter().map(holds).collect::<Result<_, _>>().or_raise()?))
     }
 
     /// `values` has, for some mutable fields, each one's number and the bytes of all steps.

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
+use numpy::PyArray1;
 use pyo3::exceptions::{PyUserWarning, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -243,6 +244,11 @@ impl Target {
         self.open(py, store, Arguments::new(layout, template)?, envs).map(|()| series)
     }
 
+    /// The lanes that `envs` stands for.
+    fn _choose<'py>(&self, py: Python<'py>, envs: Option<&Bound<'_, PyAny>>) -> PyResult<Bound<'py, PyArray1<i64>>> {
+        Ok(PyArray1::from_iter(py, self.setup()?.envs.choose(envs)?.iter().map(|&env| env as i64)))
+    }
+
     fn _tag(&self, py: Python<'_>, envs: &Bound<'_, PyAny>, tags: Tags) -> PyResult<()> {
         let envs = self.setup()?.envs.choose(Some(envs))?;
         let tags = tags.checked(envs.len())?;
@@ -273,7 +279,8 @@ impl Target {
         let (lane, tags) =
             (lane.ok_or_else(|| PyValueError::new_err("envs: expected one"))?, tags.checked(flags.len())?);
         let firsts: Vec<usize> = (0..flags.len()).filter(|&step| flags[step] & 1 != 0).collect();
-        let mark = |step: usize| Flags { first: flags[step] & 1 != 0, no_next_obs: flags[step] & 2 != 0 };
+        let mark =
+            |step: usize| Flags { first: flags[step] & 1 != 0, no_next_obs: flags[step] & 2 != 0, mid_episode: false };
         let tag = |step: usize| -> Tag { tags.get(step, firsts.binary_search(&step).unwrap_or(usize::MAX)) };
         let given = Given { obs, action, reward, next_obs, terminated, truncated, extras: Some(extras), info };
         setup.arguments.with_steps(given, Some(flags.len()), |steps, cost_given| {
@@ -287,10 +294,11 @@ impl Target {
         })
     }
 
-    fn _lack_next_obs(&self, py: Python<'_>, envs: &Bound<'_, PyAny>) -> PyResult<()> {
+    /// Says something of the next step of each of `envs`.
+    fn _mark(&self, py: Python<'_>, envs: &Bound<'_, PyAny>, no_next_obs: bool, mid_episode: bool) -> PyResult<()> {
         let envs = self.setup()?.envs.choose(Some(envs))?;
         with_intake!(&mut *self.store.take(py)?, |intake| {
-            intake.lack_next_obs(&envs);
+            intake.mark(&envs, Flags { first: false, no_next_obs, mid_episode });
             Ok(())
         })
         .or_raise()
@@ -303,9 +311,10 @@ impl Target {
         py.detach(|| intake.cut(lane)).or_raise()
     }
 
-    /// Shortens an episode that is no longer open from `length` steps to `keep`, or drops it with 0.
-    fn _trim(&self, py: Python<'_>, id: u64, length: u64, keep: u64) -> PyResult<()> {
-        self.on_files(py, |writer| writer.trim(id, length, keep))
+    /// Shortens episodes that are no longer open from their `lengths` to `keep` steps, or drops them with 0.
+    fn _trim(&self, py: Python<'_>, ids: Vec<u64>, lengths: Vec<u64>, keep: Vec<u64>) -> PyResult<()> {
+        let mut trims = ids.into_iter().zip(lengths).zip(keep);
+        self.on_files(py, |writer| trims.try_for_each(|((id, length), keep)| writer.trim(id, length, keep)))
     }
 
     fn _inherited_source(&self, py: Python<'_>) -> PyResult<Source> {

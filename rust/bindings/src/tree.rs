@@ -80,7 +80,7 @@ impl Tree {
             Tree::Leaf(index) => leaf(*index, value),
             Tree::Dict(name, entries) => {
                 let refuse = || unexpected_keys(name, entries.iter().map(|(key, _)| key), value);
-                if value.cast::<PyMapping>().is_err() || value.len()? != entries.len() {
+                if count_keys(value)? != Some(entries.len()) {
                     return Err(refuse());
                 }
                 entries.iter().try_for_each(|(key, tree)| {
@@ -109,6 +109,15 @@ impl Tree {
             }
         }
     }
+}
+
+/// `None` unless it is a mapping. The `len` of a `TensorDict` is its batch size.
+#[inline]
+pub fn count_keys(value: &Bound<'_, PyAny>) -> PyResult<Option<usize>> {
+    if let Ok(dict) = value.cast::<PyDict>() {
+        return Ok(Some(dict.len()));
+    }
+    value.cast::<PyMapping>().ok().map(|mapping| Ok(mapping.keys()?.len())).transpose()
 }
 
 #[cold]

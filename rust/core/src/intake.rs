@@ -15,6 +15,16 @@ use crate::steps::Steps;
 pub struct Flags {
     pub first: bool,
     pub no_next_obs: bool,
+    /// It is not an episode's first, so if one has to start here, its start is unknown.
+    pub mid_episode: bool,
+}
+
+impl Flags {
+    #[inline]
+    fn with(self, other: Flags) -> Flags {
+        let (no_next_obs, mid_episode) = (self.no_next_obs | other.no_next_obs, self.mid_episode | other.mid_episode);
+        Flags { first: self.first | other.first, no_next_obs, mid_episode }
+    }
 }
 
 /// An episode that was open when its buffer was saved, and may go on: its last row's header and observation.
@@ -99,8 +109,8 @@ struct EnvState {
     /// The last step ended its episode with a flag.
     just_ended: bool,
     next_tag: Option<Tag>,
-    /// The next step comes without its `next_obs`.
-    no_next_obs: bool,
+    /// What was said of the next step.
+    next: Flags,
     /// The last call that named this env.
     call: u64,
 }
@@ -187,14 +197,14 @@ impl<S: Sink> Intake<S> {
         Ok(())
     }
 
-    /// The next step of each of `envs` ends its episode, and its `next_obs` is not known.
-    pub fn lack_next_obs(&mut self, envs: &[usize]) {
-        envs.iter().for_each(|&env| self.envs[env].no_next_obs = true);
+    /// Adds to what is known of the next step of each of `envs`.
+    pub fn mark(&mut self, envs: &[usize], flags: Flags) {
+        envs.iter().for_each(|&env| self.envs[env].next = self.envs[env].next.with(flags));
     }
 
     pub fn cut(&mut self, env: usize) -> Result<()> {
         let state = &mut self.envs[env];
-        state.no_next_obs = false;
+        state.next = Flags::default();
         self.just_ended -= usize::from(std::mem::take(&mut state.just_ended));
         if std::mem::take(&mut state.timestep) > 0 {
             self.sink.cut(env)?;
@@ -245,8 +255,8 @@ impl<S: Sink> Intake<S> {
                 scatter(values, field.size(), packed, row_size, offset);
             }
             for (step, row) in (start..).zip(packed.chunks_exact_mut(row_size)) {
-                let (env, mut flags) = place(step);
-                flags.no_next_obs |= std::mem::take(&mut envs[env].no_next_obs);
+                let (env, flags) = place(step);
+                let flags = flags.with(std::mem::take(&mut envs[env].next));
                 let follows = breaks.first() != Some(&step);
                 breaks = &breaks[usize::from(!follows)..];
                 // Made anew for each use, it stays in registers on the usual way.
@@ -295,7 +305,8 @@ impl<'a> Step<'a> {
         if std::mem::take(&mut state.timestep) > 0 {
             sink.cut(env)?;
         }
-        let tag = tag.or(state.next_tag.take()).unwrap_or_default();
+        let mut tag = tag.or(state.next_tag.take()).unwrap_or_default();
+        tag.unknown_start |= self.flags.mid_episode;
         let value = |index: usize| match layout.fields[index].role {
             Role::Obs => self.before(index),
             Role::Step => &[],

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence, Set
-from typing import Any, overload
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstore.batched_infos import has_rows, unbatch
+from rollstore.arrays import kind_of, new_zeros, to_numpy
+from rollstore.collection.envs.arrays import Arrays, flags, reals
 from rollstore.collection.envs.base import Infos, Outcome
-from rollstore.collection.envs.batch import Batcher, Rows, flags, put, reals, take
+from rollstore.collection.envs.batch import Batcher, Rows, copy, put, take
+from rollstore.collection.envs.infos import FINAL_OBS, VectorInfos, per_env
 from rollstore.collection.envs.single import costs_in, is_numeric
 from rollstore.collection.envs.vector_kinds import declared_mode
 from rollstore.collection.options import Autoreset
 
-_FINAL_OBS = ("final_obs", "final_observation", "terminal_observation")
-_FINAL_KEYS = frozenset(prefix + key for key in (*_FINAL_OBS, "final_info") for prefix in ("", "_"))
+# Where an env with one flag says which of its ends are truncations: Gym, Isaac Lab and Brax.
+_TIME_OUTS = ("TimeLimit.truncated", "time_outs", "truncation")
 _CURE = 'Pass autoreset="next_step", "same_step" or "disabled" to say'
 
 
@@ -29,11 +31,11 @@ class AutoresetState:
         ended: It is the last of one.
     """
 
-    def __init__(self, env: Any, n: int, observations: Batcher, given: Autoreset | None) -> None:
+    def __init__(self, env: Any, n: int, observations: Batcher, arrays: Arrays, given: Autoreset | None) -> None:
         known = given or declared_mode(env)
         self.mode: Autoreset = known or "next_step"
         self.fresh, self.ended = np.zeros(n, np.bool_), np.zeros(n, np.bool_)
-        self._name, self._observations = type(env).__name__, observations
+        self._name, self._observations, self._arrays = type(env).__name__, observations, arrays
         self._is_guess, self._warned = known is None, False
 
     def was_reset(self, envs: Rows | slice = slice(None)) -> None:
@@ -44,19 +46,27 @@ class AutoresetState:
 
     def read(self, result: Sequence[Any]) -> VectorStep:
         """Take in what the vector env's `step` returned."""
-        step = VectorStep(result, len(self.fresh), self._observations)
+        step = VectorStep(result, len(self.fresh), self._observations, self._arrays)
         if self._is_guess:
             self._find_out(step)
         if self.mode != "same_step":
             self.fresh, self.ended = self.ended, step.done.copy()
             return step
         step.same_step, self.fresh = True, step.done.copy()
-        if step.done.any() and step.final_key() is None:
-            step.has_final_obs = False
+        if step.find_final_obs():
             self._warn_once(f"{self._name} gives no final observations, so its episodes have has_final_obs false")
         return step
 
     def _find_out(self, step: VectorStep) -> None:
+        if self._arrays.own != "numpy":
+            self.mode = "same_step"
+            self._is_guess = not step.done.any()
+            if step.done.any() and step.final_key() is None:
+                self._warn_once(
+                    f"{self._name} does not say how it resets its envs. It has tensors, so it is taken for same_step, "
+                    f"and since it gives no final observations its episodes have has_final_obs false. {_CURE}"
+                )
+            return
         if self.ended.any() and (step.done[self.ended].any() or step.reward[self.ended].any()):
             raise ValueError(
                 f"env: {self._name} does not say how it resets its envs, and does not do so in the step after an "
@@ -73,91 +83,35 @@ class AutoresetState:
             warnings.warn(f"env: {message}", stacklevel=1)
 
 
-def keys_in(infos: Infos, keys: Set[str]) -> set[str]:
-    """Those of `keys` that any of the infos has."""
-    dicts = infos.raw() if isinstance(infos, VectorInfos) else infos
-    return {key for key in keys if any(key in info for info in dicts)}
+class VectorStep:
+    """One result of a vector env's `step`. Its `obs` may be the env's own memory, which the next step overwrites.
 
-
-class VectorInfos(Sequence[dict[str, Any]]):
-    """Some envs' infos, made from a vector env's only when they are asked for.
-
-    Where `final` is true, the episode ended under same-step autoreset, and its info is the one set aside.
+    Attributes:
+        no_final_obs: The envs that have ended, and were reset without giving their last observation, if there are any.
     """
 
-    def __init__(self, info: Any, envs: Rows, final: NDArray[np.bool_] | None = None) -> None:
-        self._info, self._envs, self._final = info, envs, final
-
-    def __len__(self) -> int:
-        return len(self._envs)
-
-    @overload
-    def __getitem__(self, row: int) -> dict[str, Any]: ...
-    @overload
-    def __getitem__(self, row: slice) -> list[dict[str, Any]]: ...
-    def __getitem__(self, row: int | slice) -> Any:
-        if isinstance(row, slice):
-            return [self[i] for i in range(len(self))[row]]
-        env = self._envs[row]
-        info = unbatch(self._info, [env])[0] if isinstance(self._info, Mapping) else dict(self._info[env])
-        if self._final is not None and self._final[row] and "final_info" in info:
-            return info["final_info"]
-        return {key: value for key, value in info.items() if key not in _FINAL_KEYS}
-
-    def raw(self) -> Sequence[Mapping[str, Any]]:
-        """Dicts that have all keys of these infos, found without a loop over envs where possible."""
-        if isinstance(self._info, Mapping) and (self._final is None or "final_info" not in self._info):
-            return [self._info]
-        return self
-
-    def take(self, rows: Rows) -> VectorInfos:
-        """Return the infos of some of the rows."""
-        return VectorInfos(self._info, self._envs[rows], take(self._final, rows))
-
-    def batched(self) -> Any:
-        """Return the same infos as a dict of arrays with masks, if that needs no loop over envs."""
-        if not isinstance(self._info, Mapping) or (self._final is not None and "final_info" in self._info):
-            return list(self)
-        return _pick({key: value for key, value in self._info.items() if key not in _FINAL_KEYS}, self._envs)
-
-
-def per_env(info: Any, n: int) -> Any:
-    """A list that is not one of each env's info, such as PufferLib's averages, says nothing about any."""
-    return info if isinstance(info, Mapping) or len(info) == n else {}
-
-
-def _pick(info: Mapping[str, Any], envs: Rows) -> dict[str, Any]:
-    return {
-        key: _pick(column, envs)
-        if isinstance(column, Mapping)
-        else np.asarray(column)[envs]
-        if has_rows(column)
-        else np.full(len(envs), column)
-        for key, column in info.items()
-    }
-
-
-class VectorStep:
-    """One result of a vector env's `step`."""
-
-    def __init__(self, result: Sequence[Any], n: int, observations: Batcher) -> None:
+    def __init__(self, result: Sequence[Any], n: int, observations: Batcher, arrays: Arrays) -> None:
         self._cost = None
-        if len(result) == 4:  # Stable-Baselines3's and old Gym's.
-            obs, reward, done, self.info = result
-            timed_out = np.array([bool(info.get("TimeLimit.truncated")) for info in self.info])
-            terminated, truncated = np.logical_and(done, ~timed_out), np.logical_and(done, timed_out)
+        if len(result) == 4:  # Stable-Baselines3's, old Gym's and RSL-RL's.
+            self.own_obs, reward, terminated, self.info = result
+            truncated = _time_outs(self.info, n)
         elif len(result) == 5:
-            obs, reward, terminated, truncated, self.info = result
+            self.own_obs, reward, terminated, truncated, self.info = result
         elif len(result) == 6:
-            obs, reward, self._cost, terminated, truncated, self.info = result
+            self.own_obs, reward, self._cost, terminated, truncated, self.info = result
         else:
             raise ValueError(f"env.step: expected 4, 5 or 6 values from a vector env, got {len(result)}")
         self.info = per_env(self.info, n)
-        self._observations, self.same_step, self.has_final_obs = observations, False, True
-        self.obs = observations.conform(obs, n)
-        self.reward = reals("reward", reward)
+        self._observations, self._arrays, self.same_step = observations, arrays, False
+        self.no_final_obs: NDArray[np.bool_] | None = None
+        self.obs = observations.conform(self.own_obs, n)
+        self.reward = arrays.reals("reward", reward)
+        masks = [self.info[f"_{key}"] for key in FINAL_OBS if f"_{key}" in self.info] if type(self.info) is dict else []
+        terminated, truncated, *self._given = arrays.fetch(terminated, truncated, *masks[:1])
+        if len(result) == 4:
+            terminated, truncated = (np.logical_and(terminated, each) for each in (truncated == 0, truncated))
         self._agents: dict[str, Any] = {}
-        if np.size(terminated) != n and np.shape(terminated)[:1] == (n,):
+        if terminated.size != n and terminated.shape[:1] == (n,):
             terminated, truncated = self._team_flags(terminated, truncated, n)
         self._terminated, self._truncated = flags("terminated", terminated, n), flags("truncated", truncated, n)
         self.done = self._terminated | self._truncated
@@ -171,41 +125,89 @@ class VectorStep:
 
     def outcome(self, envs: Rows) -> Outcome:
         """Return the steps that `envs` took."""
-        next_obs, final = take(self.obs, envs), None
-        if self.same_step and self.has_final_obs and np.count_nonzero(ended := self.done[envs]):
+        everyone, final = len(envs) == len(self.done), None
+        next_obs = copy(self.obs) if everyone else take(self.obs, envs)
+        if self.same_step and np.count_nonzero(ended := self.done[envs]):
             final = ended
-            next_obs = put(next_obs, ended.nonzero()[0], self._final_obs(envs[ended]))
+            rows = (ended if self.no_final_obs is None else ended & ~self.no_final_obs[envs]).nonzero()[0]
+            next_obs = put(next_obs, rows, self._final_obs(envs[rows])) if len(rows) else next_obs
         infos = VectorInfos(self.info, envs, final)
         cost = self._costs(envs, infos, final)
         extras = {} if cost is None else {"cost": cost}
         if self._agents:
             extras.update(take(self._agents, envs))
+        if everyone:
+            return next_obs, self.reward, self._terminated, self._truncated, extras, infos
         return next_obs, self.reward[envs], self._terminated[envs], self._truncated[envs], extras, infos
 
     def final_key(self) -> str | None:
         """The key under which the info has the final observations of this step."""
         infos = [self.info] if isinstance(self.info, Mapping) else [self.info[env] for env in self.done.nonzero()[0]]
-        return next((key for key in _FINAL_OBS if all(key in info for info in infos)), None)
+        return next((key for key in FINAL_OBS if any(info.get(key) is not None for info in infos)), None)
+
+    def find_final_obs(self) -> bool:
+        """Set `no_final_obs`, and return whether any is missing."""
+        if not self.done.any():
+            return False
+        given, ended = np.zeros(len(self.done), np.bool_), self.done.nonzero()[0]
+        if (key := self.final_key()) is not None and not isinstance(self.info, Mapping):
+            given[ended] = [self.info[env].get(key) is not None for env in ended]
+        elif key is not None and _is_list(column := self.info[key]):
+            given[ended] = [column[env] is not None for env in ended]
+        elif key is not None:
+            given[:] = self._given[0].reshape(-1) if self._given else True
+        missing = self.done & ~given
+        self.no_final_obs = missing if missing.any() else None
+        return self.no_final_obs is not None
 
     def _final_obs(self, envs: Rows) -> Any:
         key = self.final_key()
         if not isinstance(self.info, Mapping):
             return self._observations.stack([self.info[env][key] for env in envs])
-        column = self.info[key]
-        if isinstance(column, list) or getattr(column, "dtype", None) == np.dtype(object):
+        if _is_list(column := self.info[key]):
             return self._observations.stack([column[env] for env in envs])
-        return self._observations.conform(take(column, envs), len(envs))
+        found = self._observations.conform(take(self._arrays.take_in(column), envs), len(envs))
+        self._arrays.fetch()
+        return found
 
     def _costs(self, envs: Rows, infos: Infos, final: NDArray[np.bool_] | None) -> Any:
         if self._cost is not None:
-            return reals("cost", self._cost)[envs]
-        if not isinstance(self.info, Mapping) or (final is not None and "final_info" in self.info):
+            return self._arrays.reals("cost", self._cost)[envs]
+        last = None if final is None or not isinstance(self.info, Mapping) else self.info.get("final_info")
+        if not isinstance(self.info, Mapping) or not isinstance(last, Mapping | None):
             costs = costs_in(list(infos))
-            return None if costs is None else reals("cost", costs)
-        if "cost" not in self.info:
+            return None if costs is None else self._arrays.reals("cost", costs)
+        now = self._batched_costs(self.info, envs)
+        if last is None or final is None:
+            return now
+        then, rows = self._batched_costs(last, envs), final.nonzero()[0]
+        if now is None and then is None:
             return None
-        given = np.asarray(self.info["_cost"])[envs] if "_cost" in self.info else np.ones(len(envs), np.bool_)
-        if not given.any() or not is_numeric(np.asarray(self.info["cost"])[envs[given]].tolist()):
+        now = new_zeros(then, then.shape) if now is None else now
+        now[rows] = 0 if then is None else then[rows]
+        return now
+
+    def _batched_costs(self, info: Mapping[str, Any], envs: Rows) -> Any:
+        if (column := info.get("cost")) is None or isinstance(column, Mapping) or np.isscalar(column):
             return None
-        values = reals("cost", np.asarray(self.info["cost"])[envs[given]].tolist())
-        return put(np.zeros((len(envs), *values.shape[1:])), given.nonzero()[0], values)
+        given = to_numpy(info["_cost"]).astype(bool)[envs] if "_cost" in info else np.ones(len(envs), np.bool_)
+        if not given.any() or not getattr(column, "ndim", 1):
+            return None
+        if kind_of(column) != "numpy":
+            values = self._arrays.reals("cost", column)[envs[given]]
+        else:
+            found = np.asarray(column)[envs[given]]
+            if not is_numeric(found := found.tolist() if found.dtype.hasobject else found):
+                return None
+            values = self._arrays.take_in(reals("cost", found))
+        return put(new_zeros(values, (len(envs), *values.shape[1:])), given.nonzero()[0], values)
+
+
+def _is_list(column: Any) -> bool:
+    return isinstance(column, list) or (type(column) is np.ndarray and column.dtype.hasobject)
+
+
+def _time_outs(info: Any, n: int) -> Any:
+    if not isinstance(info, Mapping):
+        return np.array([bool(own.get(_TIME_OUTS[0])) for own in info])
+    return next((info[key] for key in _TIME_OUTS if key in info), np.zeros(n, np.bool_))

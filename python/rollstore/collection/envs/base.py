@@ -11,13 +11,14 @@ import numpy as np
 from gymnasium import Space
 from numpy.typing import NDArray
 
+from rollstore.collection.envs.arrays import Arrays
 from rollstore.collection.envs.batch import Rows, batcher
 from rollstore.collection.envs.status import new_status
 from rollstore.policies.agents import AgentLayout
 
 Infos = Sequence[dict[str, Any]]
 # next_obs, reward (float64), terminated, truncated, extras such as "cost", infos
-Outcome = tuple[Any, NDArray[np.float64], NDArray[np.bool_], NDArray[np.bool_], dict[str, Any], Infos]
+Outcome = tuple[Any, Any, NDArray[np.bool_], NDArray[np.bool_], dict[str, Any], Infos]
 
 
 class Envs(ABC):
@@ -30,19 +31,29 @@ class Envs(ABC):
     """Whether envs that are left out of a step stand still. If not, they move on unrecorded."""
     seeded = True
     """Whether `reset` applies its seeds."""
-    gives_final_obs = True
-    """Whether the last step had the true observation of the episodes that it ended."""
+    no_final_obs: NDArray[np.bool_] | None = None
+    """The rows of the last step that ended an episode without its true observation, if there are any."""
+    own_obs: Any = None
+    """The newest observations of all envs, as the env returned them, if the policy is to get those."""
     agents: AgentLayout | None = None
     spec: Any = None
     metadata: Mapping[str, Any] = MappingProxyType({})
 
-    def __init__(self, num_envs: int, observation_space: Space[Any], action_space: Space[Any]) -> None:
+    def __init__(
+        self, num_envs: int, observation_space: Space[Any], action_space: Space[Any], arrays: Arrays | None = None
+    ) -> None:
+        self.arrays = arrays or Arrays()
         self.num_envs = num_envs
         self.observation_space = observation_space
         self.action_space = action_space
-        self.observations = batcher("obs", observation_space)
-        self.actions = batcher("action", action_space, warn=False)
+        self.observations = batcher("obs", observation_space, self.arrays)
+        self.actions = batcher("action", action_space, self.arrays, warn=False)
         self.status = new_status()
+
+    def _explain(self, error: Exception) -> None:
+        """Raise a better error, if there is one, for this of the very first step."""
+        if advice := self.arrays.advice():
+            raise TypeError(f"env.step: {type(error).__name__}: {error}. {advice}") from error
 
     @property
     def limit(self) -> int | None:
@@ -74,7 +85,7 @@ class Envs(ABC):
         """Learn that a call may have been interrupted, so that nothing is known of the envs' state."""
         return
 
-    def action_masks(self, envs: Rows) -> Sequence[Any] | None:
+    def action_masks(self, envs: Rows) -> Any:
         """Return what these envs' own `action_masks` do, if they have that method."""
         return None
 

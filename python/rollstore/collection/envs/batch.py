@@ -12,7 +12,8 @@ from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
 from rollstore import _core
-from rollstore.arrays import checked_cast, to_numpy
+from rollstore.arrays import checked_cast, kind_of, to_numpy
+from rollstore.collection.envs.arrays import Arrays, stacked
 from rollstore.nested import map_leaves
 from rollstore.storage.spaces import bounds_of
 
@@ -100,19 +101,20 @@ def check_rows(name: str, batch: Any, n: int) -> None:
 class Batcher:
     """Batches of a space whose values are single arrays. `batcher` picks the class for any space."""
 
-    def __init__(self, name: str, space: Space[Any], *, warn: bool) -> None:
-        self.name = name
+    def __init__(self, name: str, space: Space[Any], arrays: Arrays, *, warn: bool) -> None:
+        self.name, self._arrays = name, arrays
         self.shape = tuple(space.shape or ())
         self.dtype = np.dtype(space.dtype)
         self._warn = warn
         self._space, self._warned = space, False
         self._is_box = isinstance(space, spaces.Box)
         self._bounds = bounds_of(space)
+        self._bounds_on_device: Any = None
 
     def stack(self, values: Sequence[Any]) -> Any:
         """Return a new batch of these single values."""
         try:
-            batch = np.array(values)
+            batch = stacked(values)
         except ValueError:
             batch = None
         if batch is None or batch.shape[1:] != self.shape:
@@ -122,14 +124,20 @@ class Batcher:
 
     def conform(self, batch: Any, n: int) -> Any:
         """Return `batch` as `n` rows in the space's dtype. The result may share its memory."""
+        is_on_host = self._arrays.device is None
         if type(batch) is not np.ndarray:
-            batch = np.asarray(to_numpy(batch))
+            is_array = not is_on_host and kind_of(batch) != "numpy"
+            batch = self._arrays.take_in(batch) if is_array else np.asarray(to_numpy(batch))
         if batch.shape != (n, *self.shape):
             raise ValueError(
                 f"{self.name}: expected shape {(n, *self.shape)}, that is {self.shape} for each of {n} envs, "
-                f"got {batch.shape}"
+                f"got {tuple(batch.shape)}"
             )
-        return batch if batch.dtype == self.dtype else self._cast(batch)
+        if type(batch) is not np.ndarray:
+            warn = functools.partial(self._warn_of_rounding, batch.dtype) if self._warn else None
+            return self._arrays.checks.cast(self.name, batch, self.dtype, warn)
+        batch = batch if batch.dtype == self.dtype else self._cast(batch)
+        return batch if is_on_host else self._arrays.take_in(batch)
 
     def split(self, batch: Any) -> Sequence[Any]:
         """Return the rows of a copy, which the receiver may keep or change."""
@@ -140,6 +148,8 @@ class Batcher:
         """Return actions as the envs are to get them, within a Box's bounds if `clip`. Warn of any others outside."""
         if self._bounds is None:
             return batch
+        if type(batch) is not np.ndarray:
+            return self._confine_on_device(batch, clip)
         confined, outside, is_nan = _core.confine(batch, self._bounds[0], self._bounds[1], clip and self._is_box)
         if (is_nan or (outside and not self._is_box)) and not self._warned:
             self._warned = True
@@ -149,14 +159,25 @@ class Batcher:
             )
         return confined
 
+    def _confine_on_device(self, batch: Any, clip: bool) -> Any:
+        low, high = self._bounds_on_device = self._bounds_on_device or self._arrays.take_in(self._bounds)
+        confined = batch.clamp(low, high) if clip and self._is_box and self.dtype != bool else batch.clone()
+        if not self._warned:
+            is_odd = confined.isnan() if self._is_box else (confined < low) | (confined > high)
+            self._arrays.checks.when(is_odd.any(), lambda: self.confine(to_numpy(confined), clip))
+        return confined
+
     def _cast(self, batch: NDArray[Any]) -> NDArray[Any]:
         if not self._warn and self.dtype.kind == "f" and batch.dtype.kind in "biuf":
             return batch.astype(self.dtype)
         cast, rounded = checked_cast(self.name, batch, self.dtype)
         if rounded and self._warn:
-            self._warn = False
-            warnings.warn(f"{self.name}: {batch.dtype} values are rounded to the space's {self.dtype}", stacklevel=2)
+            self._warn_of_rounding(batch.dtype)
         return cast
+
+    def _warn_of_rounding(self, dtype: Any) -> None:
+        self._warn = False
+        warnings.warn(f"{self.name}: {dtype} values are rounded to the space's {self.dtype}", stacklevel=3)
 
 
 class _Texts(Batcher):
@@ -191,11 +212,11 @@ class _Objects(_Texts):
 
 
 class _Nested(Batcher):
-    def __init__(self, name: str, space: Any, *, warn: bool) -> None:
+    def __init__(self, name: str, space: Any, arrays: Arrays, *, warn: bool) -> None:
         self.name = name
         self._named = isinstance(space, spaces.Dict)
         parts: Any = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-        self._parts = {key: batcher(f"{name}/{key}", part, warn=warn) for key, part in parts}
+        self._parts = {key: batcher(f"{name}/{key}", part, arrays, warn=warn) for key, part in parts}
 
     def stack(self, values: Sequence[Any]) -> Any:
         for value in values:
@@ -218,8 +239,8 @@ class _Nested(Batcher):
 
     def _check(self, value: Any) -> None:
         if self._named:
-            if not isinstance(value, Mapping) or value.keys() != self._parts.keys():
-                got = list(value) if isinstance(value, Mapping) else type(value).__name__
+            if not isinstance(value, Mapping) or {*value.keys()} != self._parts.keys():
+                got = list(value.keys()) if isinstance(value, Mapping) else type(value).__name__
                 raise ValueError(f"{self.name}: expected a dict with the keys {list(self._parts)}, got {got}")
         elif not isinstance(value, (tuple, list, np.ndarray)) or len(value) != len(self._parts):
             got_length = f" of {len(value)}" if hasattr(value, "__len__") else ""
@@ -228,31 +249,13 @@ class _Nested(Batcher):
             )
 
 
-def batcher(name: str, space: Space[Any], *, warn: bool = True) -> Batcher:
+def batcher(name: str, space: Space[Any], arrays: Arrays | None = None, *, warn: bool = True) -> Batcher:
     """Return the batcher of a space. `warn` says whether rounding a float deserves a warning."""
+    arrays = arrays or Arrays()
     if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        return _Nested(name, space, warn=warn)
+        return _Nested(name, space, arrays, warn=warn)
     if isinstance(space, spaces.Text):
         return _Texts(name)
     if space.shape is None or space.dtype is None:
         return _Objects(name)
-    return Batcher(name, space, warn=warn)
-
-
-def reals(name: str, values: Any) -> NDArray[np.float64]:
-    """Return a new float64 array of rewards or costs, refusing what is not a number."""
-    try:
-        array = np.array(values)
-    except ValueError:
-        raise ValueError(f"{name}: expected the same shape from every env, got {values!r}") from None
-    if array.dtype.kind not in "biuf":
-        raise ValueError(f"{name}: expected numbers, got {values!r}")
-    return array.astype(np.float64, copy=False)
-
-
-def flags(name: str, values: Any, n: int) -> NDArray[np.bool_]:
-    """Return a new array of `n` end flags."""
-    array = np.array(values, dtype=np.bool_)
-    if array.size != n:
-        raise ValueError(f"{name}: expected one flag for each of {n} envs, got shape {array.shape}")
-    return array if array.ndim == 1 else array.reshape(n)
+    return Batcher(name, space, arrays, warn=warn)

@@ -7,13 +7,14 @@ import string
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
+import numpy as np
 from gymnasium import Space, spaces
 
 Reset = Callable[[int | None, Any], tuple[Any, dict[str, Any]]]
 
 
 def current_space(space: Any) -> Any:
-    """Return Gymnasium's equal of an old Gym space, and Text for another space of strings, such as MiniGrid's mission.
+    """Gymnasium's equal of a space of old Gym or mjlab, and Text for another of strings, such as MiniGrid's mission.
 
     Anything else comes back as it is.
     """
@@ -23,7 +24,8 @@ def current_space(space: Any) -> Any:
         return space
     match type(space).__name__:
         case "Box":
-            return spaces.Box(space.low, space.high, space.shape, space.dtype)
+            low, high = (np.full(space.shape, bound, space.dtype) for bound in (space.low, space.high))
+            return spaces.Box(low, high, space.shape, space.dtype)
         case "Discrete":
             return spaces.Discrete(space.n, start=getattr(space, "start", 0))
         case "MultiDiscrete":

@@ -81,21 +81,21 @@ class EnvSource:
             if self.count not in (None, n := describe_vector(first)[0]):
                 raise ValueError(f"num_envs: expected {self.count} envs here, but the vector env has {n}")
             if type(first) is gymnasium.vector.SyncVectorEnv:
-                return SingleEnvs(first.envs, owned)
+                return SingleEnvs(first.envs, owned, options.arrays)
             if is_repeat and is_envpool(first) and (not owned or not _wants_seed(self.recipe, self.kwargs)):
                 warnings.warn(
                     "env: EnvPool is seeded when it is made, so workers and resumed runs repeat episodes unless each "
                     "has a seed of its own. Pass a function that takes one: lambda seed: envpool.make(..., seed=seed)",
                     stacklevel=1,
                 )
-            return VectorEnvs(first, options.autoreset, owned=bool(owned))
+            return VectorEnvs(first, options.autoreset, options.arrays, owned=bool(owned))
         else:
             envs = [first, *(make(self.recipe, again=True) for _ in range((self.count or 1) - 1))]
         if len({id(env) for env in envs}) < len(envs):
             raise ValueError("env: expected a separate env for each of num_envs, got the same object more than once")
         if any(is_vector(env) for env in envs):
             raise ValueError("env: expected single envs in a list, got a vector env")
-        return SingleEnvs(envs, owned)
+        return SingleEnvs(envs, owned, options.arrays)
 
 
 def divide(

@@ -9,7 +9,8 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_space
 
-from rollstore.collection.envs.batch import batcher, first, reals, zeros
+from rollstore.collection.envs.arrays import reals
+from rollstore.collection.envs.batch import batcher, first, zeros
 from rollstore.policies.agents import AgentLayout
 
 

@@ -10,9 +10,11 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from rollstore import _core
+from rollstore.arrays import ArrayKind, to_numpy
 from rollstore.collection.envs import attributes
+from rollstore.collection.envs.arrays import Arrays, flags, reals
 from rollstore.collection.envs.base import Envs, Infos, Outcome
-from rollstore.collection.envs.batch import Rows, flags, reals
+from rollstore.collection.envs.batch import Rows
 from rollstore.collection.envs.legacy_gym import before_autoreset, current_space, layers, resetter, wrapped_autoreset
 from rollstore.collection.envs.multi_agent import Agents, is_parallel
 from rollstore.collection.envs.status import STORING, WHERE
@@ -23,12 +25,13 @@ _MASKS = "action_masks"
 class SingleEnvs(Envs):
     """Gymnasium, Safety-Gymnasium, old Gym or PettingZoo parallel envs. `owned` are those to close."""
 
-    def __init__(self, envs: Sequence[Any], owned: Sequence[Any]) -> None:
+    def __init__(self, envs: Sequence[Any], owned: Sequence[Any], arrays: ArrayKind) -> None:
         self._originals, self._owned = envs, list(owned)
         self._agents = [Agents(env) for env in envs] if is_parallel(envs[0]) else None
         envs = self._agents or envs
         found = [(current_space(env.observation_space), current_space(env.action_space)) for env in envs]
-        super().__init__(len(envs), *found[0])
+        super().__init__(len(envs), *found[0], Arrays(arrays))
+        self._has_stepped = False
         for number, pair in enumerate(found):
             if pair != found[0]:
                 raise ValueError(
@@ -58,15 +61,24 @@ class SingleEnvs(Envs):
             results.append(self._resets[env](seeds[row] if seeds else None, options[row] if options else None))
         self.status[WHERE] = STORING
         obs, infos = zip(*results, strict=True)
+        if not self._has_stepped:
+            self.arrays.observe(obs[0])
         return self.observations.stack(obs), infos
 
     def step(self, envs: Rows, action: Any) -> Outcome:
         status, steps = self.status, self._steps
-        results = []
-        for env, one in zip(envs.tolist(), self.actions.split(action), strict=False):
-            status[WHERE] = env
-            results.append(steps[env](one))
-        status[WHERE] = STORING
+        results, each = [], self.actions.split(action)
+        if self.arrays.kind != "numpy":
+            each = [self.arrays.hand_out(one) for one in each]
+        try:
+            for env, one in zip(envs.tolist(), each, strict=False):
+                status[WHERE] = env
+                results.append(steps[env](one))
+        except Exception as error:
+            if not self._has_stepped:
+                self._explain(error)
+            raise
+        status[WHERE], self._has_stepped = STORING, True
         if self._self_resetting:
             results = [before_autoreset(result) for result in results]
         if self._like is not None:
@@ -153,7 +165,7 @@ def unpack(results: Sequence[Sequence[Any]]) -> Outcome:
 def is_numeric(cost: Any) -> bool:
     """An info's "cost" may be something else than a safety cost."""
     try:
-        return type(cost) is float or np.asarray(cost).dtype.kind in "biuf"
+        return type(cost) is float or np.asarray(to_numpy(cost)).dtype.kind in "biuf"
     except (ValueError, TypeError, RuntimeError):
         return False
 

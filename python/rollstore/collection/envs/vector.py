@@ -8,16 +8,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rollstore.arrays import ArrayKind, to_numpy
 from rollstore.collection.envs import attributes
 from rollstore.collection.envs import vector_kinds as kinds
-from rollstore.collection.envs.autoreset import AutoresetState, VectorInfos, VectorStep, per_env
+from rollstore.collection.envs.arrays import Arrays
+from rollstore.collection.envs.autoreset import AutoresetState, VectorStep
 from rollstore.collection.envs.base import Envs, Infos, Outcome
 from rollstore.collection.envs.batch import Rows, copy, put, take
+from rollstore.collection.envs.infos import VectorInfos, per_env
 from rollstore.collection.envs.status import STORING, VECTOR_ENV, WHERE
 from rollstore.collection.options import Autoreset
 from rollstore.policies.uniform import uniform
 
-_STATE = ("_state", "_manual", "seeded", "_was_seeded", "_action", "_obs", "_info")
+_STATE = ("_state", "_manual", "seeded", "_was_seeded", "_action", "_obs", "_info", "arrays", "observations", "actions")
 
 
 class VectorEnvs(Envs):
@@ -29,19 +32,19 @@ class VectorEnvs(Envs):
 
     pausable = False
 
-    def __init__(self, env: Any, autoreset: Autoreset | None, *, owned: bool) -> None:
+    def __init__(self, env: Any, autoreset: Autoreset | None, arrays: ArrayKind, *, owned: bool) -> None:
         env = kinds.to_drive(env)
-        super().__init__(*kinds.describe_vector(env))
+        super().__init__(*kinds.describe_vector(env), Arrays(arrays, stays_on_device=arrays != "numpy"))
         n, inner = self.num_envs, getattr(env, "unwrapped", env)
         self._env, self._owned = env, owned
-        self._state = AutoresetState(env, n, self.observations, autoreset)
+        self._state = AutoresetState(env, n, self.observations, self.arrays, autoreset)
         self.spec, self.metadata = getattr(env, "spec", None), getattr(env, "metadata", {})
         self._steerable = kinds.takes_seed_lists(env) and hasattr(inner, "autoreset_mode")
         # Vector wrappers that keep statistics do not all survive a partial reset, so none is made unasked.
         bare = self._steerable and env is inner and self._state.mode == "next_step"
         self._manual = bare or self._state.mode == "disabled"
         self.seeded = self._manual and self._steerable
-        self._was_seeded = False
+        self._was_seeded = self._has_stepped = False
         self._action = uniform(self.action_space)(np.random.default_rng(0), n)
         self._obs: Any = None
         self._info: Any = None
@@ -76,8 +79,10 @@ class VectorEnvs(Envs):
         self._state.forget()
         self._obs = None  # So the next reset is of all envs.
 
-    def action_masks(self, envs: Rows) -> Sequence[Any] | None:
+    def action_masks(self, envs: Rows) -> Any:
         masks = kinds.action_masks(self._env)
+        if hasattr(masks, "ndim"):
+            return to_numpy(masks)[envs]
         return None if masks is None else [masks[env] for env in envs.tolist()]
 
     def reset(self, envs: Rows, seeds: list[int] | None, options: list[Any] | None) -> tuple[Any, Infos]:
@@ -95,25 +100,36 @@ class VectorEnvs(Envs):
         return take(self._obs, envs), VectorInfos(self._info, envs)
 
     def step(self, envs: Rows, action: Any) -> Outcome:
-        self._action = copy(action) if len(envs) == self.num_envs else put(self._action, envs, action)
+        self._action = copy(action) if len(envs) == self.num_envs else put(copy(self._action), envs, action)
         self.status[WHERE] = VECTOR_ENV
         step = self._step_all()
         self.status[WHERE] = STORING
+        self.no_final_obs = take(step.no_final_obs, envs)
         return step.outcome(envs)
 
     def _step_all(self) -> VectorStep:
         if self._state.mode == "disabled" and self._state.ended.any():
             self._reset_chosen(self._state.ended.nonzero()[0], None)
-        step = self._state.read(self._env.step(self._action))
-        self._obs, self._info, self.gives_final_obs = step.obs, step.info, step.has_final_obs
+        try:
+            result = self._env.step(self.arrays.hand_out(self._action))
+        except Exception as error:
+            if not self._has_stepped:
+                self._explain(error)
+            raise
+        step = self._state.read(result)
+        self._obs, self._info, self._has_stepped = step.obs, step.info, True
+        self._keep_own(step.own_obs)
         return step
+
+    def _keep_own(self, obs: Any) -> None:
+        self.own_obs = obs if self.arrays.own == self.arrays.kind != "numpy" else None
 
     def _reset_chosen(self, envs: Rows, seeds: list[int] | None, options: Any = None) -> None:
         if not isinstance(options, (dict, type(None))):
             raise TypeError(f"tasks: a vector env takes dicts as reset options, got {type(options).__name__}")
         keywords: dict[str, Any] = {"options": None if options is None else dict(options)}
         if len(envs) < self.num_envs and self._obs is not None:  # The very first reset must be of all envs.
-            keywords["options"] = {**(options or {}), "reset_mask": np.isin(np.arange(self.num_envs), envs)}
+            keywords = kinds.choosing(self._env, np.isin(np.arange(self.num_envs), envs), options)
         if seeds is not None:
             by_env = dict(zip(envs.tolist(), seeds, strict=True))
             keywords["seed"] = [by_env.get(env) for env in range(self.num_envs)]
@@ -122,6 +138,8 @@ class VectorEnvs(Envs):
 
     def _note_reset(self, result: Any) -> None:
         obs, info = kinds.split_vector_reset(self._env, result)
+        self.arrays.observe(obs)
+        self._keep_own(obs)
         self._obs, self._info = self.observations.conform(obs, self.num_envs), per_env(info, self.num_envs)
 
     def call(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
@@ -151,7 +169,9 @@ class VectorEnvs(Envs):
 
     def restore(self, state: Any) -> None:
         attributes.take_over(self._env, state[0])
+        kind = self.arrays.kind
         vars(self).update(state[1])
+        self.arrays.kind, self.own_obs = kind, None
 
     def render(self, envs: Rows) -> list[Any]:
         if kinds.is_envpool(self._env):

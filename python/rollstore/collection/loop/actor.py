@@ -38,7 +38,7 @@ class Actor:
         self.random = False
         self._torch_stream: contextlib.AbstractContextManager[None] = _NO_STREAM
         self._torch_seed: int | None = int(rng.integers(1 << 62))
-        self._envs = envs
+        self._envs, self._is_numpy = envs, envs.arrays.kind == "numpy"
         self._seen = (
             envs.observation_space
             if options.frame_stack == 1
@@ -62,7 +62,7 @@ class Actor:
         """Act with `policy` from now on. Open episodes keep their state only if it is of the same class."""
         self._bind(policy)
         self._act = self._guarded(policy)
-        self._keeps_obs = not policy._may_change_obs
+        self._keeps_obs = not policy._may_change_obs and self._is_numpy
         if not (keep_state and type(policy).__qualname__ == type(self.policy).__qualname__):
             self._state = self._initial_state(policy, self._envs.num_envs)
         self.policy = policy
@@ -112,28 +112,42 @@ class Actor:
         if self._noise_state is not None:
             self._noise_state[envs] = 0
 
-    def act(self, obs: Any, envs: Rows) -> tuple[Any, dict[str, Any]]:
-        """Return the actions and the policy's extras. `obs` is left unchanged."""
+    def act(self, obs: Any, envs: Rows, own_obs: Any = None) -> tuple[Any, dict[str, Any]]:
+        """Return the actions and the policy's extras. `obs` is left unchanged, and `own_obs` is the env's own of it."""
         n, mask = len(envs), None if self.masks is None else self.masks.of(envs)
         if self.random:
-            self.own_action = (
-                self._draw(self.rng, n) if mask is None else legal(self._envs.action_space, self.rng, mask)
-            )
+            drawn = self._draw(self.rng, n) if mask is None else legal(self._envs.action_space, self.rng, mask)
+            self.own_action = drawn if self._is_numpy else self._envs.arrays.take_in(drawn)
             return self.own_action, {}
         everyone = n == self._envs.num_envs
         state = self._state if everyone or self._state is None else take(self._state, envs)
         context = Context(self._numbers.take(envs), self.rng, self._deterministic, mask)
-        result = self._act(obs if self._keeps_obs else copy(obs), state, context)
+        result = self._act(obs if self._keeps_obs else self._shown(self.policy, obs, own_obs), state, context)
         action, state, extras = result if type(result) is tuple and len(result) == 3 else _three(result)
         if state is not None or self._state is not None:
             self._keep(state, envs, everyone)
         actions = self._envs.actions
         action = self.own_action = actions.conform(action, n)
+        if not self._is_numpy:  # It may be a view of what the env is about to overwrite.
+            self.own_action = copy(action)
         if self.noise is not None:
             drift = take(self._noise_state, envs)
             action, drift = self.noise._apply(action, drift, self._envs.action_space, context)
             action, self._noise_state = actions.conform(action, n), put(self._noise_state, envs, drift)
-        return actions.confine(action, self._clip), _extras(extras, n) if extras else {}
+        return actions.confine(action, self._clip), self._extras(extras, n) if extras else {}
+
+    def _shown(self, policy: Policy, obs: Any, own_obs: Any = None) -> Any:
+        if self._is_numpy or policy._needs_numpy:
+            return copy(to_numpy(obs))
+        return self._envs.arrays.hand_out(copy(obs)) if own_obs is None else own_obs
+
+    def _extras(self, extras: Any, n: int) -> dict[str, Any]:
+        if not isinstance(extras, Mapping):
+            raise TypeError(f"extras: expected a dict from policy.act, got {type(extras).__name__}")
+        arrays = {name: self._envs.arrays.take_in(value) for name, value in extras.items()}
+        for name, value in arrays.items():
+            check_rows(name, value, n)
+        return arrays if self._is_numpy else copy(arrays)
 
     def extras_of(self, policy: Policy, obs: Any, envs: Rows) -> dict[str, Any]:
         """Return the extras that a policy which is not acting yet would give, so that they get a column."""
@@ -142,8 +156,8 @@ class Actor:
         self._bind(policy)
         mask = None if self.masks is None else self.masks.of(envs)
         context = Context(self._numbers.take(envs), np.random.default_rng(0), self._deterministic, mask)
-        extras = _three(self._guarded(policy)(copy(obs), self._initial_state(policy, len(envs)), context))[2]
-        return _extras(extras or {}, len(envs))
+        result = self._guarded(policy)(self._shown(policy, obs), self._initial_state(policy, len(envs)), context)
+        return to_numpy(self._extras(_three(result)[2] or {}, len(envs)))  # type: ignore[no-any-return]
 
     def _guarded(self, policy: Policy) -> Callable[..., Any]:
         if "torch" not in sys.modules or isinstance(policy, RandomPolicy):
@@ -174,12 +188,3 @@ def _three(result: Any) -> tuple[Any, Any, Any]:
         got = f"{len(result)} values" if isinstance(result, tuple) else type(result).__name__
         raise TypeError(f"policy.act: expected (action, state, extras), got {got}")
     return result
-
-
-def _extras(extras: Any, n: int) -> dict[str, Any]:
-    if not isinstance(extras, Mapping):
-        raise TypeError(f"extras: expected a dict from policy.act, got {type(extras).__name__}")
-    arrays = {name: to_numpy(value) for name, value in extras.items()}
-    for name, value in arrays.items():
-        check_rows(name, value, n)
-    return arrays

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollstore.arrays import to_numpy
 from rollstore.collection.envs.batch import Rows, copy, put, take, widen
+from rollstore.collection.envs.infos import copy_infos
 from rollstore.collection.loop.output import Begin, Output
-from rollstore.collection.loop.step import Step, copy_infos
+from rollstore.collection.loop.step import Step
 from rollstore.collection.options import InfoKeys
 from rollstore.nested import leaves, map_leaves
 
@@ -55,16 +57,17 @@ class ChunkOutput(Output):
 
     def begin(self, begin: Begin) -> None:
         infos = copy_infos(begin.infos, True) if self._info is True else ()
-        self._calls.append(("begin", begin._replace(obs=copy(begin.obs) if self.stores else None, infos=infos)))
+        self._calls.append(
+            ("begin", begin._replace(obs=copy(to_numpy(begin.obs)) if self.stores else None, infos=infos))
+        )
 
     def add(self, step: Step) -> None:
         if self.stores:
+            step = replace(step, obs=None, policy_action=None, env_reward=None).on_host()
             infos = copy_infos(step.infos, self._info) if self._info else ()
             own = {"next_obs": copy(step.next_obs), "action": copy(step.action), "extras": copy(step.extras)}
             self._row_bytes = self._row_bytes or sum(leaf.nbytes for leaf in leaves(own).values()) // len(step.envs)
-            self._calls.append(
-                ("add", replace(step, obs=None, policy_action=None, env_reward=None, infos=infos, **own))
-            )
+            self._calls.append(("add", replace(step, infos=infos, **own)))
             self._added += len(step.envs)
 
     def cut(self, envs: Rows) -> None:
@@ -85,7 +88,7 @@ class ChunkOutput(Output):
             call = self._calls.popleft()
             if call[0] == "add":
                 step = call[1]
-                kind = tuple(step.extras), step.has_final_obs, step.is_random
+                kind = tuple(step.extras), step.no_final_obs is None, step.is_random
                 number, steps, ends = groups.setdefault(kind, (len(groups), [], [0]))
                 steps.append(step)
                 ends.append(ends[-1] + len(step.envs))
@@ -100,7 +103,8 @@ def _join(steps: list[Step]) -> Step:
         return map_leaves(lambda *parts: np.concatenate(parts), *(getattr(step, key) for step in steps))
 
     infos = [info for step in steps for info in step.infos]
-    return replace(steps[0], infos=infos, **{key: joined(key) for key in _ARRAYS})
+    keys = _ARRAYS if steps[0].no_final_obs is None else (*_ARRAYS, "no_final_obs")
+    return replace(steps[0], infos=infos, **{key: joined(key) for key in keys})
 
 
 class Replay:
@@ -134,7 +138,8 @@ class Replay:
         everyone = len(envs) == self._num_envs
         values = part(steps.action), next_obs, steps.reward[rows], steps.terminated[rows], steps.truncated[rows]
         obs = self._obs if everyone else take(self._obs, envs)
-        self.output.add(Step(envs, obs, *values, extras, steps.infos[rows], steps.has_final_obs, steps.is_random))
+        no_final_obs = None if steps.no_final_obs is None else steps.no_final_obs[rows]
+        self.output.add(Step(envs, obs, *values, extras, steps.infos[rows], no_final_obs, steps.is_random))
         if everyone:
             self._obs, self._owns_obs = next_obs, False
         else:

@@ -6,11 +6,12 @@ import warnings
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rollstore import _core
-from rollstore.collection.envs.batch import Rows
-from rollstore.collection.loop.step import Step, copy_infos
+from rollstore.arrays import beside, new_zeros
+from rollstore.collection.envs.batch import Rows, copy
+from rollstore.collection.envs.infos import VectorInfos, copy_infos
+from rollstore.collection.loop.step import Step
 from rollstore.collection.options import InfoKeys
 from rollstore.collection.stats import ENV, ID, POLICY, SEED, TAGS, TASK, Ended
 
@@ -52,27 +53,41 @@ class OpenEpisodes:
     def add(self, step: Step) -> Rows | None:
         """Count a step, and return the rows in which a flag is set, if there are any."""
         if self._returns is None:
-            self._returns = np.zeros((len(self.lengths), *step.reward.shape[1:]))
+            self._returns = self._zeros(step.reward)
         if step.extras and "cost" in step.extras:
             self._add_cost(step.extras["cost"], step.envs)
         if step.env_reward is not None or self._env_returns is not None:
             self._add_env_reward(step.reward if step.env_reward is None else step.env_reward, step.envs)
-        return _core.count_step(step.envs, step.reward, step.terminated, step.truncated, self.lengths, self._returns)
+        if type(step.reward) is np.ndarray:
+            return _core.count_step(
+                step.envs, step.reward, step.terminated, step.truncated, self.lengths, self._returns
+            )
+        self._sum("reward", self._returns, step.reward, step.envs)
+        self.lengths[step.envs] += 1
+        return np.flatnonzero(step.terminated | step.truncated)
 
-    def _add_env_reward(self, rewards: NDArray[np.float64], envs: Rows) -> None:
+    def _zeros(self, values: Any) -> Any:
+        return new_zeros(values, (len(self.lengths), *values.shape[1:]))
+
+    def _sum(self, name: str, sums: Any, values: Any, envs: Rows) -> None:
+        if values.shape[1:] != sums.shape[1:]:
+            expected, got = tuple(sums.shape[1:]), tuple(values.shape[1:])
+            raise ValueError(f"{name}: expected shape {expected} as at the first step, got {got}")
+        if len(envs) == len(sums):
+            sums += values
+        else:
+            sums[envs] += values
+
+    def _add_env_reward(self, rewards: Any, envs: Rows) -> None:
         if self._env_returns is None:  # Until now, the rewards were the env's own.
             is_alike = rewards.shape[1:] == self._returns.shape[1:]
-            self._env_returns = self._returns.copy() if is_alike else np.zeros((len(self.lengths), *rewards.shape[1:]))
-        self._env_returns[envs] += rewards
+            self._env_returns = copy(self._returns) if is_alike else self._zeros(rewards)
+        self._sum("reward", self._env_returns, rewards, envs)
 
-    def _add_cost(self, costs: NDArray[np.float64], envs: Rows) -> None:
+    def _add_cost(self, costs: Any, envs: Rows) -> None:
         if self._costs is None:
-            self._costs = np.zeros((len(self.lengths), *costs.shape[1:]))
-        if costs.shape[1:] != self._costs.shape[1:]:
-            raise ValueError(
-                f"cost: expected shape {self._costs.shape[1:]} as at the first step, got {costs.shape[1:]}"
-            )
-        self._costs[envs] += costs
+            self._costs = new_zeros(self._returns, (len(self.lengths), *costs.shape[1:]))
+        self._sum("cost", self._costs, beside(self._costs, costs) if type(costs) is np.ndarray else costs, envs)
 
     def close(self, envs: Rows) -> None:
         """Note that these envs' episodes have ended or were cut."""
@@ -87,15 +102,18 @@ class OpenEpisodes:
     def report(self, step: Step, rows: Rows) -> Ended:
         """Describe the episodes that ended in these rows of `step`."""
         envs = step.envs[rows]
-        infos = None
-        if self._info:
-            keys = self._info
-            last = [step.infos[row] for row in rows.tolist()]
-            infos = copy_infos(last, keys)
+        infos: Any = None
+        if isinstance(step.infos, VectorInfos) and self._info and self._info is not True:
+            infos = step.infos.take(rows).columns(self._info)
+        if self._info and infos is None:
+            infos = copy_infos([step.infos[row] for row in rows.tolist()], self._info)
         costs = None if self._costs is None else self._costs[envs]
         own = None if self._env_returns is None else self._env_returns[envs]
+        lacking = None if step.no_final_obs is None else step.no_final_obs[rows]
         flags = step.terminated[rows], step.truncated[rows]
-        return Ended(self.tags.take(envs, 0), self.lengths[envs], *flags, self._returns[envs], costs, infos, own)
+        return Ended(
+            self.tags.take(envs, 0), self.lengths[envs], *flags, self._returns[envs], costs, infos, own, lacking
+        )
 
     def warn_if_endless(self, limit: int | None) -> None:
         """Warn, once, about an episode that shows no sign of ending."""

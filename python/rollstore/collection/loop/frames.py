@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from rollstore.arrays import concatenate
 from rollstore.collection.envs.batch import Rows, put, take, widen
 from rollstore.nested import map_leaves
 from rollstore.storage.spaces import bounds_of
@@ -25,9 +26,9 @@ def stacked_space(space: Space[Any], frames: int) -> Space[Any]:
 
 def pushed(stacks: Any, obs: Any) -> Any:
     """New stacks, without their oldest frames and with these."""
-    if type(stacks) is not np.ndarray:
+    if isinstance(stacks, dict | tuple):
         return map_leaves(pushed, stacks, obs)
-    return np.concatenate([stacks[:, 1:], obs[:, None]], axis=1)
+    return concatenate([stacks[:, 1:], obs[:, None]], axis=1)
 
 
 class Frames:
@@ -38,7 +39,7 @@ class Frames:
         self._stacks: Any = None
 
     def restart(self, envs: Rows, obs: Any) -> None:
-        first = map_leaves(lambda leaf: np.repeat(leaf[:, None], self._frames, axis=1), obs)
+        first = map_leaves(lambda leaf: concatenate([leaf[:, None]] * self._frames, axis=1), obs)
         self._stacks = put(widen(first, self._num_envs) if self._stacks is None else self._stacks, envs, first)
 
     def of(self, envs: Rows) -> Any:

@@ -10,8 +10,10 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from rollstore.arrays import to_numpy
 from rollstore.collection.envs.base import Envs, Infos
 from rollstore.collection.envs.batch import Rows
+from rollstore.collection.envs.infos import VectorInfos
 from rollstore.collection.loop.step import Step
 
 KEY = "action_mask"
@@ -49,19 +51,24 @@ class ActionMasks:
         if not len(rows):
             return
         found = self._envs.action_masks(envs[rows])
-        if found is None and all(KEY in infos[row] for row in rows.tolist()):
+        if found is None and isinstance(infos, VectorInfos) and (batched := infos.take(rows).columns([KEY])):
+            values, given = batched.columns.get(KEY, (None, np.False_))
+            found = values if given.all() else None
+        elif found is None and all(KEY in infos[row] for row in rows.tolist()):
             found = [infos[row][KEY] for row in rows.tolist()]
         if found is None and isinstance(obs, Mapping) and KEY in obs:
-            found = obs[KEY][rows]
+            found = to_numpy(obs[KEY])[rows]
         if found is None:
             problem = f"action_mask: expected env.action_masks(), or {KEY!r} in the info or the observation, got none"
             if self._stored:
                 raise ValueError(problem)
             warnings.warn(f"{problem}. The policy was trained with masks, and may take illegal actions", stacklevel=1)
             return
-        flat = np.array(
-            [np.concatenate(mask, axis=None) if isinstance(mask, tuple) else np.ravel(mask) for mask in found]
-        )
+        if type(found) is not np.ndarray or found.dtype.hasobject:
+            found = np.array(
+                [np.concatenate(to_numpy(m), axis=None) if isinstance(m, tuple) else to_numpy(m) for m in found]
+            )
+        flat = found.reshape(len(rows), -1)
         if flat.shape[1:] != self.flags.shape[1:]:
             raise ValueError(f"action_mask: expected {self.flags.shape[1]} flags for each env, got {flat.shape[1:]}")
         self.flags[envs[rows]] = flat

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 
-from rollstore.collection.envs.autoreset import VectorInfos
 from rollstore.collection.envs.base import Infos
 from rollstore.collection.envs.batch import Rows, first, zeros
+from rollstore.collection.envs.infos import VectorInfos
+from rollstore.collection.loop.quotas import Trims
 from rollstore.collection.loop.step import Step
 from rollstore.collection.options import InfoKeys
 from rollstore.storage.access import schema_of
-from rollstore.storage.bulk import begin_episodes, is_target, lack_next_obs
+from rollstore.storage.bulk import adder, begin_episodes, is_target, lack_next_obs
 from rollstore.storage.shares import ShareWriter
 from rollstore.storage.writer import DatasetWriter
 
@@ -70,8 +71,11 @@ class Output:
     def cut(self, envs: Rows) -> None:
         """End these envs' open episodes."""
 
-    def trim(self, episode: int, length: int, keep: int) -> None:
-        """Shorten an episode that is no longer open."""
+    def trim(self, trims: Trims) -> None:
+        """Shorten episodes that are no longer open."""
+
+    def wait(self) -> None:
+        """Return when all steps until now are stored, or raise what kept one from that."""
 
     def flush(self) -> None:
         """Make what was stored visible to readers of a dataset."""
@@ -106,7 +110,7 @@ class TargetOutput(Output):
 
     def __init__(self, target: Any, num_envs: int, *, owned: bool, inferred: bool = False) -> None:
         check_room(target, num_envs)
-        self.target = target
+        self.target, self._add = target, adder(target)
         self._num_envs, self._owned, self._inferred = num_envs, owned, inferred
         self._numbers = np.asarray(target.envs) if hasattr(target, "envs") else None  # A handle's, in its buffer.
         self._single = target.num_envs is None
@@ -138,12 +142,12 @@ class TargetOutput(Output):
             values, extras = first(values), first(extras)
         elif len(step.envs) != self._full:
             envs = self._in_target(step.envs)
-        if not step.has_final_obs:
-            lack_next_obs(self.target, self._in_target(step.envs[step.terminated | step.truncated]))
+        if step.no_final_obs is not None:
+            lack_next_obs(self.target, self._in_target(step.envs[step.no_final_obs]))
         if self._info:
             self.target.add(*values, extras=extras, envs=envs, info=self._infos(step.infos))
         else:
-            self.target.add(*values, extras=extras, envs=envs)
+            self._add(*values, extras=extras, envs=envs)
 
     def _in_target(self, envs: Rows) -> Rows:
         return envs if self._numbers is None else self._numbers[envs]
@@ -151,7 +155,7 @@ class TargetOutput(Output):
     def _infos(self, infos: Infos) -> Any:
         if self._single:
             return infos[0]
-        return infos.batched() if isinstance(infos, VectorInfos) and self._info is not True else list(infos)
+        return list(infos.only(self._info) if isinstance(infos, VectorInfos) and self._info is not True else infos)
 
     def _matched(self, step: Step) -> dict[str, Any] | None:
         """Return the extras that the target has a field for, with zeros for those that nobody gave this time."""
@@ -172,8 +176,8 @@ class TargetOutput(Output):
         if len(envs):
             self.target.cut(None if self._single else self._in_target(envs))
 
-    def trim(self, episode: int, length: int, keep: int) -> None:
-        self.target.trim(episode, length, keep)
+    def trim(self, trims: Trims) -> None:
+        self.target.trim(*np.transpose(trims))
 
     def flush(self) -> None:
         if isinstance(self.target, DatasetWriter):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 import itertools
 import math
 from collections import deque
@@ -17,7 +16,7 @@ from rollstore.collection.loop.episodes import OpenEpisodes
 
 _NONE: Rows = np.zeros(0, np.int64)
 Task = tuple[int, Any]  # Its position in the user's `tasks`, and the item.
-Trim = tuple[int, int, int]  # An episode's id, its length, and the steps to keep.
+Trims = Sequence[Sequence[int]] | NDArray[np.int64]  # For each episode its id, its length, and the steps to keep.
 
 
 class Starts(NamedTuple):
@@ -109,12 +108,12 @@ class Quota:
                 self.left, envs = 0, envs[: len(tasks)]
         return Starts(envs, self._ids.draw(len(envs)), tasks)
 
-    def drop_fragments(self, ids: Collection[int] | None = None) -> list[Trim]:
+    def drop_fragments(self, ids: Collection[int] | None = None) -> Trims:
         """The trims for the fragments of these episodes, which are run again, or for all that are left."""
         dropped = sorted(self.fragments.keys() & (self.fragments if ids is None else ids))
         return [(episode, self.fragments.pop(episode), 0) for episode in dropped]
 
-    def count(self, steps: int, ended: Rows | None, running: OpenEpisodes) -> tuple[Rows, list[Trim]] | None:
+    def count(self, steps: int, ended: Rows | None, running: OpenEpisodes) -> tuple[Rows, Trims] | None:
         """Learn that `steps` were stored and that the envs `ended`. May return envs to cut, and then trims."""
         self.budget -= steps
         self.kept += steps
@@ -136,8 +135,7 @@ class ExactStepQuota(Quota):
         super().__init__(ids, tasks, episodes=quota)
         self._quota, self._limit = quota, limit
         self._finished = 0
-        self._recent: list[tuple[Rows, Rows]] = []  # The ids and lengths of ended episodes,
-        self._last: list[tuple[int, int]] = []  # and, once the quota is full, a heap of (-id, length).
+        self._recent: list[tuple[Rows, Rows]] = []  # The ids and lengths of the episodes that are over.
 
     def choose(self, idle: Rows, running: OpenEpisodes) -> Rows:
         room = self._quota - self.kept
@@ -160,7 +158,7 @@ class ExactStepQuota(Quota):
         # Open episodes' steps count too: those that ended first are the shortest.
         return min(self.kept / self._finished, self._limit or math.inf)
 
-    def count(self, steps: int, ended: Rows | None, running: OpenEpisodes) -> tuple[Rows, list[Trim]] | None:
+    def count(self, steps: int, ended: Rows | None, running: OpenEpisodes) -> tuple[Rows, Trims] | None:
         self.kept += steps
         if ended is not None:
             self._finished += len(ended)
@@ -174,28 +172,18 @@ class ExactStepQuota(Quota):
             self._recent = [(ids[later], lengths[later])]
         return None
 
-    def _surplus(self, running: OpenEpisodes) -> tuple[Rows, list[Trim]]:
-        last, open_ids = self._last, np.where(running.is_open, running.ids, -1)
-        cuts: list[int] = []
-        trims: list[Trim] = []
-        for ids, lengths in self._recent:
-            for pair in zip((-ids).tolist(), lengths.tolist(), strict=True):
-                heapq.heappush(last, pair)
-        self._recent = []
-        while True:
-            env = int(open_ids.argmax())
-            if open_ids[env] > (-last[0][0] if last else -1):
-                heapq.heappush(last, (-int(open_ids[env]), int(running.lengths[env])))
-                cuts.append(env)
-                open_ids[env] = -1
-            if self.kept == self._quota:
-                return np.array(cuts, np.int64), trims
-            negated_id, length = heapq.heappop(last)
-            keep = max(0, length - (self.kept - self._quota))
-            trims.append((-negated_id, length, keep))
-            self.kept -= length - keep
-            if keep:
-                heapq.heappush(last, (negated_id, keep))
+    def _surplus(self, running: OpenEpisodes) -> tuple[Rows, Trims]:
+        envs = running.is_open.nonzero()[0]
+        parts = (running.ids[envs], running.lengths[envs]), *self._recent
+        ids, lengths = (np.concatenate(column) for column in zip(*parts, strict=True))
+        order = np.argsort(-ids)
+        ids, lengths = ids[order], lengths[order]
+        excess = self.kept - self._quota - (np.cumsum(lengths) - lengths)  # What is left when the later ones are gone.
+        keep, is_open = np.clip(lengths - excess, 0, lengths), order < len(envs)
+        is_cut = is_open & (excess >= 0)
+        stays = (is_cut | ~is_open) & (keep > 0)
+        self.kept, self._recent = self._quota, [(ids[stays], keep[stays])]
+        return np.sort(envs[order[is_cut]]), np.stack([ids, lengths, keep], axis=1)[keep < lengths]
 
 
 class PerEnvQuota(Quota):

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from rollstore.arrays import to_numpy
-from rollstore.collection.envs.autoreset import keys_in
 from rollstore.collection.envs.base import Envs
 from rollstore.collection.envs.batch import Rows, check_rows, copy, put, take, widen
+from rollstore.collection.envs.infos import keys_in
 from rollstore.collection.envs.status import FIRST_ENV, HOOK, IDLE, POLICY, STEPS, STORING, WHERE, place
 from rollstore.collection.episode_log import EpisodeLog
 from rollstore.collection.loop.actor import Actor
 from rollstore.collection.loop.episodes import OpenEpisodes
 from rollstore.collection.loop.frames import Frames
 from rollstore.collection.loop.output import Begin, Output
-from rollstore.collection.loop.quotas import Quota, Starts, Trim
+from rollstore.collection.loop.quotas import Quota, Starts, Trims
 from rollstore.collection.loop.render import Screen, Video
 from rollstore.collection.loop.step import Step, preprocessed
 from rollstore.collection.loop.trajectory import Trajectory
@@ -107,6 +106,8 @@ class Rollout:
                         break
                 else:
                     done = True
+            self._status[WHERE] = STORING
+            self.output.wait()
             self._status[WHERE] = IDLE
         except BaseException as error:
             self.abandon()
@@ -128,9 +129,9 @@ class Rollout:
         self.open.close(envs)
         self.output.cut(envs)
 
-    def trim(self, trims: Iterable[Trim]) -> None:
-        for trim in trims:
-            self.output.trim(*trim)
+    def trim(self, trims: Trims) -> None:
+        if len(trims):
+            self.output.trim(trims)
 
     def _round(self, quota: Quota) -> bool | None:
         """Take and store a step, or return what `run` is to."""
@@ -206,7 +207,10 @@ class Rollout:
         self.actor.restart(envs, obs, infos)
         if self.preprocess is not None:
             self._status[WHERE] = HOOK
-            obs = copy(to_numpy(preprocessed(self.preprocess, {"obs": copy(obs)}).get("obs", obs)))
+            arrays = self.envs.arrays
+            obs = copy(
+                arrays.take_in(preprocessed(self.preprocess, {"obs": arrays.hand_out(copy(obs))}).get("obs", obs))
+            )
             check_rows("preprocess's obs", obs, len(envs))
         self._status[WHERE] = STORING
         self._obs = put(widen(obs, len(self._all)) if self._obs is None else self._obs, envs, obs)
@@ -223,9 +227,10 @@ class Rollout:
         actor, obs = self.actor, self._obs if len(envs) == len(self._all) else take(self._obs, envs)
         self._status[WHERE] = POLICY
         before = perf_counter()
-        action, extras = actor.act(obs if self.frames is None else self.frames.of(envs), envs)
+        own = self.envs.own_obs if obs is self._obs and self.preprocess is None else None
+        action, extras = actor.act(obs, envs, own) if self.frames is None else actor.act(self.frames.of(envs), envs)
         between = perf_counter()
-        step = Step(envs, obs, action, *self.envs.step(envs, action), self.envs.gives_final_obs, actor.is_random)
+        step = Step(envs, obs, action, *self.envs.step(envs, action), self.envs.no_final_obs, actor.is_random)
         self._env_seconds += perf_counter() - between
         step.policy_action = actor.own_action
         self._policy_seconds += between - before
@@ -238,7 +243,7 @@ class Rollout:
         if self.preprocess is not None:
             self._status[WHERE] = HOOK
             self._ended_by_env = put(np.zeros(len(self._all), np.bool_), envs, step.terminated | step.truncated)
-            step.replace(preprocessed(self.preprocess, {**self._fields(step), "info": step.infos}))
+            step.replace(preprocessed(self.preprocess, {**self._fields(step), "info": step.infos}), self.envs.arrays)
         return step
 
     def _store(self, step: Step, quota: Quota) -> None:
@@ -279,7 +284,7 @@ class Rollout:
 
     def _fields(self, step: Step) -> Fields:
         return {
-            **step.fields(),
+            **self.envs.arrays.hand_out(step.fields()),
             "env": step.envs + self._status[FIRST_ENV],
             "episode_id": self.open.ids[step.envs],
             "task": self.open.tags[step.envs, TASK],

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rollstore.arrays import to_numpy
-from rollstore.collection.envs.autoreset import VectorInfos
+from rollstore.collection.envs.arrays import Arrays, flags
 from rollstore.collection.envs.base import Infos
-from rollstore.collection.envs.batch import Rows, check_rows, copy, flags, reals, take
-from rollstore.collection.options import Fields, InfoKeys
+from rollstore.collection.envs.batch import Rows, check_rows, copy, take
+from rollstore.collection.options import Fields
 
 _KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 _READ_ONLY = ("obs", "env", "episode_id", "task", "info")
@@ -25,7 +24,7 @@ class Step:
     """Each value has one row for each of `envs`.
 
     Attributes:
-        has_final_obs: False if the `next_obs` of the episodes that end here is not known.
+        no_final_obs: The rows whose episodes end here without a known `next_obs`, if there are any.
         is_random: The actions are random ones, so the policy's extras are missing.
         policy_action: Before noise and clipping.
         env_reward: The env's own, if `preprocess` has replaced it.
@@ -35,42 +34,47 @@ class Step:
     obs: Any
     action: Any
     next_obs: Any
-    reward: NDArray[np.float64]
+    reward: Any
     terminated: NDArray[np.bool_]
     truncated: NDArray[np.bool_]
     extras: dict[str, Any]
     infos: Infos
-    has_final_obs: bool = True
+    no_final_obs: NDArray[np.bool_] | None = None
     is_random: bool = False
     policy_action: Any = None
-    env_reward: NDArray[np.float64] | None = None
+    env_reward: Any = None
 
     def part(self, start: int, stop: int) -> Step:
         """Return a copy of some of the rows."""
         rows = np.arange(start, stop)
-        values = {
-            key: take(getattr(self, key), rows) for key in ("envs", *_KEYS, "extras", "policy_action", "env_reward")
-        }
-        infos = self.infos.take(rows) if isinstance(self.infos, VectorInfos) else self.infos[start:stop]
-        return Step(**values, infos=infos, has_final_obs=self.has_final_obs, is_random=self.is_random)
+        keys = "envs", *_KEYS, "extras", "no_final_obs", "policy_action", "env_reward"
+        values = {key: take(getattr(self, key), rows) for key in keys}
+        return Step(**values, infos=self.infos[start:stop], is_random=self.is_random)
+
+    def on_host(self) -> Step:
+        """The step with NumPy arrays for what is stored of it."""
+        if type(self.reward) is np.ndarray:
+            return self
+        values = {key: to_numpy(getattr(self, key)) for key in (*_KEYS, "extras") if getattr(self, key) is not None}
+        return replace(self, **values)
 
     def fields(self) -> Fields:
         """Return copies of the stored fields by name, for the user's hooks."""
         fields: Fields = copy({**{key: getattr(self, key) for key in _KEYS}, **self.extras})
         return fields
 
-    def replace(self, changes: Mapping[str, Any]) -> None:
+    def replace(self, changes: Mapping[str, Any], arrays: Arrays) -> None:
         """Take over what `preprocess` returned. `obs` stays, as it is the previous step's `next_obs`."""
         n = len(self.envs)
         for key, value in changes.items():
             if key in _READ_ONLY:
                 continue
-            value = copy(to_numpy(value))
+            value = copy(arrays.take_in(value))
             check_rows(f"preprocess's {key}", value, n)
             if key == "reward":
-                self.reward, self.env_reward = reals(key, value), self.reward
+                self.reward, self.env_reward = arrays.reals(key, value), self.reward
             elif key == "cost":
-                self.extras[key] = reals(key, value)
+                self.extras[key] = arrays.reals(key, value)
             elif key in ("terminated", "truncated"):
                 setattr(self, key, flags(key, value, n))
             elif key in _KEYS:
@@ -85,15 +89,3 @@ def preprocessed(preprocess: Callable[[Fields], Any], fields: Fields) -> Mapping
     if not isinstance(changes, (Mapping, type(None))):
         raise TypeError(f"preprocess: expected it to return a dict of fields, got {type(changes).__name__}")
     return changes or {}
-
-
-def copy_infos(infos: Infos, keys: InfoKeys) -> list[dict[str, Any]]:
-    """The wanted part of each info, safe from an env that changes its values later."""
-
-    def copied(value: Any) -> Any:
-        try:
-            return deepcopy(value)
-        except Exception:  # Such as a simulator's handle.
-            return repr(value)
-
-    return [{key: copied(info[key]) for key in (info if keys is True else keys or ()) if key in info} for info in infos]

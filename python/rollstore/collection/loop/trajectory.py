@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rollstore.arrays import beside, to_numpy
 from rollstore.collection.loop.frames import pushed
 from rollstore.collection.loop.step import Step
 from rollstore.nested import leaves, map_leaves
@@ -54,33 +55,37 @@ class Trajectory:
             self._arrays[key] = self._put(key, self._arrays[key], value, place)
             self._kinds[key] = (value.dtype, value.shape) if type(value) is np.ndarray else None
         self._arrays["mask"][place] = True
-        if not step.has_final_obs:
-            ended = self._rows, step.envs[step.terminated | step.truncated]
+        if step.no_final_obs is not None:
+            ended = self._rows, step.envs[step.no_final_obs]
             self._arrays["has_final_obs"][ended] = False
             for leaf in leaves(self._arrays["next_obs"]).values():
-                leaf[ended] = "" if leaf.dtype.hasobject else 0
+                leaf[ended] = "" if leaf.dtype == object else 0
         self._rows += 1
 
     def _zeros(self, values: Any) -> Any:
         shape = self._steps, self._num_envs, *values.shape[1:]
+        if type(values) is not np.ndarray:
+            is_double = values.is_floating_point() and values.itemsize == 8
+            return (values[:0].float() if is_double else values).new_zeros(shape)
         if values.dtype.kind in "OU":
             return np.full(shape, "", object)
         return np.zeros(shape, _delivered(values.dtype))
 
     def _put(self, key: str, array: Any, values: Any, place: Any) -> Any:
-        if type(array) is not np.ndarray:
+        if isinstance(array, dict | tuple):
             return map_leaves(lambda own, part: self._put(key, own, part, place), array, values)
         if values.shape[1:] != array.shape[2:]:
-            raise ValueError(
-                f"{key}: expected the shape {array.shape[2:]} as at the first step, got {values.shape[1:]}"
-            )
-        if values.dtype != array.dtype and array.dtype != np.float32:
+            expected, got = tuple(array.shape[2:]), tuple(values.shape[1:])
+            raise ValueError(f"{key}: expected the shape {expected} as at the first step, got {got}")
+        if type(array) is not np.ndarray:
+            values = beside(array, values) if type(values) is np.ndarray else values.to(array.dtype)
+        elif values.dtype != array.dtype and array.dtype != np.float32:
             array = array.astype(np.promote_types(array.dtype, _delivered(values.dtype)), copy=False)
         array[place] = values
         return array
 
-    def arrays(self) -> dict[str, Any]:
-        return self._arrays
+    def arrays(self, *, on_host: bool) -> dict[str, Any]:
+        return to_numpy(self._arrays) if on_host else self._arrays
 
 
 def _delivered(dtype: np.dtype[Any]) -> Any:
@@ -102,3 +107,17 @@ def side_by_side(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
         return map_leaves(lambda *columns: np.concatenate(columns, axis=1), *each)
 
     return {key: joined(key) for key in dict.fromkeys(key for part in parts for key in part)}
+
+
+def as_tensors(arrays: dict[str, Any]) -> dict[str, Any]:
+    """All but text as tensors, on the device of the rewards."""
+    import torch
+
+    device = None if type(arrays["reward"]) is np.ndarray else arrays["reward"].device
+
+    def tensor(leaf: Any) -> Any:
+        if type(leaf) is not np.ndarray or leaf.dtype.hasobject:
+            return leaf
+        return torch.from_numpy(leaf) if device is None else torch.from_numpy(leaf).to(device)
+
+    return {key: map_leaves(tensor, tree) for key, tree in arrays.items()}

@@ -30,6 +30,7 @@ from rollstore.collection.loop.actor import Actor
 from rollstore.collection.loop.chunks import ChunkOutput, hand_over
 from rollstore.collection.loop.new_dataset import StepSpaces
 from rollstore.collection.loop.output import TargetOutput, open_output
+from rollstore.collection.loop.overlap import overlapped
 from rollstore.collection.loop.quotas import AskedTasks, ExactStepQuota, Ids, PerEnvQuota, Quota, check_counts
 from rollstore.collection.loop.render import Screen, Video
 from rollstore.collection.loop.rollout import Rollout
@@ -102,8 +103,9 @@ class Worker:
                 found, ours = ((side.observation_space, side.action_space) for side in (output.target, envs))
                 if options.preprocess is None and found != ours:
                     raise ValueError(f"env: expected the dataset's spaces, {found}, got {ours}")
+            outputs[-1] = overlapped(output, envs.num_envs) if options.arrays != "numpy" else output
             rng = seeds.generator(own.number, len(self._past) if config.once else own.generation)
-            self.rollout = Rollout(envs, Actor(config.policies[0], envs, options, rng), output, options, seeds)
+            self.rollout = Rollout(envs, Actor(config.policies[0], envs, options, rng), outputs[-1], options, seeds)
             if config.evaluating or not config.once:
                 self.rollout.log = EpisodeLog()
             if config.video is not None:
@@ -208,7 +210,7 @@ class Worker:
         kept, settled, self._extensible = [NOTHING] * len(requests), 0, None
         if once:
             kept = [self._past.settle(request.policy, request.steps) for request in requests]
-            rollout.trim(trim for part in kept for trim in part.trims)
+            rollout.trim([trim for part in kept for trim in part.trims])
             settled = sum(part.steps for part in kept)
         if self.updates:
             self._take_updates()
@@ -249,7 +251,7 @@ class Worker:
         if once:
             self.close()
         self._status[WHERE] = IDLE
-        yield self.describe(rates, trajectory and trajectory.arrays())
+        yield self.describe(rates, trajectory and trajectory.arrays(on_host=self.has_process))
 
     def _begin_trajectory(self, rounds: int, ids: Ids) -> Trajectory:
         rollout = self.rollout
@@ -299,11 +301,13 @@ class Worker:
             if policy is not actor.policy or actor.random:
                 frames = self.rollout.frames
                 others.update(actor.extras_of(policy, frames.of(step.envs) if frames else step.obs, step.envs))
-        return self._spaces.fitted(step, others)
+        return self._spaces.fitted(step.on_host(), others)
 
     def _attach(self, into: Any) -> None:
         self._status[WHERE] = STORING
-        self._outputs.append(open_output(into, self._number, env_range(self._status)))
+        output = open_output(into, self._number, env_range(self._status))
+        has_tensors = self._config.options.arrays != "numpy"
+        self._outputs.append(overlapped(output, self.rollout.envs.num_envs) if has_tensors else output)
         self.rollout.output = hand_over(self.rollout.output, self._outputs[-1], self.rollout.envs.num_envs)
 
     def _steering(self, quota: Quota, settled: int, until: Callable[[], bool] | None) -> Callable[[], bool]:

@@ -42,7 +42,7 @@ class TaskEnvs(Envs):
 
     def __init__(self, holder: Any, first: Any, num_envs: int) -> None:
         super().__init__(num_envs, _space(first, "observation_space"), _space(first, "action_space"))
-        self.actions = _AsGiven("action", self.action_space, warn=False)
+        self.actions = _AsGiven("action", self.action_space, self.arrays, warn=False)
         self.holder = holder
 
     @property

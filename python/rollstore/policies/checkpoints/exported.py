@@ -40,6 +40,8 @@ class _Input:
 class ExportedPolicy(Policy):
     """Runs a program from observations to actions, whatever batch size it was exported with."""
 
+    _needs_numpy = True
+
     def __init__(self, path: Path) -> None:
         self.name = path.name
         self._archive = path.read_bytes()

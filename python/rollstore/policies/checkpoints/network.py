@@ -36,6 +36,8 @@ class NetworkPolicy(Policy):
     outputs in [-1, 1] are stretched over the env's bounds.
     """
 
+    _needs_numpy = True
+
     _caller: Forward | None = None
 
     def __init__(self, network: torch.nn.Module, *, name: str, act_scale: bool) -> None:

@@ -41,6 +41,8 @@ _ACTORS = {
 class OmniSafePolicy(Policy):
     """One actor of an OmniSafe run."""
 
+    _needs_numpy = True
+
     env_id: str
     actor_type: str
     activation: str

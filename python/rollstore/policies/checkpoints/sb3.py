@@ -46,6 +46,8 @@ class SB3Policy(Policy):
         is_live: The network is the user's, so it is left as it is, and its own actions are no extra.
     """
 
+    _needs_numpy = True
+
     _sde_period, _is_live = -1, False
 
     def __init__(

@@ -19,6 +19,9 @@ const MAGIC: u64 = u64::from_le_bytes(*b"ROLLSAVE");
 const VERSION: u64 = 1;
 const CHUNK_BYTES: usize = 1 << 20;
 const MAX_ARGUMENTS_BYTES: u64 = 64 << 20;
+/// In place of an offset, this marks a piece of the values that a buffer keeps outside its ring.
+const OUTSIDE: usize = 1;
+const MAX_OUTSIDE_BYTES: usize = 16 << 20;
 
 struct Output<'a, F> {
     ring: &'a Ring,
@@ -127,7 +130,15 @@ impl<F: FnMut() -> bool> Output<'_, F> {
 
 impl Ring {
     /// Replaces any earlier save at `path`, all at once. `arguments` come back from [`Saved::open`].
-    pub fn save(&self, path: &Path, arguments: &str, go_on: impl FnMut() -> bool) -> Result<()> {
+    ///
+    /// `outside` gives pieces that are saved with the ring, until one is empty.
+    pub fn save(
+        &self,
+        path: &Path,
+        arguments: &str,
+        mut outside: impl FnMut() -> io::Result<Vec<u8>>,
+        go_on: impl FnMut() -> bool,
+    ) -> Result<()> {
         let mut magic = [0; 8];
         let is_save = File::open(path).and_then(|file| os::read_at(&file, 0, &mut magic)).is_ok();
         if path.exists() && !(is_save && magic == MAGIC.to_le_bytes()) {
@@ -142,6 +153,11 @@ impl Ring {
             output.words(&[MAGIC, VERSION, arguments.len() as u64, checks[0], checks[1]]);
             output.pending.extend_from_slice(arguments.as_bytes());
             (0..self.lanes()).try_for_each(|lane| output.lane(lane))?;
+            while let Some(piece) = Some(outside()?).filter(|piece| !piece.is_empty()) {
+                output.words(&[OUTSIDE as u64, piece.len() as u64]);
+                output.pending.extend_from_slice(&piece);
+                output.flush()?;
+            }
             let header = self.backing.saved_words();
             output.words(&[file::SAVED_OFFSET as u64, 8 * header.len() as u64]);
             output.words(&header);
@@ -197,7 +213,12 @@ impl<'a> Saved<'a> {
     }
 
     /// Fills a ring that is new. After an error, that ring is of no use.
-    pub fn load_into(mut self, ring: &Ring, mut go_on: impl FnMut() -> bool) -> Result<()> {
+    pub fn load_into(
+        mut self,
+        ring: &Ring,
+        mut outside: impl FnMut(&[u8]) -> io::Result<()>,
+        mut go_on: impl FnMut() -> bool,
+    ) -> Result<()> {
         let (Ring { geometry, backing, .. }, mut chunk) = (ring, vec![0; CHUNK_BYTES]);
         if self.description_crc != u64::from(ring.description_crc) {
             return Err(self.damaged());
@@ -205,6 +226,12 @@ impl<'a> Saved<'a> {
         backing.mark_dirty().at(&backing.path)?;
         let (header, mut since) = ((file::SAVED_OFFSET, 8 * backing.saved_words().len()), 0);
         while let [offset @ (1..), size] = self.words()?.map(|word| word as usize) {
+            if offset == OUTSIDE && size <= MAX_OUTSIDE_BYTES {
+                let mut piece = vec![0; size];
+                self.read(&mut piece)?;
+                outside(&piece).at(self.path)?;
+                continue;
+            }
             let is_inside = offset >= geometry.control && offset.saturating_add(size) <= geometry.size;
             if !(is_inside || (offset, size) == header) || (offset | size) % 8 != 0 {
                 return Err(self.damaged());

@@ -1,0 +1,102 @@
+"""Values that stay on a torch device, where only flags come back from. Importing this imports torch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike
+from torch.utils.dlpack import from_dlpack
+
+from rollstore.arrays import checked_cast, kind_of, to_numpy
+
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+def resolve_device(device: Any) -> torch.device:
+    try:
+        found = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"device: expected a torch device or None, got {device!r}") from error
+    if found.type != "cuda":
+        return torch.empty(0, device=found).device
+    if not torch.cuda.is_available() or (found.index or 0) >= torch.cuda.device_count():
+        raise ValueError(
+            f"device: expected one that torch can use, got {device!r} with {torch.cuda.device_count()} GPUs"
+        )
+    return torch.device("cuda", torch.cuda.current_device() if found.index is None else found.index)
+
+
+def to_tensor(value: Any, device: torch.device | None = None) -> torch.Tensor:
+    """A tensor without gradients, for any kind of array. It shares the memory unless it has to move to `device`."""
+    tensor: torch.Tensor
+    if isinstance(value, torch.Tensor):
+        tensor = value.detach() if value.requires_grad else value
+    elif kind_of(value) == "jax":
+        tensor = from_dlpack(value)
+    else:
+        tensor = torch.from_numpy(np.require(value, requirements=("C", "W", "E")))
+    return tensor if device is None else tensor.to(device)
+
+
+def torch_dtype(dtype: DTypeLike) -> torch.dtype:
+    return getattr(torch, np.dtype(dtype).name)  # type: ignore[no-any-return]
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def indexable(tensor: torch.Tensor) -> torch.Tensor:
+    """torch cannot index wide unsigned integers, so they are moved as signed ones of the same bits."""
+    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
+
+
+def changes(values: torch.Tensor, cast: torch.Tensor) -> torch.Tensor:
+    """A flag, on the device, for whether a cast has changed a value by more than rounding."""
+    if cast.is_floating_point():
+        return (cast.isinf() & values.isfinite() if values.is_floating_point() else cast.isinf()).any()
+    differs = indexable(cast.to(values.dtype)) != indexable(values)
+    if values.dtype.is_signed != cast.dtype.is_signed:
+        differs |= (values if values.dtype.is_signed else cast) < 0
+    return differs.any()
+
+
+class Checks:
+    """What is found out about tensors on a device. It is acted on when flags go to the host anyway."""
+
+    def __init__(self) -> None:
+        self._pending: list[tuple[torch.Tensor, Callable[[], object]]] = []
+
+    def when(self, flag: torch.Tensor, react: Callable[[], object]) -> None:
+        self._pending.append((flag, react))
+
+    def cast(
+        self, name: str, values: torch.Tensor, dtype: DTypeLike, if_rounded: Callable[[], object] | None
+    ) -> torch.Tensor:
+        """As `checked_cast`, whose error the next `fetch` raises."""
+        wanted = torch_dtype(dtype)
+        if values.dtype == wanted:
+            return values
+        if values.is_complex():
+            raise ValueError(f"{name}: expected {np.dtype(dtype)} values, got {values.dtype}")
+        own = np.dtype(str(values.dtype)[6:] if values.dtype != torch.bfloat16 else "float32")
+        cast = values.to(wanted)
+        if not np.can_cast(own, dtype) or own.itemsize == 8:
+            self.when(changes(values, cast), lambda: checked_cast(name, to_numpy(values), dtype))
+            if if_rounded is not None and cast.is_floating_point():
+                self.when(((indexable(cast.to(values.dtype)) != indexable(values)) & ~cast.isnan()).any(), if_rounded)
+        return cast
+
+    def fetch(self, *flags: Any) -> list[Any]:
+        """These flags as arrays of bool, in one copy with all that is pending. Those on the host stay there."""
+        pending, self._pending = self._pending, []
+        sent = [to_tensor(flag) for flag in flags if kind_of(flag) != "numpy"] + [flag for flag, _ in pending]
+        there = [flag.reshape(-1).bool() for flag in sent if not flag.is_cpu]
+        joined = to_numpy(torch.cat(there)) if there else np.zeros(0, np.bool_)
+        parts = iter(np.split(joined, np.cumsum([len(flag) for flag in there], dtype=int)))
+        found = [to_numpy(flag.bool()) if flag.is_cpu else next(parts).reshape(flag.shape) for flag in sent]
+        for (_, react), is_set in zip(pending, found[len(found) - len(pending) :], strict=True):
+            if is_set:
+                react()
+        return [np.asarray(flag, np.bool_) if kind_of(flag) == "numpy" else found.pop(0) for flag in flags]

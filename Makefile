@@ -12,7 +12,7 @@ UV := $(MAIN)/bin/uv
 INSTALL = $(UV) pip install --quiet --compile-bytecode --python
 export PYO3_PYTHON := $(MAIN)/bin/python
 
-.PHONY: demo test lint build dist test-dist test-lowest test-safety bench bench-core fuzz
+.PHONY: demo test lint build dist test-dist test-lowest test-safety test-mjlab bench bench-core fuzz
 
 demo: build
 	$(MAIN)/bin/python examples/quickstart.py
@@ -69,6 +69,13 @@ test-safety: $(UV)
 	$(MAIN)/bin/maturin build --release --out target/safety
 	$(INSTALL) $(ENVS)/safety --reinstall-package rollstore safety-gymnasium==1.0.0 gym==0.25.2 pytest pytest-timeout target/safety/*.whl
 	$(ENVS)/safety/bin/python -m pytest tests/safety tests/compat/test_compat_safety.py
+
+test-mjlab: $(UV)
+	$(UV) venv --quiet --allow-existing --python $(MAIN)/bin/python $(ENVS)/mjlab
+	$(INSTALL) $(MAIN) maturin
+	$(MAIN)/bin/maturin build --release --out target/mjlab
+	$(INSTALL) $(ENVS)/mjlab --reinstall-package rollstore mjlab==1.6.1 pytest pytest-timeout target/mjlab/*.whl
+	WANDB_MODE=disabled $(ENVS)/mjlab/bin/python -m pytest tests/mjlab/test_mjlab.py
 
 bench: build
 	$(UV) venv --quiet --allow-existing --python $(MAIN)/bin/python $(ENVS)/bench

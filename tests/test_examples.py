@@ -15,6 +15,7 @@ BRIEFLY = {
     "action_chunks.py": ("--episodes 4 --updates 10", A_RETURN),
     "decision_transformer.py": ("--steps 400 --updates 10 --episodes 2", A_RETURN),
     "dqn.py": ("--steps 1280", A_RETURN),
+    "fast_td3.py": ("--steps 20 --envs 16 --batch-size 64", A_RETURN),
     "hindsight.py": ("--steps 2400", r"reaches the goal in \d+%"),
     "offline.py": ("--steps 400 --updates 20", A_RETURN),
     "ppo.py": ("--steps 4096", A_RETURN),

@@ -7,6 +7,7 @@ GROUPS = (
     "grid",
     "collecting",
     "vectorized",
+    "tensors",
     "memory",
     "disk",
     "opening",

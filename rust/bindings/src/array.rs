@@ -87,14 +87,18 @@ impl<'py> Array<'py> {
         }
     }
 
-    /// Changes the 8 bytes at `offset` of an array that is the caller's own.
+    /// Changes the 8 bytes at each offset, `with` the value beside it, in an array that is the caller's own.
     #[inline]
-    pub fn update(&mut self, offset: usize, change: impl FnOnce(u64) -> u64) {
-        assert!(offset + 8 <= self.bytes().len() && self.fields().flags & npyffi::NPY_ARRAY_WRITEABLE != 0);
-        // SAFETY: the bytes are in the array, which can be written, and the GIL is held.
-        unsafe {
-            let word = self.fields().data.add(offset).cast::<u64>();
-            word.write_unaligned(change(word.read_unaligned()));
+    pub fn update(&mut self, changes: impl Iterator<Item = (usize, u64)>, with: impl Fn(u64, u64) -> u64) {
+        let (size, data) = (self.bytes().len(), self.fields().data);
+        assert!(self.fields().flags & npyffi::NPY_ARRAY_WRITEABLE != 0);
+        for (offset, value) in changes {
+            assert!(offset + 8 <= size);
+            // SAFETY: the bytes are in the array, which can be written, and the GIL is held.
+            unsafe {
+                let word = data.add(offset).cast::<u64>();
+                word.write_unaligned(with(word.read_unaligned(), value));
+            }
         }
     }
 

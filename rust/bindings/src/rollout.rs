@@ -86,7 +86,7 @@ fn confine_floats(batch: &[u8], low: &[u8], high: &[u8], clip: bool) -> (Vec<u8>
     for chunk in values.chunks_mut(low.len()) {
         let bounds = low.as_chunks::<4>().0.iter().zip(high.as_chunks::<4>().0);
         for (slot, (&low, &high)) in chunk.as_chunks_mut::<4>().0.iter_mut().zip(bounds) {
-            let [value, low, high] = [*slot, low, high].map(f32::from_le_bytes);
+            let (value, low, high) = (f32::from_le_bytes(*slot), f32::from_le_bytes(low), f32::from_le_bytes(high));
             (outside, is_nan) = (outside | (value < low) | (value > high), is_nan | value.is_nan());
             let raised = if clip & (value < low) { low } else { value };
             *slot = if clip & (raised > high) { high } else { raised }.to_le_bytes();
@@ -115,12 +115,13 @@ pub fn count_step<'py>(
         )));
     }
     let size = reward.shape()[1..].iter().product::<usize>() * 8;
-    let word = |bytes: &[u8]| bytemuck::pod_read_unaligned::<u64>(bytes);
-    for (row, env) in envs.bytes().chunks_exact(8).map(|env| word(env) as usize).enumerate() {
-        lengths.update(env * 8, |length| length + 1);
-        for (at, value) in (env * size..).step_by(8).zip(reward.bytes()[row * size..][..size].chunks_exact(8)) {
-            returns.update(at, |sum| (f64::from_bits(sum) + f64::from_bits(word(value))).to_bits());
-        }
+    let (envs, rewards) = (envs.bytes().as_chunks::<8>().0, reward.bytes());
+    let place = |env: &[u8; 8], size: usize| u64::from_le_bytes(*env) as usize * size;
+    lengths.update(envs.iter().map(|env| (place(env, 8), 1)), |length, step| length + step);
+    for at in (0..size).step_by(8) {
+        let values = rewards.chunks_exact(size).map(|row| bytemuck::pod_read_unaligned(&row[at..at + 8]));
+        let changes = envs.iter().map(|env| place(env, size) + at).zip(values);
+        returns.update(changes, |sum, value| (f64::from_bits(sum) + f64::from_bits(value)).to_bits());
     }
     let (terminated, truncated) = (Array::of(terminated)?, Array::of(truncated)?);
     let flags = terminated.bytes().iter().zip(truncated.bytes());

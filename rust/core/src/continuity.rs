@@ -5,6 +5,8 @@ use std::ops::Range;
 use crate::layout::{Field, Layout, Place};
 use crate::steps::{Steps, Values};
 
+const CHUNK_ENVS: usize = 64;
+
 /// One field of the observation, for every env.
 enum Last {
     /// Small values lie back to back, so that consecutive envs are compared and kept all at once.
@@ -49,12 +51,17 @@ impl Continuity {
         for (index, (last, field)) in self.fields.iter_mut().zip(&layout.fields).enumerate() {
             let (before, after) = (steps.before[index], steps.after[index]);
             if let (Last::Packed(all), Some(run)) = (&mut *last, &run) {
-                let own = &mut all[run.start * field.size()..run.end * field.size()];
-                if *own != before.data[..own.len()] {
-                    let own = Values { data: own, ends: &[] };
-                    self.breaks.extend((0..envs.len()).filter(|&step| own.get(field, step) != before.get(field, step)));
+                // A few envs at a time, which are still in the cache when they are replaced.
+                for first in (0..run.len()).step_by(CHUNK_ENVS) {
+                    let (size, chunk) = (field.size(), first..run.len().min(first + CHUNK_ENVS));
+                    let own = &mut all[(run.start + first) * size..][..chunk.len() * size];
+                    if *own != before.data[first * size..][..own.len()] {
+                        let own = Values { data: own, ends: &[] };
+                        let differs = |&step: &usize| own.get(field, step - first) != before.get(field, step);
+                        self.breaks.extend(chunk.filter(differs));
+                    }
+                    own.copy_from_slice(&after.data[first * size..][..own.len()]);
                 }
-                own.copy_from_slice(&after.data[..own.len()]);
                 continue;
             }
             for (step, &env) in envs.iter().enumerate() {

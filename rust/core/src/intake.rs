@@ -108,7 +108,7 @@ struct EnvState {
     unknown_start: bool,
     /// The last step ended its episode with a flag.
     just_ended: bool,
-    next_tag: Option<Tag>,
+    next_tag: Option<Box<Tag>>,
     /// What was said of the next step.
     next: Flags,
     /// The last call that named this env.
@@ -192,7 +192,7 @@ impl<S: Sink> Intake<S> {
         self.admit(envs)?;
         for (position, &env) in envs.iter().enumerate() {
             self.cut(env)?;
-            self.envs[env].next_tag = Some(tag(position));
+            self.envs[env].next_tag = Some(Box::new(tag(position)));
         }
         Ok(())
     }
@@ -305,7 +305,7 @@ impl<'a> Step<'a> {
         if std::mem::take(&mut state.timestep) > 0 {
             sink.cut(env)?;
         }
-        let mut tag = tag.or(state.next_tag.take()).unwrap_or_default();
+        let mut tag = tag.or(state.next_tag.take().map(|tag| *tag)).unwrap_or_default();
         tag.unknown_start |= self.flags.mid_episode;
         let value = |index: usize| match layout.fields[index].role {
             Role::Obs => self.before(index),

@@ -215,17 +215,29 @@ pub fn touch_items<T>(table: &[T], indices: impl Iterator<Item = usize>) {
 /// holds up all that come after it.
 #[inline(always)]
 pub fn prefetch_after(end: *const u8, size: usize) {
-    let ask = |line: usize| {
-        let _address = end.wrapping_add(line * 64);
-        // SAFETY: a prefetch never faults and changes nothing.
-        #[cfg(target_arch = "x86_64")]
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
-        }
-    };
-    (1..3).for_each(ask);
+    (1..3).for_each(|line| ask(end.wrapping_add(line * 64)));
     if size > 128 {
-        (3..5).for_each(ask);
+        (3..5).for_each(|line| ask(end.wrapping_add(line * 64)));
+    }
+}
+
+/// Asks, without waiting, for some words that are about to be written.
+#[inline(always)]
+pub fn prefetch(words: &[AtomicU64]) {
+    let (start, size) = (words.as_ptr().cast::<u8>(), size_of_val(words));
+    let mut offset = 0;
+    while offset < size + start.addr() % 64 {
+        ask(start.wrapping_add(offset));
+        offset += 64;
+    }
+}
+
+#[inline(always)]
+fn ask(_address: *const u8) {
+    // SAFETY: a prefetch never faults and changes nothing.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
     }
 }
 

@@ -25,6 +25,11 @@ pub(super) const UPDATES: Range<u64> = GATE.end..GATE.end + 1;
 /// speeds up sampling, while a lane that is hardly used takes hardly any memory.
 const HUGE_PAGE_INTERVAL: usize = 64 << 10;
 
+/// Up to so many lanes, the next row of each stays in the cache from one step until the next.
+const CACHED_LANES: usize = 256;
+/// With more, the row of the lane that comes so many later is asked for.
+const LANES_AHEAD: usize = 8;
+
 const UNCLAIMED: &str = "a lane is claimed before it is written";
 
 /// Where the next row of a claimed lane goes.
@@ -228,13 +233,19 @@ impl Sink for Writer {
 
     #[inline(always)]
     fn push<'a>(&mut self, lane: usize, row: &[u8], value: impl Fn(usize) -> &'a [u8]) {
+        let later = self.cursors.get(lane + LANES_AHEAD).copied();
         let (ring, cursor) = (&*self.ring, self.cursors[lane].as_mut().expect(UNCLAIMED));
         let (Cursor { position, slot, .. }, capacity) = (*cursor, ring.geometry.capacity);
         let index = (lane as u64 * capacity + slot) as usize;
         let words = ring.backing.words(ring.geometry.rows + index * row.len(), row.len() / 8);
         ring.control(lane).lane.announce(position + 1);
         racy::write(words, row);
-        racy::prefetch_after(words.as_ptr_range().end.cast(), row.len());
+        if ring.geometry.lanes <= CACHED_LANES {
+            racy::prefetch_after(words.as_ptr_range().end.cast(), row.len());
+        } else if let Some(Some(ahead)) = later {
+            let index = (lane + LANES_AHEAD) * capacity as usize + ahead.slot as usize;
+            racy::prefetch(ring.backing.words(ring.geometry.rows + index * row.len(), row.len() / 8));
+        }
         if !ring.geometry.planes.is_empty() {
             write_planes(ring, index, &value);
         }

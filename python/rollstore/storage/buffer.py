@@ -134,12 +134,7 @@ class ReplayBuffer(RingTarget, Source):
             belongs to one process, and its threads take turns. By default they are in the host's shared memory.
     """
 
-    def __new__(cls, *args: Any, device: Any = None, **kwargs: Any) -> Any:
-        if device is None:
-            return super().__new__(cls)
-        from rollstore.storage.device_buffer import DeviceBuffer
-
-        return super().__new__(DeviceBuffer if cls is ReplayBuffer else type(cls.__name__, (cls, DeviceBuffer), {}))
+    _is_on_host = True
 
     def __init__(
         self,
@@ -164,6 +159,12 @@ class ReplayBuffer(RingTarget, Source):
         self._create(path, schema.about, int(capacity), check_num_envs(num_envs), *storage, device)
 
     def _create(self, path: PathLike | None, *arguments: Any) -> None:
+        if arguments[-1] is not None and self._is_on_host:
+            from rollstore.storage.device_buffer import on_device
+
+            # So that the `add` of every other buffer stays a native method.
+            self.__class__ = on_device(type(self))
+            return self._create(path, *arguments)
         file = None if path is None else folder.locate(path)
         if file:
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -271,7 +272,7 @@ class ReplayBuffer(RingTarget, Source):
         if device is not None and ring.device is None:
             raise ValueError(f"device: {path} is of a buffer in the host's memory, and loads as one; got {device!r}")
         arguments = *ring[2:-1], ring.device if device is None else device
-        buffer: ReplayBuffer = cls.__new__(cls, device=ring.device)
+        buffer = cls.__new__(cls)
         with scratch_folder(folder.locate(file).parent) if file is not None else nullcontext() as scratch:
             buffer._create(scratch and scratch / "buffer", *arguments)
             buffer._load(path)
@@ -297,14 +298,21 @@ class ReplayBuffer(RingTarget, Source):
 
     def episode(self, index: int) -> Steps:
         """A copy of the episode at a position: the keys of a step, and the values of its line in `episodes`."""
-        for _ in range(100):
+        for attempt in range(1000):
             raw = self._raw_table()
             position = position_in("episode", index, len(raw["id"]))
             line = {key: column[position : position + 1] for key, column in raw.items()}
+            # Where a writer is overwriting the episode's head, the steps that it is about to reach are left out.
+            first, length = int(line["first_step"][0]), int(line["length"][0])
+            lost = min(length - 1, 2 ** (attempt // 4) - 1)
             try:
-                return self._episode(line, self._steps.run(int(line["first_step"][0]), int(line["length"][0])))
+                steps = self._steps.run(first + lost, length - lost)
             except NothingToSample:
                 continue
+            if lost:
+                rest = {"length": length - lost, "reward": steps["reward"].sum(dtype=float), "unknown_start": True}
+                line |= {key: np.array([value]) for key, value in rest.items()}
+            return self._episode(line, steps)
         raise RuntimeError(f"episode {index} is overwritten faster than it can be read")
 
     def __repr__(self) -> str:

@@ -197,6 +197,8 @@ class DeviceHandle(DeviceTarget, Handle):
 class DeviceBuffer(DeviceTarget, ReplayBuffer):
     """What `ReplayBuffer(device=)` makes."""
 
+    _is_on_host = False
+
     def _create(self, path: PathLike | None, *arguments: Any) -> None:
         about, capacity, num_envs, compress, mutable, wanted = arguments
         device = resolve_device(wanted)
@@ -268,6 +270,12 @@ class DeviceBuffer(DeviceTarget, ReplayBuffer):
                     sums = steps.reshape(len(ids), -1).sum(axis=1, dtype=np.float64)
                     raw[key] += np.bincount(places["episode"], sums, len(raw["id"]))
         return raw
+
+
+@functools.cache
+def on_device(kind: type[ReplayBuffer]) -> type[ReplayBuffer]:
+    """The class of a buffer on a device, for `ReplayBuffer` or a user's subclass."""
+    return DeviceBuffer if kind is ReplayBuffer else type(kind.__name__, (kind, DeviceBuffer), {})
 
 
 def _without_float64(about: Json) -> Json:

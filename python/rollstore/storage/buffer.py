@@ -1,4 +1,4 @@
-"""The replay buffer, and the handles through which other threads and processes write it."""
+"""The replay buffer."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,99 +18,19 @@ from rollstore import _core
 from rollstore.arguments import flag, names
 from rollstore.errors import NothingToSample
 from rollstore.storage import folder
-from rollstore.storage.extending import extend
 from rollstore.storage.folder import PathLike
-from rollstore.storage.schema import Dtypes, Extras, Schema, slot_schema
+from rollstore.storage.ring import Handle, Ring, RingTarget
+from rollstore.storage.schema import Dtypes, Extras, Schema
 from rollstore.storage.scratch import scratch_folder
 from rollstore.storage.source import Array, Source, Steps, position_in, read_only
-from rollstore.storage.spaces import Json
-from rollstore.storage.target import Target, check_num_envs
-from rollstore.storage.updates import checked_update, mutable_fields
+from rollstore.storage.target import check_num_envs
+from rollstore.storage.updates import checked_update
 
 if TYPE_CHECKING:
     import torch
     from gymnasium import Space
 
-Self = TypeVar("Self", bound="RingTarget")
-
-
-class _Ring(NamedTuple):
-    """All that another process needs to open a ring."""
-
-    path: Path | None
-    uid: int
-    about: Json
-    capacity: int
-    num_envs: int | None
-    compress: bool = False
-    mutable: Sequence[str] = ()
-    device: str | None = None
-
-    def stored(self) -> Schema:
-        """What the ring itself holds."""
-        return Schema(self.about) if self.device is None else slot_schema()
-
-    def open(self, *, attach: bool) -> _core.Source:
-        mutable, size = mutable_fields(Schema(self.about), self.mutable), (self.capacity, self.num_envs or 1)
-        described = self.stored().fields, json.dumps(self.about), *size, self.compress, () if self.device else mutable
-        return _core.Source.open_ring(self.path, self.uid, attach, *described)
-
-
-class RingTarget(Target):
-    """Writes some of a ring's lanes."""
-
-    def _attach(self, ring: _Ring, source: _core.Source, envs: ArrayLike | None) -> None:
-        self._ring, self._source, self._schema = ring, source, Schema(ring.about)
-        self._open_ring(source, ring.stored().arguments(), envs, ring.num_envs is not None)
-        self._envs: list[int] = list(range(ring.num_envs or 1)) if envs is None else np.ravel(envs).tolist()
-        self.num_envs = ring.num_envs and len(self._envs)
-
-    def extend(self, batch: Mapping[str, Any]) -> None:
-        """Add a rollout: arrays or tensors of shape (steps, envs, ...), as `Collector.rollout` gives them.
-
-        It needs the six keys of a step and the extras, and skips others. These three count if they are there: steps
-        whose `mask` is false are skipped, `is_first` starts an episode, and `has_final_obs` false ends one without its
-        `next_obs`. Open episodes go on in the next call.
-        """
-        extend(self, self._schema, self._envs, batch)
-
-    def _lane(self, env: Any) -> list[int]:
-        own = isinstance(env, int | np.integer) and env in self._envs
-        return [int(env) if own else self._envs[env % len(self._envs) if isinstance(env, int | np.integer) else 0]]
-
-    def _end_episode(self, env: Any) -> None:
-        self.cut(self._lane(env))
-
-    def close(self) -> None:
-        """Cut the open episodes and leave the envs to other writers, until the next `add`.
-
-        When the last writer of a buffer with a `path` closes, the file is synced and is safe from power loss.
-        """
-        self._close()
-
-    def __enter__(self: Self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-
-class Handle(RingTarget):
-    """Writes some envs of a replay buffer, from any thread or process. `ReplayBuffer.handle` makes one."""
-
-    @property
-    def envs(self) -> tuple[int, ...]:
-        """The buffer's envs that it writes."""
-        return tuple(self._envs)
-
-    def __setstate__(self, state: tuple[_Ring, list[int]]) -> None:
-        self._attach(state[0], state[0].open(attach=True), state[1])
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Handle, (), (self._ring, self._envs)
-
-    def __repr__(self) -> str:
-        return f"<handle for envs {self._envs} of a ReplayBuffer>"
+_Ring = Ring  # Its name in pickles of release 0.1.0.
 
 
 class ReplayBuffer(RingTarget, Source):
@@ -160,20 +80,18 @@ class ReplayBuffer(RingTarget, Source):
 
     def _create(self, path: PathLike | None, *arguments: Any) -> None:
         if arguments[-1] is not None and self._is_on_host:
-            from rollstore.storage.device_buffer import on_device
-
             # So that the `add` of every other buffer stays a native method.
-            self.__class__ = on_device(type(self))
+            self.__class__ = _on_device(type(self))
             return self._create(path, *arguments)
         file = None if path is None else folder.locate(path)
         if file:
             file.parent.mkdir(parents=True, exist_ok=True)
-        ring = _Ring(file, secrets.randbits(64), *arguments)
+        ring = Ring(file, secrets.randbits(64), *arguments)
         source = ring.open(attach=False)
         address, uid = source.address()
         self._start(ring._replace(path=Path(address), uid=uid), source, file)
 
-    def _start(self, ring: _Ring, source: _core.Source, path: Path | None) -> None:
+    def _start(self, ring: Ring, source: _core.Source, path: Path | None) -> None:
         self._attach(ring, source, None)
         self._path = path
         self._draw_hooks: list[Callable[[int, float], None]] = []
@@ -184,7 +102,7 @@ class ReplayBuffer(RingTarget, Source):
     def __reduce__(self) -> tuple[Any, ...]:
         return ReplayBuffer.__new__, (type(self),), (self._ring, self._path)
 
-    def __setstate__(self, state: tuple[_Ring, Path | None]) -> None:
+    def __setstate__(self, state: tuple[Ring, Path | None]) -> None:
         self._start(state[0], state[0].open(attach=True), state[1])
 
     def __deepcopy__(self, memo: object) -> ReplayBuffer:
@@ -268,7 +186,7 @@ class ReplayBuffer(RingTarget, Source):
         path = folder.locate(path)
         if file is not None and folder.locate(file).exists():
             raise FileExistsError(f"file: {file} exists, so it is left alone")
-        ring = _Ring(None, 0, *json.loads(_core.saved_arguments(path)))
+        ring = Ring(None, 0, *json.loads(_core.saved_arguments(path)))
         if device is not None and ring.device is None:
             raise ValueError(f"device: {path} is of a buffer in the host's memory, and loads as one; got {device!r}")
         arguments = *ring[2:-1], ring.device if device is None else device
@@ -319,6 +237,15 @@ class ReplayBuffer(RingTarget, Source):
         where = f", path={str(self._path)!r}" if self._path else f", device='{self.device}'" if self.device else ""
         counts = f"{len(self):,} steps, capacity={self.capacity:,}, num_envs={self.num_envs}"
         return f"ReplayBuffer({counts}{where}; {self._summary()})"
+
+
+def _on_device(kind: type[ReplayBuffer]) -> type[ReplayBuffer]:
+    """The class of a buffer on a device, for `ReplayBuffer` or a user's subclass."""
+    from rollstore.storage.device_buffer import OnDevice
+
+    if kind is ReplayBuffer:
+        return type(kind.__name__, (OnDevice, kind), {})
+    return type(kind.__name__, (kind, _on_device(ReplayBuffer)), {})
 
 
 _LIVE: weakref.WeakSet[ReplayBuffer] = weakref.WeakSet()

@@ -17,12 +17,12 @@ from rollstore.arrays import Array, kind_of, to_numpy
 from rollstore.errors import FormatError
 from rollstore.interrupts import deferred
 from rollstore.nested import map_leaves, matched
-from rollstore.storage.buffer import Handle, ReplayBuffer, RingTarget
 from rollstore.storage.columns import Columns, stored_tree
 from rollstore.storage.device_values import DeviceValues, Fields, differs
 from rollstore.storage.folder import PathLike
+from rollstore.storage.ring import Handle, RingTarget
 from rollstore.storage.schema import STEP_KEYS, Schema, slot_schema
-from rollstore.storage.source import Steps
+from rollstore.storage.source import Source, Steps
 from rollstore.storage.spaces import Json
 from rollstore.storage.updates import update_parts
 from rollstore.tensors import Checks, indexable, resolve_device, to_tensor
@@ -194,8 +194,8 @@ class DeviceHandle(DeviceTarget, Handle):
     """Writes some envs of a buffer on a device, from any thread."""
 
 
-class DeviceBuffer(DeviceTarget, ReplayBuffer):
-    """What `ReplayBuffer(device=)` makes."""
+class OnDevice(DeviceTarget, Source):
+    """What a `ReplayBuffer` does otherwise when it has a `device`. It comes before that class."""
 
     _is_on_host = False
 
@@ -209,7 +209,7 @@ class DeviceBuffer(DeviceTarget, ReplayBuffer):
         schema = Schema(_without_float64(about) if device.type == "mps" else about)
         if texts := [field.name for field in schema.fields if field.variable]:
             raise ValueError(f"device: expected only numbers in a buffer on {device}, got the text {texts}")
-        super()._create(None, schema.about, capacity, num_envs, False, mutable, str(device))
+        super()._create(None, schema.about, capacity, num_envs, False, mutable, str(device))  # type: ignore[misc]
         self._values = DeviceValues(schema, capacity, num_envs or 1, device)
         self._last_writers = np.zeros(num_envs or 1, np.int64)
         columns = Columns(slot_schema())
@@ -238,8 +238,6 @@ class DeviceBuffer(DeviceTarget, ReplayBuffer):
             is_there = self._source.holds(ids)
             slots = self._slots.take(ids[is_there])["action"]
             own.write(own.upload(slots), _rows(fields, own.upload(rows[last[is_there]])))
-
-    update.__doc__ = ReplayBuffer.update.__doc__
 
     def _save(self, path: Path, arguments: str) -> None:
         with self._values.turn():
@@ -270,12 +268,6 @@ class DeviceBuffer(DeviceTarget, ReplayBuffer):
                     sums = steps.reshape(len(ids), -1).sum(axis=1, dtype=np.float64)
                     raw[key] += np.bincount(places["episode"], sums, len(raw["id"]))
         return raw
-
-
-@functools.cache
-def on_device(kind: type[ReplayBuffer]) -> type[ReplayBuffer]:
-    """The class of a buffer on a device, for `ReplayBuffer` or a user's subclass."""
-    return DeviceBuffer if kind is ReplayBuffer else type(kind.__name__, (kind, DeviceBuffer), {})
 
 
 def _without_float64(about: Json) -> Json:

@@ -3,6 +3,7 @@ PYTHON ?= python3
 ENVS ?= .venv
 # Safety-Gymnasium runs on Python 3.10 only.
 PYTHON_3_10 ?= 3.10
+PYTHON_3_12 ?= 3.12
 FUZZ_SECONDS ?= 60
 # The others need envs and peers that ask for newer versions.
 LOWEST_TESTS ?= tests/storage tests/sampling tests/formats tests/cli tests/collection/test_collect.py tests/collection/test_collector.py
@@ -12,7 +13,7 @@ UV := $(MAIN)/bin/uv
 INSTALL = $(UV) pip install --quiet --compile-bytecode --python
 export PYO3_PYTHON := $(MAIN)/bin/python
 
-.PHONY: demo test lint build dist test-dist test-lowest test-safety test-mjlab bench bench-core fuzz
+.PHONY: demo test lint build dist test-dist test-lowest test-safety test-mjlab test-lerobot bench bench-core fuzz
 
 demo: build
 	$(MAIN)/bin/python examples/quickstart.py
@@ -77,7 +78,18 @@ test-mjlab: $(UV)
 	$(INSTALL) $(ENVS)/mjlab --reinstall-package rollstore mjlab==1.6.1 pytest pytest-timeout target/mjlab/*.whl
 	WANDB_MODE=disabled $(ENVS)/mjlab/bin/python -m pytest tests/mjlab/test_mjlab.py
 
-bench: build
+# LeRobot needs Python 3.12 and an older torch, and its torchcodec needs the system's FFmpeg.
+LEROBOT := $(abspath $(ENVS))/lerobot
+
+$(LEROBOT): | $(UV)
+	$(UV) venv --quiet --python $(PYTHON_3_12) $(LEROBOT)
+	$(INSTALL) $(LEROBOT) 'lerobot[dataset]==0.6.1' pytest pytest-timeout || { rm -rf $(LEROBOT); exit 1; }
+
+test-lerobot: build $(LEROBOT)
+	$(INSTALL) $(LEROBOT) -r pyproject.toml
+	PYTHONPATH=$(CURDIR)/python $(LEROBOT)/bin/python -m pytest tests/lerobot/test_real_lerobot.py
+
+bench: build $(LEROBOT)
 	$(UV) venv --quiet --allow-existing --python $(MAIN)/bin/python $(ENVS)/bench
 	$(INSTALL) $(ENVS)/bench -r benches/requirements.txt --overrides benches/overrides.txt
 	PYTHONPATH=$(CURDIR)/python $(ENVS)/bench/bin/python -m benches $(ARGS)

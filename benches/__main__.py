@@ -38,6 +38,11 @@ _ISOLATED = [
     default=results.FOLDER,
     help="A folder on the disk to measure.",
 )
+@click.option(
+    "--lerobot",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True),
+    help="A LeRobot 3.0 dataset for the group pictures, which otherwise renders one.",
+)
 @click.option("--inside", type=click.Path(path_type=Path), hidden=True)
 def main(
     groups: tuple[str, ...],
@@ -47,6 +52,7 @@ def main(
     no_write: bool,
     timeout: int,
     scratch: Path,
+    lerobot: str | None,
     inside: Path | None,
 ) -> None:
     """Measure rollstore beside its peers, and rewrite those groups' part of docs/benchmarks.md.
@@ -60,6 +66,7 @@ def main(
         return
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a running group is cleaned up
+    os.environ |= {"BENCH_LEROBOT": lerobot} if lerobot else {}
     options = ["-k", pattern, "--peers", peers] + ["--quick"] * quick
     finished: dict[str, Results] = {}
     for group in groups or GROUPS:

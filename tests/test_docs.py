@@ -15,7 +15,12 @@ from optional import need
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "examples/README.md"]
-EXTRAS = {"formats.md": ["h5py", "pyarrow"], "migrating.md": ["h5py"], "collecting.md": ["imageio"]}
+EXTRAS = {
+    "formats.md": ["h5py", "pyarrow"],
+    "migrating.md": ["h5py"],
+    "collecting.md": ["imageio"],
+    "pictures.md": ["av"],
+}
 
 
 def code_of(page):

@@ -19,6 +19,7 @@ BRIEFLY = {
     "hindsight.py": ("--steps 2400", r"reaches the goal in \d+%"),
     "offline.py": ("--steps 400 --updates 20", A_RETURN),
     "ppo.py": ("--steps 4096", A_RETURN),
+    "visuomotor.py": (f"{EXAMPLES.parent}/tests/data/robot/lerobot_v3/dataset --updates 5", r"the error is \d"),
     "quickstart.py": ("--steps 400", r"torch\.\w+ \[256"),
 }
 

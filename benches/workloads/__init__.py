@@ -12,6 +12,7 @@ GROUPS = (
     "disk",
     "opening",
     "compression",
+    "pictures",
     "convert",
     "ray",
     "training",

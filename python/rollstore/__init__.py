@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from rollstore.sampling.orders import Prioritized
     from rollstore.sampling.sampler import Sampler
     from rollstore.storage.buffer import ReplayBuffer
+    from rollstore.storage.codecs import Jpeg, Video
     from rollstore.storage.dataset import Dataset
     from rollstore.storage.save import save
     from rollstore.storage.writer import DatasetWriter
@@ -26,6 +27,7 @@ __all__ = [
     "DatasetWriter",
     "FormatError",
     "Goals",
+    "Jpeg",
     "NothingToSample",
     "Policy",
     "Prioritized",
@@ -33,6 +35,7 @@ __all__ = [
     "ReplayBuffer",
     "Sampler",
     "Stats",
+    "Video",
     "WorkerError",
     "__version__",
     "collect",
@@ -56,6 +59,7 @@ _HOMES = {
     "sampling.orders": ["Prioritized"],
     "sampling.sampler": ["Sampler"],
     "storage.buffer": ["ReplayBuffer"],
+    "storage.codecs": ["Jpeg", "Video"],
     "storage.dataset": ["Dataset"],
     "storage.save": ["save"],
     "storage.writer": ["DatasetWriter"],

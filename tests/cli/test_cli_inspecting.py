@@ -56,11 +56,14 @@ def test_info_shows_every_kind_of_space(tmp_path):
     text = rows(run("info", write(tmp_path / "data", [], space=space, dtypes={"obs/arm": "float32"})).stdout)
     assert "episodes 0" in text
     assert [line for line in text if line.startswith("obs")] == [
-        "obs/arm Box float64[8] from [-1, -2, -3, -4, -5, -6, ...] to inf, stored as float32",
-        "obs/rest/0 Discrete(3, start=1)",
-        "obs/rest/1 MultiBinary(4)",
-        "obs/rest/2 MultiDiscrete([2, 5])",
-        "obs/rest/3 Text(1 to 7 characters)",
+        f"{line} (raw, 0 bytes)"
+        for line in [
+            "obs/arm Box float64[8] from [-1, -2, -3, -4, -5, -6, ...] to inf, stored as float32",
+            "obs/rest/0 Discrete(3, start=1)",
+            "obs/rest/1 MultiBinary(4)",
+            "obs/rest/2 MultiDiscrete([2, 5])",
+            "obs/rest/3 Text(1 to 7 characters)",
+        ]
     ]
 
 

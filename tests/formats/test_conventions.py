@@ -76,7 +76,7 @@ def test_a_tianshou_buffer_that_from_data_made(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*taken as terminated")
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
-@pytest.mark.parametrize("format", WRITABLE)
+@pytest.mark.parametrize("format", sorted(set(WRITABLE) - {"lerobot"}))  # Its observations are always a Dict.
 def test_every_format_merges_and_mixes_with_the_env_that_made_it(tmp_path, format, env):
     need("h5py")
     ours = rs.collect(env, None, tmp_path / "ours", episodes=2, seed=0, progress=False)

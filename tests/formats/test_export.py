@@ -16,8 +16,10 @@ from rollstore.formats.steps import outgoing
 
 need("h5py")
 formats = pytest.mark.parametrize("format", registry.WRITABLE)
+# LeRobot has no final observations and no truncations. test_format_lerobot.py has what comes back from it.
+WITH_ENDS = sorted(set(registry.WRITABLE) - {"lerobot"})
 EPISODES = [(2, "truncated"), (1, "truncated"), (3, "truncated")]
-pytestmark = pytest.mark.filterwarnings("ignore:.*taken as terminated")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(taken as terminated|pass fps=|has no place for them|have no flag)")
 
 
 def checksums(folder):
@@ -28,7 +30,7 @@ def test_the_annotation_lists_the_tables_formats():
     assert set(get_args(registry.Writable)) == set(registry.WRITABLE)
 
 
-@formats
+@pytest.mark.parametrize("format", WITH_ENDS)
 @pytest.mark.parametrize("kind", ["dataset", "view", "buffer"])
 def test_every_export_is_recognised_and_gives_the_same_steps(tmp_path, format, kind):
     source = convert(counting(EPISODES), tmp_path / "data")
@@ -46,7 +48,7 @@ def test_every_export_is_recognised_and_gives_the_same_steps(tmp_path, format, k
     assert_same(flat(again[:]), expected)
 
 
-@pytest.mark.parametrize("format", sorted(set(registry.WRITABLE) - {"d4rl", "parquet"}))
+@pytest.mark.parametrize("format", sorted(set(WITH_ENDS) - {"d4rl", "parquet"}))
 def test_a_made_up_final_observation_is_never_bootstrapped_from(tmp_path, format):
     arrays = counting([(3, "truncated"), (1, "truncated"), (2, "terminated"), (2, "truncated")])
     del arrays["next_obs"]
@@ -65,15 +67,12 @@ def test_an_export_that_fails_halfway_changes_nothing(tmp_path, monkeypatch, for
     export(data, tmp_path / "old", format)
     before, entries = checksums(tmp_path), set(tmp_path.iterdir())
 
-    def full_disk(original):
-        def fail_after_one(*arguments, **options):
-            yield next(original(*arguments, **options))
-            raise OSError(28, "No space left on device")
+    def full_disk(steps):
+        raise OSError(28, "No space left on device")
 
-        return fail_after_one
-
-    for name in ("steps", "episodes"):
-        monkeypatch.setattr(outgoing.Outgoing, name, full_disk(getattr(outgoing.Outgoing, name)))
+    # The disk is full once the first steps are written.
+    start = outgoing.Outgoing.__init__
+    monkeypatch.setattr(outgoing.Outgoing, "__init__", lambda *arguments: start(*arguments[:-1], full_disk))
     for name in ("old", "new"):
         with pytest.raises(OSError, match="No space left"):
             export(data, tmp_path / name, format, overwrite=True)
@@ -96,7 +95,12 @@ def test_only_an_earlier_export_is_replaced_and_only_when_asked(tmp_path, format
 
 @formats
 def test_an_empty_source_gives_an_empty_file(tmp_path, format):
-    path = export(rs.ReplayBuffer(8, spaces.Box(0, 1, (2,)), spaces.Discrete(2)), tmp_path / "out", format)
+    empty = rs.ReplayBuffer(8, spaces.Box(0, 1, (2,)), spaces.Discrete(2))
+    if format == "lerobot":
+        with pytest.raises(ValueError, match="needs at least one episode"):
+            export(empty, tmp_path / "out", format)
+        return
+    path = export(empty, tmp_path / "out", format)
     if format in ("ding", "openrl", "openrl-v1"):
         content = pickle.loads(path.read_bytes())
         assert (content if format == "ding" else content["obs"]) == []
@@ -135,7 +139,8 @@ def test_bad_arguments_are_named(tmp_path):
 def test_extras_may_be_named_like_the_episode_tables_columns(tmp_path, format):
     extras = dict.fromkeys(["length", "end", "env", "seed"], np.arange(6)) | {"label": list("abcdef")}
     path = export(convert(counting(EPISODES) | extras, tmp_path / "data"), tmp_path / "out", format)
-    assert outline(convert(path, tmp_path / "again", done="truncated")) == EPISODES
+    expected = EPISODES if format in WITH_ENDS else [(length, "cut") for length, _ in EPISODES]
+    assert outline(convert(path, tmp_path / "again", done="truncated")) == expected
 
 
 @pytest.mark.parametrize("format", ["minari", "ding"])

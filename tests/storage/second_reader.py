@@ -1,6 +1,7 @@
 """A reader of datasets that follows docs/format.md, checks what it states, and uses nothing of rollstore."""
 
 import base64
+import io
 import json
 import re
 import struct
@@ -37,6 +38,25 @@ def lz4_block(block):
         out += (out[-distance:] * (count // distance + 1))[:count]
 
 
+def picture(codec, data, frame, shape):
+    if "jpeg" in codec:
+        from PIL import Image
+
+        return np.asarray(Image.open(io.BytesIO(data))).reshape(shape)[..., :: -1 if codec["jpeg"]["bgr"] else 1]
+    import av
+
+    name, size, count = struct.unpack_from("<8sII", data)
+    name, at, frames = name.rstrip(b"\0").decode(), 16 + 8 * count + size, []
+    decoder = av.CodecContext.create({"av1": "libdav1d"}.get(name, name), "r")
+    decoder.extradata = data[at - size : at]
+    for number, length in struct.iter_unpack("<iI", data[16 : 16 + 8 * count]):
+        packet, at = av.Packet(data[at : at + length]), at + length
+        packet.pts = number
+        frames += decoder.decode(packet)
+    found = next(own for own in frames + decoder.decode(None) if own.pts == frame)
+    return found.to_ndarray(format="rgb24" if shape[2:] == [3] else "gray")[: shape[0], : shape[1]].reshape(shape)
+
+
 def special(item):
     kind, value = item.get("$"), item.get("value")
     if kind == "array":
@@ -52,7 +72,7 @@ def loads(text):
 
 
 def description(folder):
-    spelling = rb'\{"format":"rollstore","version":1,"crc32":"([0-9a-f]{8})","dataset":(.*)\}'
+    spelling = rb'\{"format":"rollstore","version":[12],"crc32":"([0-9a-f]{8})","dataset":(.*)\}'
     crc, body = re.fullmatch(spelling, (folder / "dataset.json").read_bytes(), re.S).groups()
     assert int(crc, 16) == crc32(body)
     return loads(body)
@@ -139,6 +159,8 @@ class Segment:
             data = self.files["heap"][start : start + length]
             if place["codec"] == "raw":
                 return data.decode()
+            if isinstance(place["codec"], dict):
+                return picture(place["codec"], data, back, field["shape"]) if length else np.zeros(field["shape"], "u1")
             data = bytes(size) if length == 0 else data if length == size else lz4_block(data)
             if back:
                 data = bytes(a ^ b for a, b in zip(data, self.files["heap"][start - back :], strict=False))

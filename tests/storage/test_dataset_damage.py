@@ -143,10 +143,10 @@ def test_a_segment_of_another_dataset_is_refused(tmp_path):
 
 def test_a_newer_version_says_so_and_is_not_touched(tmp_path):
     counting_dataset(tmp_path, [1])
-    (tmp_path / "dataset.json").write_text('{"format": "rollstore", "version": 2, "all": "new"}')
+    (tmp_path / "dataset.json").write_text('{"format": "rollstore", "version": 3, "all": "new"}')
     before = checksums(tmp_path)
     for call in rs.Dataset, lambda path: rs.DatasetWriter(path, NUMBER, CHOICE, append=True):
-        with pytest.raises(rs.FormatError, match=r"version 2.*upgrade"):
+        with pytest.raises(rs.FormatError, match=r"version 3.*upgrade"):
             call(tmp_path)
     assert checksums(tmp_path) == before
 

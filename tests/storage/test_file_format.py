@@ -36,7 +36,7 @@ def test_the_second_reader_imports_nothing_of_the_library():
     nodes = list(ast.walk(ast.parse(Path(second_reader.__file__).read_text())))
     modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     modules |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    assert modules == {"base64", "collections", "json", "numpy", "pathlib", "re", "struct", "zlib"}
+    assert modules == {"PIL", "av", "base64", "collections", "io", "json", "numpy", "pathlib", "re", "struct", "zlib"}
 
 
 def test_the_second_reader_reads_the_sample(sample):

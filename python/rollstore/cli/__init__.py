@@ -16,6 +16,7 @@ _MODULES = {
     "evaluate": "running",
     "info": "inspecting",
     "plot": "inspecting",
+    "view": "inspecting",
     "convert": "exchanging",
     "export": "exchanging",
     "filter": "editing",

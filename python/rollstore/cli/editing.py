@@ -18,6 +18,7 @@ _saving = options.together(
     click.option("--no-extras", is_flag=True, help="Keep no extras."),
     options.overwrite,
     click.option("--compress/--no-compress", default=None, help="Compress large fields.  [default: as the source]"),
+    options.picture_codecs,
     options.progress,
     options.as_json,
 )

@@ -29,6 +29,7 @@ from rollstore.formats.registry import READABLE, WRITABLE
 )
 @click.option("--episode-length", type=options.count, metavar="N", help="The time limit, where episodes are truncated.")
 @click.option("--last-row", type=click.Choice(["final", "step"]), help="What a row with is_last is.  [default: final]")
+@click.option("--split", metavar="NAME", help="The split to take.  [default: all]")
 @click.option("--env", metavar="ENV", help="Take the spaces from this env: a Gymnasium id, or module:function.")
 @options.overwrite
 @options.encoding
@@ -66,6 +67,7 @@ def convert(source: str, path: Path, env: str | None, as_json: bool, **given: An
 @click.option("--episodic", is_flag=True, help="ding: a list for each episode.")
 @click.option("--n-step", type=int, metavar="N", help="ding, ding-hdf5: the rewards in a transition.  [default: 1]")
 @click.option("--gamma", type=float, help="ding: the discount in value_gamma.  [default: 0.99]")
+@click.option("--fps", type=float, help="lerobot: the frame rate.  [default: from the metadata]")
 @options.overwrite
 @options.progress
 @options.as_json

@@ -27,11 +27,11 @@ def strips(data: Dataset, position: int, count: int) -> list[Strip]:
     lengths = data.episodes["length"]
     timesteps = np.unique(np.linspace(0, lengths[position] - 1, count).round().astype(np.int64))
     found = leaves(data[int(lengths[:position].sum()) + timesteps]["obs"], "obs")
-    pictures = {field: _as_pictures(values) for field, values in found.items()}
+    pictures = {field: as_pictures(values) for field, values in found.items()}
     return [Strip(field, position, timesteps, shown) for field, shown in pictures.items() if shown is not None]
 
 
-def _as_pictures(values: NDArray[Any]) -> NDArray[Any] | None:
+def as_pictures(values: NDArray[Any]) -> NDArray[Any] | None:
     """Channels may come first or last. Of a stack of frames, the newest is taken."""
     if values.dtype.kind not in "buif" or values.ndim not in (3, 4, 5):
         return None

@@ -1,4 +1,4 @@
-"""`rollstore info`, `rollstore plot` and `rollstore verify`."""
+"""`rollstore info`, `rollstore plot`, `rollstore view` and `rollstore verify`."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ import rollstore as rs
 from rollstore.cli import options, report
 from rollstore.extras import require
 from rollstore.storage.access import stored_bytes
+
+_episode = click.option("--episode", type=options.count, metavar="ID", help="The episode's id.  [default: the first]")
 
 
 @click.command(short_help="Show a dataset's spaces, size, provenance and returns.")
@@ -32,21 +34,47 @@ def info(path: Path, as_json: bool) -> None:
 @click.option("--title", help="The heading.  [default: the env's id]")
 @click.option("--frames", type=click.IntRange(0, 32), default=8, metavar="N", help="Frames in a strip.  [default: 8]")
 @click.option("--dpi", type=click.IntRange(20, 600), default=150, metavar="N", help="Pixels an inch.  [default: 150]")
-def plot(source: Path, path: Path | None, title: str | None, frames: int, dpi: int) -> None:
+@_episode
+def plot(source: Path, path: Path | None, title: str | None, frames: int, dpi: int, episode: int | None) -> None:
     """Draw the dataset at SOURCE into the picture PATH, a .png, .svg or .pdf. By default it is <dataset's name>.png.
 
     It shows each policy's returns and lengths, return against cost if a cost is stored, and frames of each policy's
     median episode if observations are images. It needs the extra rollstore[plot].
+
+    If PATH is an .mp4, it is a video of one episode's cameras, side by side. That needs rollstore[video].
     """
     data = rs.Dataset(source)
     path = (path or Path(f"{data.path.name}.png")).expanduser()
+    if path.suffix.lower() == ".mp4":
+        from rollstore.cli import playback
+
+        playback.write_video(data, episode, path)
+        click.echo(path)
+        return
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise click.UsageError(f"expected PATH to end in .png, .svg or .pdf, got {path}")
+        raise click.UsageError(f"expected PATH to end in .png, .svg or .pdf, or in .mp4 for a video, got {path}")
+    if episode is not None:
+        raise click.UsageError(f"--episode is for a video: expected PATH to end in .mp4, got {path}")
     require("matplotlib", "plot")
     from rollstore.cli import figure
 
     figure.save(data, path, title=title, frames=frames, dpi=dpi)
     click.echo(path)
+
+
+@click.command(short_help="Show an episode's cameras, curves and text in Rerun.")
+@click.argument("source", type=options.PATH)
+@_episode
+@click.option("--save", type=options.PATH, metavar="FILE", help="Write an .rrd file, and open no window.")
+def view(source: Path, episode: int | None, save: Path | None) -> None:
+    """Show one episode of the dataset at SOURCE on a timeline in Rerun. It needs the extra rollstore[view]."""
+    from rollstore.cli import playback
+
+    if save is not None and save.suffix.lower() != ".rrd":
+        raise click.UsageError(f"expected --save to end in .rrd, got {save}")
+    playback.show(rs.Dataset(source), episode, save and save.expanduser())
+    if save is not None:
+        click.echo(save)
 
 
 @click.command(short_help="Check every byte of some datasets.")

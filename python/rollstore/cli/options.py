@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import json
 import re
 import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import click
 
 from rollstore.progress import ALWAYS
+from rollstore.storage.codecs import Jpeg, Video, VideoCodec
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path, readable=False)
@@ -82,7 +84,29 @@ progress = click.option(
     callback=lambda ctx, option, shown: sys.stderr.isatty() if shown is None else shown and ALWAYS,
     help="Show a progress bar.  [default: on a terminal]",
 )
+_picture_codecs = [
+    click.option("--jpeg", type=click.IntRange(1, 100), metavar="QUALITY", help="Store pictures as JPEG, with loss."),
+    click.option("--size", nargs=2, type=count, metavar="HEIGHT WIDTH", help="With --jpeg: resize them."),
+    click.option("--video", type=click.Choice(get_args(VideoCodec)), help="Store pictures as video, with loss."),
+]
+
+
+def picture_codecs(command: Any) -> Any:
+    """Options that take the place of the command's `compress`."""
+
+    @functools.wraps(command)
+    def with_codec(*args: Any, jpeg: int | None, size: Any, video: Any, **given: Any) -> Any:
+        if (jpeg and video) or (size and not jpeg):
+            raise click.UsageError("expected one of --jpeg and --video, and --size only with --jpeg")
+        return command(
+            *args, **given | ({"compress": Jpeg(jpeg, size) if jpeg else Video(video)} if jpeg or video else {})
+        )
+
+    return together(*_picture_codecs)(with_codec)
+
+
 encoding = together(
     click.option("--compress", is_flag=True, help="Compress large fields, such as images, without loss."),
+    picture_codecs,
     dict_option("--dtypes", "FIELD=DTYPE", "Narrow a field on purpose, as in obs=float32."),
 )

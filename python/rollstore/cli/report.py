@@ -11,7 +11,8 @@ import click
 import numpy as np
 
 from rollstore.cli import episodes
-from rollstore.storage.access import schema_of, stored_bytes
+from rollstore.storage.access import field_codecs, field_sizes, schema_of, stored_bytes
+from rollstore.storage.codecs import described
 from rollstore.storage.dataset import Dataset
 from rollstore.storage.spaces import Json, leaf_layout
 
@@ -35,6 +36,10 @@ def describe(data: Dataset) -> dict[str, Any]:
         "extras": {name: space for name, space in about["extras"] if name in schema_of(data).extras},
         "dtypes": about["dtypes"],
         "info": about["info"],
+        "fields": {
+            name: {"codec": described(field_codecs(data)[name]), "bytes": size}
+            for name, size in field_sizes(data).items()
+        },
         "policies": [
             {"policy": number, "name": name, **_figures(table, table["policy"] == number, whole)}
             for number, name in episodes.policy_names(data).items()
@@ -108,7 +113,9 @@ def _field_rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     spaces = {"obs": facts["observation_space"], "action": facts["action_space"], "reward": reward, **facts["extras"]}
     for key, whole_space in spaces.items():
         for name, space in _leaves(key, whole_space):
-            yield name, _space(space) + (f", stored as {facts['dtypes'][name]}" if name in facts["dtypes"] else "")
+            text = _space(space) + (f", stored as {facts['dtypes'][name]}" if name in facts["dtypes"] else "")
+            stored = facts["fields"].get(name)
+            yield name, f"{text}  ({stored['codec']}, {_size(stored['bytes'])})" if stored else text
     if facts["info"]:
         yield "info", "whole" if facts["info"] is True else ", ".join(facts["info"])
 

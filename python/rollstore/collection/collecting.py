@@ -25,6 +25,7 @@ from rollstore.collection.workers.local import LocalGroup
 from rollstore.collection.workers.messages import Request, WorkerConfig
 from rollstore.policies.adapters import as_policy
 from rollstore.policies.base import Policy
+from rollstore.storage.codecs import Compress, checked, recorded
 from rollstore.storage.dataset import Dataset
 from rollstore.storage.folder import is_dataset, locate, staged, update_metadata
 from rollstore.storage.spaces import dtype_name
@@ -41,7 +42,7 @@ def collect(
     tasks: Iterable[Any] | None = None,
     resume: bool = False,
     overwrite: bool = False,
-    compress: bool = False,
+    compress: Compress = False,
     dtypes: Mapping[str, Any] | None = None,
     progress: bool = True,
     engine: Engine = "local",
@@ -64,7 +65,7 @@ def collect(
             stored, as the dataset's `tasks`.
         resume: Keep the finished episodes at `path` and run the missing ones. Quotas are totals.
         overwrite: Replace the dataset at `path`, once the new one is complete. Other files in its folder stay.
-        compress: Store large fields, such as images, compressed without loss.
+        compress: As in `DatasetWriter`: True is without loss, and an `rs.Jpeg` or an `rs.Video` encodes pictures.
         dtypes: Fields to narrow on purpose, such as ``{"obs": "float32"}``.
         progress: Show a progress bar, and then print a summary per policy.
         engine: Where the workers run: on this machine, or on a Ray cluster.
@@ -163,7 +164,7 @@ def _mix(policy: Any, steps: Any, episodes: Any, tasks: Any) -> tuple[tuple[Poli
 
 
 def _recorded(
-    options: Options, steps: Any, episodes: Any, has_tasks: bool, dtypes: Mapping[str, Any] | None, compress: bool
+    options: Options, steps: Any, episodes: Any, has_tasks: bool, dtypes: Mapping[str, Any] | None, compress: Compress
 ) -> dict[str, Any]:
     """Return the arguments as the metadata keeps them, for a later `resume` to compare."""
     return {
@@ -177,7 +178,7 @@ def _recorded(
         "env_kwargs": as_json(options.env_kwargs),
         "info": options.info is True or list(options.info or ()),
         "dtypes": {name: dtype_name(f"dtypes[{name!r}]", dtype) for name, dtype in dtypes.items()} if dtypes else None,
-        "compress": bool(compress),
+        "compress": recorded(checked(compress)),
     }
 
 

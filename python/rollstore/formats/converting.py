@@ -10,21 +10,27 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, get_args
 
+import numpy as np
 from gymnasium import Space
 from numpy.typing import DTypeLike
 
 from rollstore.formats import hosted, registry, zipped
-from rollstore.formats.containers import blaming, is_in_memory, opened
+from rollstore.formats.containers import is_in_memory, opened
+from rollstore.formats.steps.blame import blaming
 from rollstore.formats.steps.given_spaces import with_spaces
 from rollstore.formats.steps.recording import Ending, LastRow, Piece, Reading, Recording
 from rollstore.progress import progress_bar
+from rollstore.storage import codecs
+from rollstore.storage import folder as folders
 from rollstore.storage.bulk import add_steps
+from rollstore.storage.codecs import Compress
 from rollstore.storage.dataset import Dataset
 from rollstore.storage.folder import staged, update_metadata
 from rollstore.storage.save import save
+from rollstore.storage.schema import Schema
 from rollstore.storage.scratch import scratch_folder
+from rollstore.storage.shares import ShareWriter
 from rollstore.storage.spaces import check_space
-from rollstore.storage.writer import DatasetWriter
 
 _log = logging.getLogger("rollstore")
 
@@ -37,10 +43,11 @@ def convert(
     done: Ending | None = None,
     episode_length: int | None = None,
     last_row: LastRow | None = None,
+    split: str | None = None,
     observation_space: Space[Any] | None = None,
     action_space: Space[Any] | None = None,
     overwrite: bool = False,
-    compress: bool = False,
+    compress: Compress = False,
     dtypes: Mapping[str, DTypeLike] | None = None,
     progress: bool = True,
 ) -> Dataset:
@@ -57,10 +64,12 @@ def convert(
         done: What a bare `done` flag means. Without it, such a flag is taken as terminated, with a warning.
         episode_length: The time limit: an episode that reaches this many steps ends there, truncated.
         last_row: With `is_last`, whether that row is the "final" observation alone, or a real "step".
+        split: For a source that has splits, the one to take. By default all are.
         observation_space: The space of the observations, if you know it. Values get its shapes and dtypes.
         action_space: The same for the actions.
         overwrite: Whether to replace a dataset at `path`.
-        compress: Whether to compress images, as in `DatasetWriter`.
+        compress: As in `DatasetWriter`. A robot format's video and JPEG are kept as they are, unless this gives them
+            another codec.
         dtypes: Narrower dtypes for chosen fields, as in `DatasetWriter`.
         progress: Whether to show progress bars.
     """
@@ -104,15 +113,18 @@ def convert(
         label = file or f"the {type(source).__name__}"
         with ExitStack() as stack:
             found = stack.enter_context(opened(file or source, label, draft.parent))
-            reading = Reading(*found, file, done, episode_length, stack, last_row)
+            reading = Reading(*found, file, done, episode_length, stack, last_row, split)
             with blaming(label):
                 format, read = registry.reader(reading, format)
                 recording = with_spaces(read(reading), observation_space, action_space, reading)
+            if reading.split is not None:
+                raise ValueError(f"split: {label} has no splits, got {split!r}")
             if action_space is not None:
                 reading.notes = [note for note in reading.notes if not note.startswith("the action space")]
-            _store(recording, label, draft, progress, metadata=reading.metadata, compress=compress, dtypes=dtypes)
+            _store(recording, label, draft, progress, reading.metadata, compress, dtypes)
 
         _note_boundaries(Dataset(draft).episodes, reading)
+        _add_columns(Dataset(draft), reading)
         for note in reading.notes:
             _log.warning("%s: %s", label, note)
         if reading.bare_done:
@@ -128,17 +140,20 @@ def convert(
     return Dataset(path)
 
 
-def _store(recording: Recording, label: object, path: Path, progress: bool, **options: Any) -> None:
+def _store(
+    recording: Recording, label: object, path: Path, progress: bool, metadata: Any, compress: Compress, dtypes: Any
+) -> None:
+    spaces = recording.observation_space, recording.action_space
+    schema = Schema.make(*spaces, recording.extras, recording.reward_shape, dtypes, recording.infos or ())
+    chosen = {} if compress is False else codecs.choices(schema, compress)
+    if any(chosen.get(name, True) is not True for name in recording.encoded):
+        with scratch_folder(path.parent) as scratch:  # From a dataset, all cores decode.
+            _store(recording, label, scratch / "kept", progress, metadata, False, dtypes)
+            save(Dataset(scratch / "kept"), path, compress=compress, progress=progress, metadata=metadata)
+        return
+    folders.create(path, schema, metadata, compress, recording.encoded)
     with (
-        DatasetWriter(
-            path,
-            recording.observation_space,
-            recording.action_space,
-            extras=recording.extras,
-            reward_shape=recording.reward_shape,
-            info=True if recording.infos else (),
-            **options,
-        ) as writer,
+        ShareWriter(path, share=0, num_envs=None, encoded=recording.encoded) as writer,
         progress_bar("convert", recording.steps, progress) as bar,
         ThreadPoolExecutor(1, "rollstore-convert") as reader,
     ):
@@ -154,6 +169,14 @@ def _store(recording: Recording, label: object, path: Path, progress: bool, **op
 def _next(pieces: Iterator[Piece], label: object) -> Piece | None:
     with blaming(label):
         return next(pieces, None)
+
+
+def _add_columns(data: Dataset, reading: Reading) -> None:
+    for name, values in reading.episodes.items():
+        try:
+            data = data.annotate(episodes={name: np.array(values)})
+        except (TypeError, ValueError) as error:
+            reading.note(f"the episodes' {name!r} is left out: {error}")
 
 
 def _note_boundaries(episodes: Mapping[str, Any], reading: Reading) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from rollstore import _core
 from rollstore.formats import registry
 from rollstore.formats.libraries import minari
+from rollstore.formats.libraries.lerobot.writer import OWN_FOLDERS
 from rollstore.formats.steps.outgoing import Outgoing
 from rollstore.interrupts import deferred
 from rollstore.progress import progress_bar
@@ -18,6 +19,9 @@ from rollstore.storage.dataset import Dataset
 from rollstore.storage.folder import is_dataset, is_vacant
 from rollstore.storage.save import save
 from rollstore.storage.scratch import scratch_folder
+
+# For each format that is a folder, the file by which an earlier export is known.
+_MARKERS = {"minari": "data/metadata.json", "lerobot": "meta/info.json"}
 
 
 def export(
@@ -35,9 +39,9 @@ def export(
 
     Args:
         source: What to write, or a dataset's path.
-        path: The file to create, under exactly this name. For Minari it is the dataset's folder.
+        path: The file to create, under exactly this name. For Minari and LeRobot it is the dataset's folder.
         format: The format to write.
-        overwrite: Whether to replace an earlier export at `path`. Other files in a Minari folder are kept.
+        overwrite: Whether to replace an earlier export at `path`. Other files in a folder are kept.
         progress: Whether to show a progress bar.
         **options: The format's own options, which docs/formats.md lists.
     """
@@ -54,7 +58,7 @@ def export(
 
     path = Path(path).expanduser()
     target = path.resolve()
-    _check_target(target, overwrite, folder="folder" in registry.FORMATS[format].containers)
+    _check_target(target, overwrite, _MARKERS.get(format))
     target.parent.mkdir(parents=True, exist_ok=True)
     with scratch_folder(target.parent, ".export-") as scratch:
         if isinstance(source, ReplayBuffer):  # Its writers may go on, and a format needs counts that stay true.
@@ -74,17 +78,17 @@ def export(
     return path
 
 
-def _check_target(target: Path, overwrite: bool, *, folder: bool) -> None:
+def _check_target(target: Path, overwrite: bool, marker: str | None) -> None:
     if not target.exists():
         return
     if dataset := next((place for place in (target, *target.parents) if is_dataset(place)), None):
         raise FileExistsError(f"{target} belongs to the rollstore dataset {dataset}, which export never replaces")
     if target.is_dir():
-        if not folder:
+        if marker is None:
             raise IsADirectoryError(f"{target} is a folder, and this format is one file: give the file's name")
         if is_vacant(target):
             return
-        if not (target / "data" / "metadata.json").is_file():
+        if not (target / marker).is_file():
             raise FileExistsError(f"{target} is a folder with other content, which export never replaces")
     if not overwrite:
         raise FileExistsError(f"{target} exists; pass overwrite=True to replace it")
@@ -99,10 +103,11 @@ def _replace(target: Path, draft: Path) -> None:
             draft.replace(target)
             _sync(target.parent)
             return
-        old, new = draft / "data", target / "data"
+        is_lerobot = (draft / _MARKERS["lerobot"]).exists()
+        old, new = (draft, target) if is_lerobot else (draft / "data", target / "data")
         _core.exchange(old, new)
         for entry in list(old.iterdir()) if old.exists() else ():
-            if not minari.is_own_file(entry.name):
+            if not (entry.name in OWN_FOLDERS if is_lerobot else minari.is_own_file(entry.name)):
                 entry.rename(new / entry.name)
 
 

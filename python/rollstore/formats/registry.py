@@ -1,31 +1,37 @@
 """Every format, in the order in which they are tried on a source."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Literal, NamedTuple
 
 from rollstore.errors import FormatError
 from rollstore.formats.libraries import (
+    aloha,
     arrays,
     baselines,
     d3rlpy,
     d4rl,
+    diffusion_policy,
     ding,
     dreamer,
     imitation,
+    lerobot,
     lists,
+    maniskill,
     minari,
     ogbench,
     omnisafe,
     openrl,
     parquet,
+    rlds,
     rllib,
+    robomimic,
     sb3,
     tianshou,
+    world_models,
 )
 from rollstore.formats.steps.recording import Container, Reading, Recording
 
-Writable = Literal["omnisafe", "d4rl", "minari", "ding", "ding-hdf5", "openrl", "openrl-v1", "parquet"]
+Writable = Literal["omnisafe", "d4rl", "minari", "ding", "ding-hdf5", "openrl", "openrl-v1", "parquet", "lerobot"]
 
 
 class Format(NamedTuple):
@@ -40,8 +46,13 @@ class Format(NamedTuple):
 _ARRAYS: tuple[Container, ...] = ("dict", "npz", "hdf5", "pickle", "table")
 FORMATS: dict[str, Format] = {
     "sb3": Format(("dict", "npz", "pickle"), sb3.recognise, sb3.read),
+    "lerobot": Format(("folder",), lerobot.recognise, lerobot.read, lerobot.write),
     "minari": Format(("folder", "hdf5"), minari.recognise, minari.read, minari.write),
     "tianshou": Format(("hdf5",), tianshou.recognise, tianshou.read),
+    "robomimic": Format(("hdf5",), robomimic.recognise, robomimic.read),
+    "maniskill": Format(("hdf5", "folder"), maniskill.recognise, maniskill.read),
+    "aloha": Format(("hdf5", "folder"), aloha.recognise, aloha.read),
+    "zarr": Format(("zarr",), diffusion_policy.recognise, diffusion_policy.read),
     "d3rlpy": Format(("hdf5",), d3rlpy.recognise, d3rlpy.read),
     "d4rl": Format(("hdf5",), d4rl.recognise, d4rl.read, d4rl.write),
     "ding-hdf5": Format(("hdf5",), ding.recognise_hdf5, ding.read_hdf5, ding.write_hdf5),
@@ -54,8 +65,9 @@ FORMATS: dict[str, Format] = {
     "ogbench": Format(("npz",), ogbench.recognise, ogbench.read),
     "rllib": Format(("table",), rllib.recognise, rllib.read),
     "flagged-rows": Format(_ARRAYS, dreamer.recognise, dreamer.read),
-    "rlds": Format((), dreamer.recognise, partial(dreamer.read, writer="rlds")),
-    "dreamer": Format((), dreamer.recognise, partial(dreamer.read, writer="dreamer")),
+    "rlds": Format(("folder",), rlds.recognise, rlds.read),
+    "dreamer": Format(("folder",), world_models.recognise_dreamer, world_models.read_dreamer),
+    "exorl": Format(("folder", "npz"), world_models.recognise_exorl, world_models.read_exorl),
     "lists": Format(("dict", "npz", "pickle"), lists.recognise, lists.read),
     "arrays": Format(_ARRAYS, arrays.recognise, arrays.read),
     "parquet": Format((), arrays.recognise, arrays.read, parquet.write),
@@ -73,6 +85,9 @@ def reader(reading: Reading, name: str | None) -> tuple[str, Callable[[Reading],
             return name, format.read
     content = reading.content
     if reading.container == "folder":
-        raise FormatError("expected Minari's data/metadata.json in the folder, or Parquet, JSON Lines or CSV files")
+        raise FormatError(
+            "expected Minari's data/metadata.json in the folder, LeRobot's meta/info.json, RLDS's dataset_info.json, "
+            "the episodes of ALOHA, ManiSkill, Dreamer or ExORL, or Parquet, JSON Lines or CSV files"
+        )
     found = f"the keys {list(content)[:20]}" if isinstance(content, Mapping) else f"just one {type(content).__name__}"
     raise FormatError(f"no known format has {found}; the formats are {', '.join(READABLE)}")

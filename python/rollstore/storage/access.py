@@ -1,6 +1,6 @@
 """What rollstore's other packages may know of a dataset, a buffer or a writer, beyond its public interface."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,21 @@ def decode_infos(source: Source, steps: Steps) -> Steps:
 def stored_bytes(data: Dataset) -> int:
     """The size of the whole dataset's steps on the disk."""
     return data._snapshot.size()
+
+
+def field_codecs(source: Source) -> dict[str, Any]:
+    """Each stored field's, as a dataset's description spells it."""
+    return source._codecs
+
+
+def field_sizes(data: Dataset) -> dict[str, int]:
+    """The bytes of each stored field in the whole dataset."""
+    return dict(zip(data._codecs, data._snapshot.source().field_sizes(), strict=True))
+
+
+def encoded_reader(data: Dataset, keys: Sequence[str], pictures: Collection[str]) -> _core.Reader:
+    """Reads these keys of steps, with the pictures of these names as their encoded bytes."""
+    return data._encoded_reader(keys, pictures)
 
 
 def verify_episodes(data: Dataset) -> None:

@@ -18,6 +18,7 @@ from rollstore import _core
 from rollstore.arguments import flag, names
 from rollstore.errors import NothingToSample
 from rollstore.storage import folder
+from rollstore.storage.codecs import Jpeg, Video
 from rollstore.storage.folder import PathLike
 from rollstore.storage.ring import Handle, Ring, RingTarget
 from rollstore.storage.schema import Dtypes, Extras, Schema
@@ -75,6 +76,10 @@ class ReplayBuffer(RingTarget, Source):
         if not isinstance(capacity, int | float | np.integer) or not 0 < capacity < 2**63 or capacity % 1:
             raise ValueError(f"capacity: expected a positive whole number, got {capacity!r}")
         schema = Schema.make(observation_space, action_space, extras, reward_shape, dtypes)
+        if isinstance(compress, Jpeg | Video | Mapping):
+            raise TypeError(
+                f"compress: a buffer is stored without loss, so expected True or False, got {compress!r:.80}"
+            )
         storage = flag("compress", compress), sorted(names("mutable", mutable))
         self._create(path, schema.about, int(capacity), check_num_envs(num_envs), *storage, device)
 

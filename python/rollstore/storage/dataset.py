@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import copy
 import math
 import warnings
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from rollstore import _core
 from rollstore.arguments import names
 from rollstore.errors import FormatError
 from rollstore.nested import leaves, map_leaves, subtrees
-from rollstore.storage import folder, infos, values
+from rollstore.storage import codecs, folder, infos, values
 from rollstore.storage.annotating import annotate
 from rollstore.storage.annotations import Annotations, Covering
 from rollstore.storage.columns import AFTER, BEFORE, Columns, Reads, is_under, stored_keys, stored_reads, stored_tree
@@ -29,6 +30,8 @@ from rollstore.storage.source import Array, Source, Steps, Table, position_in, r
 from rollstore.storage.statistics import field_statistics
 
 _MAPPED_BYTES = 1 << 20  # No field of a smaller episode is worth a map of its own.
+
+atexit.register(_core.stop_decoding)
 
 
 class Dataset(Source):
@@ -79,6 +82,15 @@ class Dataset(Source):
     @cached_property
     def _source(self) -> _core.Source:  # type: ignore[override]
         return self._covering.source(self._stored_source)
+
+    @cached_property
+    def _codecs(self) -> dict[str, codecs.Codec]:
+        return codecs.by_name(self._stored_schema, self._snapshot.codecs())
+
+    def _encoded_reader(self, keys: Sequence[str], pictures: Collection[str]) -> _core.Reader:
+        """Gives the pictures of these names as their encoded bytes."""
+        numbers = [number for number, field in enumerate(self._schema.fields) if field.name in pictures]
+        return self._reader(keys, self._source.encoded(numbers) if numbers else None)
 
     def __getstate__(self) -> tuple[Any, ...]:
         gaps = None if self._chosen is None else zlib.compress(np.diff(self._chosen, prepend=np.uint32(0)).tobytes())

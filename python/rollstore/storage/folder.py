@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, Any
 from rollstore import _core
 from rollstore.errors import FormatError
 from rollstore.interrupts import deferred
-from rollstore.storage import values
+from rollstore.storage import codecs, values
+from rollstore.storage.codecs import Codec, Compress
 from rollstore.storage.schema import Dtypes, Extras, InfoKeys, Schema
 from rollstore.storage.scratch import remove_folder
 
@@ -63,12 +64,16 @@ def _versions() -> dict[str, str]:
     return {"rollstore": _core.__version__, "python": platform.python_version(), **versions}
 
 
-def create(path: PathLike, schema: Schema, metadata: Metadata, compress: bool) -> None:
+def create(
+    path: PathLike, schema: Schema, metadata: Metadata, compress: Compress, given: Mapping[str, Codec] | None = None
+) -> None:
+    """The `given` codecs come before what `compress` says of their fields."""
     if not isinstance(metadata, Mapping | None):
         raise TypeError(f"metadata: expected a dict, got {type(metadata).__name__}")
+    schema, spelled = codecs.arrange(schema, compress, given or {})
     about = _about(schema.about, {"versions": _versions(), **(metadata or {})})
     check_vacant(locate(path))
-    _core.create_dataset(locate(path), secrets.randbits(64), schema.fields, bool(compress), about)
+    _core.create_dataset(locate(path), secrets.randbits(64), schema.fields, spelled, about)
 
 
 def create_dataset(
@@ -81,7 +86,7 @@ def create_dataset(
     dtypes: Dtypes = None,
     info: InfoKeys = (),
     metadata: Metadata = None,
-    compress: bool = False,
+    compress: Compress = False,
     optional_cost: bool = False,
 ) -> None:
     """Make an empty dataset for writers to join.
@@ -111,6 +116,13 @@ def interpret(
         raise FormatError(f"{path / DESCRIPTION} is malformed: {error!r}") from error
 
 
+def given_schema(path: Path, cost_given: bool = True) -> Schema:
+    """What a writer of this dataset takes."""
+    stored, _ = interpret(path, *_core.describe(path), cost_given)
+    given = codecs.given_sizes(codecs.by_name(stored, _core.codecs(path)))
+    return codecs.resized(stored, given)
+
+
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Those who change a dataset's description or its annotations take turns."""
@@ -132,6 +144,9 @@ def update_metadata(path: PathLike, changes: Mapping[str, Any]) -> None:
 
 def replace_schema(path: Path, schema: Schema) -> None:
     """Give a draft other spaces, whose values are stored in the same way."""
+    stored = interpret(path, *_core.describe(path))[0]
+    given = codecs.given_sizes(codecs.by_name(stored, _core.codecs(path)))
+    schema = codecs.resized(schema, {field.name: field.shape[:2] for field in stored.fields if field.name in given})
     _core.set_about(path, schema.fields, _about(schema.about, interpret(path, *_core.describe(path))[1]))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from rollstore.arrays import Array
 from rollstore.nested import leaves, map_leaves
 from rollstore.storage import folder, spaces
+from rollstore.storage.codecs import Compress
 from rollstore.storage.dataset import Dataset
 from rollstore.storage.observed import Leaf, Observed, as_arrays, check_length
 from rollstore.storage.schema import MAX_VALUE_BYTES, RESERVED, STEP_KEYS, Schema
@@ -77,7 +78,7 @@ class MappedWriter(ExitStack):
         columns: For each key that has one value for an episode, those values.
     """
 
-    def __init__(self, path: Path, like: Schema, metadata: Mapping[str, Any], compress: bool) -> None:
+    def __init__(self, path: Path, like: Schema, metadata: Mapping[str, Any], compress: Compress) -> None:
         super().__init__()
         self.path, self.like, self._metadata, self._compress = path, like, metadata, compress
         self._known = _leaf_spaces(like)

@@ -1,7 +1,7 @@
 """Copying views and buffers into a dataset, and merging several."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,12 @@ import numpy as np
 from rollstore import _core
 from rollstore.errors import NothingToSample
 from rollstore.progress import progress_bar
-from rollstore.storage import folder
+from rollstore.storage import codecs, folder
 from rollstore.storage.access import schema_of, verify_episodes
 from rollstore.storage.annotating import stacked
 from rollstore.storage.buffer import ReplayBuffer
 from rollstore.storage.bulk import ENCODED_INFO, add_steps
+from rollstore.storage.codecs import Compress
 from rollstore.storage.dataset import Dataset
 from rollstore.storage.folder import Metadata, PathLike
 from rollstore.storage.mapping import Map, MappedWriter, results_of
@@ -35,7 +36,7 @@ def save(
     *,
     extras: Sequence[str] | None = None,
     overwrite: bool = False,
-    compress: bool | None = None,
+    compress: Compress | None = None,
     progress: bool = False,
     map: Map | None = None,
     metadata: Metadata = None,
@@ -52,7 +53,8 @@ def save(
         path: The new dataset's folder.
         extras: The names of the extras to keep, if not all. The sources may differ in the others.
         overwrite: Replace a dataset that is at `path`. Other files in its folder are kept.
-        compress: Whether to compress large fields; None does as the first source does.
+        compress: As in `DatasetWriter`. Fields that it leaves out are stored as in the first source. JPEG and video
+            are copied as they are, unless they get another codec or False. What `map` returns is encoded only if asked.
         progress: Show a progress bar.
         map: Is called with each episode, and returns an episode, a list of them, or None to drop it. Spaces and extras
             follow what it returns, and a new key with a single value becomes a column of `episodes`. What it does not
@@ -67,8 +69,13 @@ def save(
     if not isinstance(metadata, Mapping | None):
         raise TypeError(f"metadata: expected a dict, got {type(metadata).__name__}")
     first, schema = sources[0], merged_schema(sources if map is None else sources[:1], extras)
+    # What a source has compressed in any way stays so, without further loss.
+    usual = {name: "lz4" for name, codec in first._codecs.items() if codec != "raw"}
+    chosen = {} if compress is None or map is not None else codecs.choices(schema, compress)
+    kept = {} if map is not None else codecs.kept(schema, [item._codecs for item in sources], compress)
+    given = {name: codec for name, codec in usual.items() if name not in chosen} | kept
     if compress is None:
-        compress = isinstance(first, Dataset) and first._snapshot.is_compressed()
+        compress = "lz4" in first._codecs.values() or (map is not None and bool(usual))
     path = folder.locate(path)
     (merged, first_policies), (tasks, first_tasks) = merged_metadata(sources), merged_tasks(sources)
     merged, numbers = merged | dict(metadata or {}), list(zip(first_policies, first_tasks, strict=True))
@@ -81,10 +88,10 @@ def save(
         with progress_bar("save", sum(len(item) for item in sources), progress) as bar:
             if map is None:
                 columns = merged_columns(sources)
-                folder.create(draft, schema, merged, compress)
-                with ShareWriter(draft, share=0, num_envs=None) as writer:
+                folder.create(draft, schema, merged, compress, given)
+                with ShareWriter(draft, share=0, num_envs=None, encoded=kept) as writer:
                     for item, offsets in zip(sources, numbers, strict=True):
-                        _copy(item, writer, offsets, bar.update)
+                        _copy(item, writer, offsets, kept, bar.update)
             else:
                 with MappedWriter(draft, schema, merged, compress) as mapped:
                     for item, offsets in zip(sources, numbers, strict=True):
@@ -135,11 +142,16 @@ def _map(
 
 
 def _copy(
-    source: Dataset | ReplayBuffer, writer: DatasetWriter, offsets: tuple[int, int], advance: Callable[[int], object]
+    source: Dataset | ReplayBuffer,
+    writer: DatasetWriter,
+    offsets: tuple[int, int],
+    encoded: Collection[str],
+    advance: Callable[[int], object],
 ) -> None:
     """Write all steps of a source. Its policies and its tasks are numbered from `offsets`."""
     raw, last_id = source._raw_table(), -2
-    reader = source._reader([*STEP_KEYS, *writer._schema.extras])
+    keys = [*STEP_KEYS, *writer._schema.extras]
+    reader = source._encoded_reader(keys, encoded) if isinstance(source, Dataset) else source._reader(keys)
     for planned, marks in source._stretches(raw, _CHUNK_BYTES):
         steps, kept = _read(source, reader, planned, raw["env"][marks["episode"]])
         ids, marks = planned[kept], {key: column[kept] for key, column in marks.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -19,13 +20,20 @@ class ShareWriter(DatasetWriter):
     """A new attempt at one share of a series of episode ids, in a dataset that exists.
 
     It inherits what earlier attempts have committed. What they write from now on is ignored by readers, and their
-    next flush raises `Fenced`.
+    next flush raises `Fenced`. It takes the pictures in the fields `encoded` as their encoded bytes.
     """
 
     def __init__(
-        self, path: PathLike, *, share: int, num_envs: int | None, first_env: int = 0, series: int = 0
+        self,
+        path: PathLike,
+        *,
+        share: int,
+        num_envs: int | None,
+        first_env: int = 0,
+        series: int = 0,
+        encoded: Collection[str] = (),
     ) -> None:
-        self._start(folder.locate(path), check_num_envs(num_envs), first_env, (series, share))
+        self._start(folder.locate(path), check_num_envs(num_envs), first_env, (series, share), encoded)
 
     def inherited(self) -> Table:
         """The episode table of what earlier attempts at this share committed."""

@@ -59,6 +59,11 @@ class Source(Described):
         raise NotImplementedError
 
     @cached_property
+    def _codecs(self) -> dict[str, Any]:
+        """Each field's, as a dataset's description spells it."""
+        return {}
+
+    @cached_property
     def _step_bytes(self) -> int:
         """About how much memory one step takes when it is read."""
         return self._schema.step_bytes()
@@ -91,10 +96,10 @@ class Source(Described):
             np.add.at(sums, places["episode"], reader.take(ids)[key])
         return sums
 
-    def _reader(self, keys: Sequence[str]) -> _core.Reader:
+    def _reader(self, keys: Sequence[str], source: _core.Source | None = None) -> _core.Reader:
         columns = Columns(self._schema)
         template = {key: columns.stored(key) for key in keys}
-        return _core.Reader(self._source, columns.columns, template)
+        return _core.Reader(source or self._source, columns.columns, template)
 
     @cached_property
     def _steps(self) -> _core.Reader:
@@ -125,6 +130,8 @@ class Source(Described):
         """All steps in order, a bounded number at a time: their ids, and their places in the episodes of `raw`."""
         ends = np.cumsum(raw["length"])
         size = max(1, max_bytes // (self._step_bytes + 64))
+        if any(not isinstance(codec, str) for codec in self._codecs.values()):  # Enough for all cores to decode.
+            size = max(size, min(64, 16 * max_bytes // self._step_bytes))
         for start in range(0, int(ends[-1]) if len(ends) else 0, size):
             stop = min(start + size, int(ends[-1]))
             episodes = np.arange(np.searchsorted(ends, start, "right"), np.searchsorted(ends, stop, "left") + 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from types import TracebackType
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from rollstore import _core
 from rollstore.storage import folder
+from rollstore.storage.codecs import Compress
 from rollstore.storage.folder import Metadata, PathLike
 from rollstore.storage.schema import Dtypes, Extras, InfoKeys, Schema
 from rollstore.storage.target import Target, check_num_envs
@@ -41,7 +42,8 @@ class DatasetWriter(Target):
         dtypes: Narrower dtypes to store fields in, such as `{"obs": "float32"}`.
         info: The keys to keep of the infos given to `add`, or True to keep them whole.
         metadata: Anything that JSON can hold.
-        compress: Store fields of 1 KiB and more with LZ4, frame by frame and without loss.
+        compress: True stores fields of 1 KiB and more with LZ4, without loss. An `rs.Jpeg` or an `rs.Video` also
+            encodes every picture, on another thread. A dict has one of these for each field that it names.
         append: Add to the dataset at `path`, or make it. Its spaces and fields must be the same.
         overwrite: Replace the dataset at `path`, at `close()` and only if no exception came first. After one, the
             new steps stay in a folder beside it. Other files in the dataset's folder are kept.
@@ -62,7 +64,7 @@ class DatasetWriter(Target):
         dtypes: Dtypes = None,
         info: InfoKeys = (),
         metadata: Metadata = None,
-        compress: bool = False,
+        compress: Compress = False,
         append: bool = False,
         overwrite: bool = False,
     ) -> None:
@@ -86,10 +88,16 @@ class DatasetWriter(Target):
             self.path, self._replacing = target, replacing.pop_all()
 
     def _start(
-        self, path: Path, num_envs: int | None, first_env: int = 0, share: tuple[int, int] | None = None
+        self,
+        path: Path,
+        num_envs: int | None,
+        first_env: int = 0,
+        share: tuple[int, int] | None = None,
+        encoded: Collection[str] = (),
     ) -> None:
-        self._schema, _ = folder.interpret(path, *_core.describe(path))
-        self._series = self._open_files(path, self._schema.arguments(), num_envs, first_env, share)
+        self._schema = folder.given_schema(path)
+        numbers = [number for number, field in enumerate(self._schema.fields) if field.name in encoded]
+        self._series = self._open_files(path, self._schema.arguments(), num_envs, first_env, share, numbers)
         self.path, self.num_envs, self._replacing, self._pid = path, num_envs, ExitStack(), os.getpid()
         # Where the files are. While a dataset is being replaced, that is not yet `path`.
         self._folder = path
@@ -132,10 +140,9 @@ class DatasetWriter(Target):
 
 
 def _check_append(path: Path, schema: Schema) -> None:
-    contents = _core.describe(path)
-    stored, _ = folder.interpret(path, *contents)
+    stored = folder.given_schema(path)
     if stored.about["optional_cost"] and "cost" not in schema.extras:
-        stored, _ = folder.interpret(path, *contents, _core.cost_given(path))
+        stored = folder.given_schema(path, _core.cost_given(path))
     if difference := stored.difference(schema):
         raise ValueError(f"cannot append to {path}: {difference}")
 

@@ -30,6 +30,9 @@ fn exception(error: Error) -> PyErr {
         Error::Fenced(message) => Fenced::new_err(message),
         Error::Memory(message) => PyMemoryError::new_err(message),
         Error::Empty(message) => NothingToSample::new_err(message),
+        Error::Foreign(error) => {
+            error.downcast::<PyErr>().map_or_else(|other| PyRuntimeError::new_err(other.to_string()), |raised| *raised)
+        }
         Error::Io { path, source } => match source.raw_os_error() {
             Some(code) => {
                 let text = source.to_string();

@@ -14,16 +14,24 @@ use crate::source::Source;
 use crate::spec;
 
 /// Writes the description of an empty dataset into a folder that it makes if need be.
+///
+/// `codecs` has some fields' numbers, each with its codec as the description spells it.
 #[pyfunction]
 pub fn create_dataset(
     py: Python<'_>,
     path: PathBuf,
     uid: u64,
     fields: Vec<spec::Field>,
-    compress: bool,
+    codecs: Vec<(usize, String)>,
     about: String,
 ) -> PyResult<()> {
-    let layout = Layout::arrange(spec::fields(fields)?, Medium::Files { compress }).or_raise()?;
+    let mut fields = spec::fields(fields)?;
+    for (number, codec) in codecs {
+        let codec =
+            serde_json::from_str(&codec).map_err(|error| Error::Invalid(format!("compress: {error}"))).or_raise()?;
+        fields.get_mut(number).into_iter().for_each(|field| field.place = Place::Heap { offset: 0, codec });
+    }
+    let layout = Layout::arrange(fields, Medium::Files { compress: false }).or_raise()?;
     let description = Description::new(uid, layout, about).or_raise()?;
     std::fs::create_dir_all(&path).map_err(|source| Error::Io { path: path.clone(), source }).or_raise()?;
     py.detach(|| description.write(&path, false)).or_raise()
@@ -43,6 +51,17 @@ fn contents(description: &Description) -> Contents {
 #[pyfunction]
 pub fn describe(path: PathBuf) -> PyResult<Contents> {
     Ok(contents(&Description::read(&path).or_raise()?))
+}
+
+fn codecs_of(description: &Description) -> Vec<String> {
+    let codec = |field: &Field| if let Place::Heap { codec, .. } = field.place { codec } else { Codec::Raw };
+    description.layout.fields.iter().map(|field| serde_json::json!(codec(field)).to_string()).collect()
+}
+
+/// Each field's, as the description spells it.
+#[pyfunction]
+pub fn codecs(path: PathBuf) -> PyResult<Vec<String>> {
+    Ok(codecs_of(&Description::read(&path).or_raise()?))
 }
 
 /// The variable fields take their limits from `fields`, which has no bearing on where anything is stored.
@@ -119,13 +138,8 @@ impl Snapshot {
         self.0.size()
     }
 
-    fn is_compressed(&self) -> bool {
-        self.0
-            .description
-            .layout
-            .fields
-            .iter()
-            .any(|field| matches!(field.place, Place::Heap { codec: Codec::Lz4, .. }))
+    fn codecs(&self) -> Vec<String> {
+        codecs_of(&self.0.description)
     }
 
     fn cost_given(&self) -> bool {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pyo3::exceptions::{PyTypeError, PyUserWarning, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyString, PyTuple};
+use pyo3::types::{PyBool, PyBytes, PyFloat, PyInt, PyList, PyString, PyTuple};
 use rollstore_core::dtype::{self, Dtype, Loss, Number};
 use rollstore_core::layout::{Field, Layout};
 use rollstore_core::steps::{Steps, Values};
@@ -235,10 +235,15 @@ fn python_number(value: &Bound<'_, PyAny>) -> Option<Number> {
     }
 }
 
-/// Text, or the JSON that the Python layer made of infos, as UTF-8.
+/// Text, or the JSON that the Python layer made of infos, as UTF-8; or encoded pictures.
 fn strings<'py>(field: &Field, prefix: &str, value: &Bound<'py, PyAny>, count: Option<usize>) -> PyResult<Leaf<'py>> {
     let (name, mut data, mut ends) = (&field.name, Vec::new(), Vec::new());
     let mut push = |item: &Bound<'py, PyAny>| {
+        if field.picture_codec().is_some() {
+            data.extend_from_slice(item.cast::<PyBytes>()?.as_bytes());
+            ends.push(data.len());
+            return Ok(());
+        }
         let Ok(text) = item.cast::<PyString>() else {
             return Err(PyTypeError::new_err(format!(
                 "{prefix}{name}: expected a str, got {}",

@@ -21,6 +21,7 @@ mod spec;
 mod tags;
 mod target;
 mod tree;
+mod video;
 
 use pyo3::prelude::*;
 
@@ -31,7 +32,7 @@ mod _core {
     #[pymodule_export]
     use super::annotation::{Annotation, AnnotationWriter};
     #[pymodule_export]
-    use super::files::{Snapshot, cost_given, create_dataset, describe, exchange, is_own_file, set_about};
+    use super::files::{Snapshot, codecs, cost_given, create_dataset, describe, exchange, is_own_file, set_about};
     #[pymodule_export]
     use super::replica::{Receiver, Replica, committed_steps};
     #[pymodule_export]
@@ -42,8 +43,16 @@ mod _core {
     use super::source::{Reader, Source, saved_arguments};
     #[pymodule_export]
     use super::target::Target;
+    #[pymodule_export]
+    use super::video::stop_decoding;
 
     #[pymodule_export]
     #[allow(non_upper_case_globals)]
     const __version__: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        rollstore_core::codec::video::LIBRARY.get_or_init(|| &super::video::PyAv);
+        Ok(())
+    }
 }

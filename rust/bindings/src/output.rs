@@ -2,7 +2,7 @@
 
 use numpy::{PyArray1, PyArrayMethods};
 use pyo3::prelude::*;
-use pyo3::types::PyString;
+use pyo3::types::{PyBytes, PyString};
 use rollstore_core::layout::{Field, Layout};
 use rollstore_core::os::Map;
 use rollstore_core::sample::{Batch, Column, Value};
@@ -36,16 +36,26 @@ pub fn mapped<'py>(
     unsafe { array::over(owner.as_any(), owner.get().0.start(), field.dtype, &shape, Some(&strides)) }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Variable {
+    Text,
+    Bytes,
+}
+
 pub struct Form {
     pub tree: Tree,
-    columns: Vec<(Column, Vec<usize>, bool)>,
+    columns: Vec<(Column, Vec<usize>, Option<Variable>)>,
     /// Whether cells have an axis of their own.
     sequences: bool,
 }
 
 impl Form {
     pub fn new(layout: &Layout, columns: &[Column], sequences: bool, template: &Bound<'_, PyAny>) -> PyResult<Form> {
-        let describe = |column: &Column| (column.clone(), column.shape(layout), column.is_variable(layout));
+        let variable = |column: &Column| {
+            let field = column.field().map(|field| &layout.fields[field]).filter(|field| field.variable)?;
+            Some(field.picture_codec().map_or(Variable::Text, |_| Variable::Bytes))
+        };
+        let describe = |column: &Column| (column.clone(), column.shape(layout), variable(column));
         Ok(Form {
             tree: Tree::new("batch", template, columns.len())?,
             columns: columns.iter().map(describe).collect(),
@@ -68,8 +78,8 @@ impl Form {
             let mut shape: SmallVec<[usize; 8]> = SmallVec::from_slice(&[batch.windows]);
             shape.extend((self.sequences && column.value != Value::Weight).then_some(batch.length));
             shape.extend_from_slice(cell);
-            if *variable {
-                return strings(py, batch, index, &shape);
+            if let Some(variable) = *variable {
+                return strings(py, batch, index, &shape, variable);
             }
             if let Some(wrap) = wrap.filter(|_| placed) {
                 return wrap.call1((batch.offset(index), column.dtype.name(), shape.as_slice()));
@@ -85,10 +95,19 @@ impl Form {
     }
 }
 
-/// An array of `str` objects. Infos are JSON, so they are text too.
-fn strings<'py>(py: Python<'py>, batch: &Batch, column: usize, shape: &[usize]) -> PyResult<Bound<'py, PyAny>> {
+/// An array of `str` or `bytes` objects. Infos are JSON, so they are text too.
+fn strings<'py>(
+    py: Python<'py>,
+    batch: &Batch,
+    column: usize,
+    shape: &[usize],
+    kind: Variable,
+) -> PyResult<Bound<'py, PyAny>> {
     let string = |reference: &[u8]| {
         let [start, size]: [usize; 2] = bytemuck::pod_read_unaligned(reference);
+        if kind == Variable::Bytes {
+            return Ok(PyBytes::new(py, &batch.heap[start..start + size]).into_any().unbind());
+        }
         let text = std::str::from_utf8(&batch.heap[start..start + size])
             .map_err(|_| FormatError::new_err("a stored string is damaged; verify() names the episode"))?;
         Ok(PyString::new(py, text).into_any().unbind())

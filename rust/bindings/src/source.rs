@@ -226,6 +226,15 @@ impl Source {
         Ok(Source(source::Source::Dataset(Arc::new(copy.annotated(added).or_raise()?))))
     }
 
+    /// The same episodes, with these pictures as their encoded bytes.
+    fn encoded(&self, pictures: Vec<usize>) -> PyResult<Source> {
+        Ok(Source(source::Source::Dataset(Arc::new(self.dataset()?.encoded(&pictures).or_raise()?))))
+    }
+
+    fn field_sizes(&self, py: Python<'_>) -> PyResult<Vec<u64>> {
+        self.dataset().map(|dataset| py.detach(|| dataset.field_sizes()))
+    }
+
     /// One field in all rows of a dataset's episode, as a copy-on-write map, if that is better than a copy.
     fn map<'py>(&self, py: Python<'py>, position: usize, field: usize) -> PyResult<Option<Bound<'py, PyAny>>> {
         let dataset = self.track(position)?;

@@ -27,15 +27,17 @@ const BRIEF_BYTES: usize = 256 << 10;
 enum Store {
     Closed,
     Files(Box<Intake<dataset::Writer>>),
+    Encoding(Box<Intake<dataset::Background>>),
     Ring(Box<Intake<ring::Writer>>),
 }
 
-/// Runs `$body` on the intake of either kind. In a forked child, a ring's lanes are claimed anew.
+/// Runs `$body` on the intake of any kind. In a forked child, a ring's lanes are claimed anew.
 macro_rules! with_intake {
     ($store:expr, |$intake:ident| $body:expr) => {
         match $store {
             Store::Closed => Err(rollstore_core::Error::Invalid("the writer is closed".into())),
             Store::Files($intake) => $body,
+            Store::Encoding($intake) => $body,
             Store::Ring($intake) => {
                 if $intake.sink.is_forked() {
                     *$intake = ring_intake($intake.sink.ring());
@@ -119,18 +121,21 @@ impl Target {
         py: Python<'_>,
         job: impl FnOnce(&mut dataset::Writer) -> rollstore_core::Result<T> + Send,
     ) -> PyResult<T> {
-        let Store::Files(intake) = &mut *self.store.take(py)? else {
-            return Err(PyValueError::new_err("the writer is closed"));
-        };
-        py.detach(|| job(&mut intake.sink)).or_raise()
+        match &mut *self.store.take(py)? {
+            Store::Files(intake) => py.detach(|| job(&mut intake.sink)).or_raise(),
+            Store::Encoding(intake) => py.detach(|| intake.sink.with(job)).or_raise(),
+            _ => Err(PyValueError::new_err("the writer is closed")),
+        }
     }
 }
 
 impl Store {
     #[inline]
-    fn note_cost(&mut self, given: bool) {
-        if let (Store::Files(intake), true) = (self, given) {
-            intake.sink.note_cost();
+    fn note_cost(&mut self, py: Python<'_>, given: bool) {
+        match self {
+            Store::Files(intake) if given => intake.sink.note_cost(),
+            Store::Encoding(intake) if given => py.detach(|| intake.sink.note_cost()),
+            _ => {}
         }
     }
 }
@@ -188,7 +193,7 @@ impl Target {
                 target.warn(py, doubt)?;
                 store = target.store.take(py)?;
             }
-            store.note_cost(cost_given);
+            store.note_cost(py, cost_given);
             let bytes = steps.count * setup.row_bytes;
             with_intake!(&mut *store, |intake| {
                 let brief = bytes < BRIEF_BYTES && !intake.sink.may_wait(envs, bytes);
@@ -225,6 +230,9 @@ impl Target {
     }
 
     /// Takes the next attempt at a (series, share), or else a new series. Returns the series.
+    ///
+    /// The pictures in the fields `encoded` come as their encoded bytes.
+    #[allow(clippy::too_many_arguments)]
     fn _open_files(
         &self,
         py: Python<'_>,
@@ -233,14 +241,20 @@ impl Target {
         num_envs: Option<usize>,
         first_env: u32,
         share_of: Option<(u32, u32)>,
+        encoded: Vec<usize>,
     ) -> PyResult<u32> {
         let envs = Envs::all(num_envs.unwrap_or(1), num_envs.is_some());
         // One more than the envs: whole episodes have a lane to themselves.
         let (claim, lanes) =
             (share_of.map_or(Claim::NewSeries, |(series, share)| Claim::Share { series, share }), envs.count + 1);
-        let writer = py.detach(|| dataset::Writer::open(&path, claim, lanes, first_env)).or_raise()?;
-        let (layout, series) = (writer.layout().clone(), writer.name().series);
-        let store = Store::Files(Box::new(Intake::new(writer, layout.clone(), lanes)));
+        let mut writer = py.detach(|| dataset::Writer::open(&path, claim, lanes, first_env)).or_raise()?;
+        let (layout, series) = (writer.expect_encoded(&encoded).or_raise()?, writer.name().series);
+        let store = if layout.fields.iter().any(|field| field.picture_codec().is_some() && !field.variable) {
+            let background = dataset::Background::start(writer, layout.clone()).or_raise()?;
+            Store::Encoding(Box::new(Intake::new(background, layout.clone(), lanes)))
+        } else {
+            Store::Files(Box::new(Intake::new(writer, layout.clone(), lanes)))
+        };
         self.open(py, store, Arguments::new(layout, template)?, envs).map(|()| series)
     }
 
@@ -274,7 +288,7 @@ impl Target {
         let (flags, [obs, action, reward, next_obs, terminated, truncated, extras]) = (flags.bytes(), &fields);
         let lane = match lane {
             Some(lane) => setup.envs.choose(Some(lane))?.first().copied(),
-            None => matches!(*self.store.take(py)?, Store::Files(_) | Store::Closed).then_some(setup.envs.count),
+            None => (!matches!(*self.store.take(py)?, Store::Ring(_))).then_some(setup.envs.count),
         };
         let (lane, tags) =
             (lane.ok_or_else(|| PyValueError::new_err("envs: expected one"))?, tags.checked(flags.len())?);
@@ -289,7 +303,7 @@ impl Target {
                 found.or_raise()?.map_or(Ok(()), |_| self.warn(py, doubt))?;
             }
             let store = &mut *self.store.take(py)?;
-            store.note_cost(cost_given);
+            store.note_cost(py, cost_given);
             py.detach(|| with_intake!(store, |intake| intake.extend(lane, steps, mark, tag))).or_raise()
         })
     }
@@ -307,8 +321,11 @@ impl Target {
     /// Cuts the open episode in the lane that `_extend` uses for `None`.
     fn _cut_extended(&self, py: Python<'_>) -> PyResult<()> {
         let lane = self.setup()?.envs.count;
-        let Store::Files(intake) = &mut *self.store.take(py)? else { return Ok(()) };
-        py.detach(|| intake.cut(lane)).or_raise()
+        match &mut *self.store.take(py)? {
+            Store::Files(intake) => py.detach(|| intake.cut(lane)).or_raise(),
+            Store::Encoding(intake) => py.detach(|| intake.cut(lane)).or_raise(),
+            _ => Ok(()),
+        }
     }
 
     /// Shortens episodes that are no longer open from their `lengths` to `keep` steps, or drops them with 0.
@@ -330,6 +347,7 @@ impl Target {
         let store = &mut *self.store.take(py)?;
         let close = || match std::mem::replace(store, Store::Closed) {
             Store::Files(mut intake) if !intake.sink.is_forked() => intake.sink.flush(),
+            Store::Encoding(mut intake) if !intake.sink.is_forked() => intake.sink.with(dataset::Writer::flush),
             Store::Ring(mut intake) => {
                 *store = Store::Ring(ring_intake(intake.sink.ring()));
                 intake.sink.release()

@@ -22,6 +22,9 @@ pub enum Error {
     /// No step has all that the sampler needs.
     #[error("{0}")]
     Empty(String),
+    /// What the video library raised, for a reason other than damage.
+    #[error("{0}")]
+    Foreign(Box<dyn std::error::Error + Send + Sync>),
     #[error("{}: {source}", path.display())]
     Io { path: PathBuf, source: io::Error },
 }

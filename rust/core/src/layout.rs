@@ -60,6 +60,36 @@ pub enum Place {
 pub enum Codec {
     Raw,
     Lz4,
+    Jpeg(Jpeg),
+    Video(Video),
+}
+
+/// The settings with which new pictures are encoded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Jpeg {
+    /// `None` if the pictures were encoded elsewhere.
+    pub quality: Option<u8>,
+    /// The files have red and blue swapped.
+    pub bgr: bool,
+    /// The height and width of the pictures that writers are given, if they resize them.
+    pub given: Option<[u16; 2]>,
+}
+
+/// As [`Jpeg`]. Each group of frames names its own codec, so these say nothing about those that were copied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Video {
+    pub codec: VideoCodec,
+    pub crf: Option<u8>,
+    pub keyframe_interval: Option<u16>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum VideoCodec {
+    Av1,
+    H264,
+    Hevc,
+    Mpeg4,
 }
 
 /// One leaf of a step: an array of a fixed shape or, if `variable`, a byte string no longer than that shape.
@@ -109,6 +139,26 @@ impl Field {
         matches!(self.place, Place::Row { .. })
     }
 
+    /// Its codec, if that is one for pictures.
+    #[inline]
+    pub fn picture_codec(&self) -> Option<Codec> {
+        match self.place {
+            Place::Heap { codec: codec @ (Codec::Jpeg(_) | Codec::Video(_)), .. } => Some(codec),
+            _ => None,
+        }
+    }
+
+    /// The height, width and channels, if its values can be pictures.
+    pub fn picture_shape(&self) -> Option<[usize; 3]> {
+        let [height, width, channels] = match self.shape[..] {
+            [height, width] => [height, width, 1],
+            [height, width, channels @ (1 | 3)] => [height, width, channels],
+            _ => return None,
+        };
+        let fits = [height, width].iter().all(|side| (1..=usize::from(u16::MAX)).contains(side));
+        (fits && self.dtype == Dtype::Uint8).then_some([height, width, channels])
+    }
+
     /// The bytes of one slot in a plane. A variable value there follows its length, a `u64`.
     #[inline]
     pub fn stride(&self) -> usize {
@@ -152,6 +202,8 @@ pub struct Layout {
 
 impl Layout {
     /// Gives each field a place. The observation goes last in the row, so that a step is one stretch of memory.
+    ///
+    /// A field whose place already names a codec keeps that codec.
     pub fn arrange(mut fields: Vec<Field>, medium: Medium) -> Result<Layout> {
         fields.iter_mut().try_for_each(Field::measure)?;
         let mut order: Vec<usize> = (0..fields.len()).collect();
@@ -169,11 +221,17 @@ impl Layout {
                 (_, Medium::Files { .. }) if field.variable => {
                     Place::Heap { offset: reserve(HEAP_REF_BYTES, 8), codec: Codec::Raw }
                 }
+                (_, Medium::Files { .. }) if field.picture_codec().is_some() => Place::Heap {
+                    offset: reserve(HEAP_REF_BYTES, 8),
+                    codec: field.picture_codec().unwrap_or(Codec::Raw),
+                },
                 _ if field.mutable || field.variable => Place::Plane { plane: planes },
                 (name, _) if field.size < LARGE || name == "reward" || name == "cost" => {
                     Place::Row { offset: reserve(field.size, field.dtype.size()) }
                 }
-                (_, Medium::Files { compress: true } | Medium::Ring { compress: true }) => {
+                (_, Medium::Files { compress } | Medium::Ring { compress })
+                    if compress || matches!(field.place, Place::Heap { .. }) =>
+                {
                     Place::Heap { offset: reserve(HEAP_REF_BYTES, 8), codec: Codec::Lz4 }
                 }
                 _ => Place::Plane { plane: planes },
@@ -188,6 +246,35 @@ impl Layout {
         field.measure()?;
         field.place = Place::Annotation { number };
         Ok(Layout { fields: [&self.fields[..], &[field]].concat(), ..self.clone() })
+    }
+
+    /// Whether any field has a codec for pictures, which takes format version 2.
+    pub fn has_pictures(&self) -> bool {
+        self.fields.iter().any(|field| field.picture_codec().is_some())
+    }
+
+    /// The same rows, with these pictures as their encoded bytes, which are variable values.
+    pub fn encoded(&self, pictures: &[usize]) -> Result<Layout> {
+        let mut layout = self.clone();
+        for &index in pictures {
+            let Some(field) = layout.fields.get_mut(index).filter(|field| field.picture_codec().is_some()) else {
+                fail!(Invalid, "field {index} holds no encoded pictures");
+            };
+            (field.variable, field.size) = (true, MAX_FIELD_BYTES);
+        }
+        Ok(layout)
+    }
+
+    /// The same rows, with pictures at the size in which a writer is given them.
+    pub fn given(&self) -> Result<Layout> {
+        let mut layout = self.clone();
+        for field in layout.fields.iter_mut().filter(|field| !field.variable) {
+            if let Some(Codec::Jpeg(Jpeg { given: Some([height, width]), .. })) = field.picture_codec() {
+                (field.shape[0], field.shape[1]) = (height.max(1).into(), width.max(1).into());
+                field.measure()?;
+            }
+        }
+        Ok(layout)
     }
 
     /// Accepts places that came from a file. Whatever passes can be read without leaving a row.
@@ -216,6 +303,7 @@ impl Layout {
                     !(is_ring && field.variable)
                         && field.variable == (codec == Codec::Raw)
                         && in_row(offset, HEAP_REF_BYTES, 8)
+                        && (field.picture_codec().is_none() || (!is_ring && field.picture_shape().is_some()))
                 }
             };
             if !fits || (field.role == Role::Obs) != (index < obs_fields) {

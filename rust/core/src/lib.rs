@@ -9,7 +9,7 @@
 compile_error!("rollstore needs a 64-bit little-endian Unix");
 
 pub mod advantages;
-mod codec;
+pub mod codec;
 mod continuity;
 pub mod dataset;
 pub mod dtype;

@@ -67,6 +67,14 @@ pub unsafe trait View: Sync {
 
     /// Fills `value` from a field of fixed size that does not live in the row.
     fn read_blob(&self, row: Row, field: &Field, value: &mut [u8]) -> Result<()>;
+    /// The bytes of a row's picture, which are none for zeros, and for video the frame among them.
+    fn encoded_picture(&self, _row: Row, field: &Field) -> Result<(&[u8], u32)> {
+        crate::error::fail!(Invalid, "{} holds no encoded pictures", field.name)
+    }
+    /// Where a row is, for a message.
+    fn whereabouts(&self, _row: Row) -> String {
+        String::new()
+    }
     /// Appends a row's value of a variable field to `heap`.
     fn read_variable(&self, row: Row, field: &Field, heap: &mut Vec<u8>) -> Result<()>;
     /// Visits where a field that does not live in the row has its values for `count` rows that follow on from `row`.

@@ -9,11 +9,16 @@ use rand_xoshiro::Xoshiro256PlusPlus;
 use rollstore_core::dataset::Description;
 use rollstore_core::dataset::index::{Commit, IndexHeader};
 use rollstore_core::dataset::name::Name;
+use rollstore_core::layout::Codec;
 
 #[test]
 fn forged_datasets_are_read_or_refused() {
+    forgery::CODECS.into_iter().for_each(forge);
+}
+
+fn forge(codec: Codec) {
     let (folder, mut rng) = (tempfile::tempdir().unwrap(), Xoshiro256PlusPlus::seed_from_u64(0));
-    let original = forgery::Original::write(folder.path());
+    let original = forgery::Original::write(folder.path(), codec);
     assert!(original.forge_and_read(folder.path(), &[]));
     let mut outcomes = [0; 2];
     for _ in 0..3000 {
@@ -41,7 +46,7 @@ fn any_changed_or_missing_byte_of_a_header_is_noticed() {
 #[test]
 fn any_changed_or_missing_byte_of_a_description_is_refused() {
     let folder = tempfile::tempdir().unwrap();
-    support::create(folder.path(), false);
+    support::create(folder.path(), Codec::Raw);
     let bytes = Description::read(folder.path()).unwrap().to_bytes();
     for at in 0..bytes.len() {
         assert!(Description::parse(&bytes[..at]).is_err());

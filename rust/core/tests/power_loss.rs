@@ -10,6 +10,7 @@ use std::{fs, io};
 use rollstore_core::Error;
 use rollstore_core::dataset::committer::{Disk, Files};
 use rollstore_core::dataset::{Claim, Writer};
+use rollstore_core::layout::Codec;
 
 #[derive(Clone)]
 enum Event {
@@ -80,7 +81,7 @@ fn images(initial: &[Vec<u8>], events: &[Event]) -> Vec<Vec<Vec<u8>>> {
 #[test]
 fn every_image_opens_with_all_that_was_promised() {
     let folder = tempfile::tempdir().unwrap();
-    support::create(folder.path(), false);
+    support::create(folder.path(), Codec::Raw);
     let log = Arc::new(Mutex::new(Vec::new()));
     let writer = Writer::open_on(folder.path(), Claim::NewSeries, 1, 0, |_| Box::new(Recorder(log.clone()))).unwrap();
     let mut paths: Vec<PathBuf> = writer.name().parts(folder.path(), writer.layout());
@@ -138,7 +139,7 @@ impl Disk for Failing {
 fn a_failure_at_any_call_is_reported_and_keeps_what_was_committed() {
     for calls in 0..24 {
         let folder = tempfile::tempdir().unwrap();
-        support::create(folder.path(), true);
+        support::create(folder.path(), Codec::Lz4);
         let writer = Writer::open_on(folder.path(), Claim::NewSeries, 1, 0, |files| Box::new(Failing(files, calls)));
         let mut intake = support::intake(writer.unwrap());
         let flushed = (0..10)

@@ -8,12 +8,16 @@ mod support;
 
 use std::sync::LazyLock;
 
-static SUBJECT: LazyLock<(tempfile::TempDir, forgery::Original)> = LazyLock::new(|| {
-    let folder = tempfile::tempdir().unwrap();
-    let original = forgery::Original::write(folder.path());
-    (folder, original)
+static SUBJECT: LazyLock<Vec<(tempfile::TempDir, forgery::Original)>> = LazyLock::new(|| {
+    let subject = |codec| {
+        let folder = tempfile::tempdir().unwrap();
+        let original = forgery::Original::write(folder.path(), codec);
+        (folder, original)
+    };
+    forgery::CODECS.map(subject).into()
 });
 
 libfuzzer_sys::fuzz_target!(|edits: &[u8]| {
-    SUBJECT.1.forge_and_read(SUBJECT.0.path(), edits);
+    let (folder, original) = &SUBJECT[edits.len() % SUBJECT.len()];
+    original.forge_and_read(folder.path(), edits);
 });

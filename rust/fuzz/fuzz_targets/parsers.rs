@@ -9,8 +9,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         assert!(header_size(header.name.attempt) <= bytes.len() && header.commit.is_sound());
     }
     // With its checksum made right, so that the parser behind it is reached.
-    let start = format!(r#"{{"format":"rollstore","version":1,"crc32":"{:08x}","dataset":"#, crc32fast::hash(bytes));
-    for file in [bytes, &[start.as_bytes(), bytes, b"}"].concat()] {
+    let crc = crc32fast::hash(bytes);
+    let start = |version| format!(r#"{{"format":"rollstore","version":{version},"crc32":"{crc:08x}","dataset":"#);
+    let [first, second] = [1, 2].map(|version| [start(version).as_bytes(), bytes, b"}"].concat());
+    for file in [bytes, &first, &second] {
         if let Ok(description) = Description::parse(file) {
             assert_eq!(Description::parse(&description.to_bytes()).unwrap().layout, description.layout);
         }

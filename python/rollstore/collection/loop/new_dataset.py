@@ -13,6 +13,7 @@ from gymnasium import Space, spaces
 from rollstore.collection.loop.step import Step
 from rollstore.collection.options import InfoKeys
 from rollstore.interrupts import deferred
+from rollstore.storage.codecs import Compress
 from rollstore.storage.folder import check_vacant, create_dataset, is_dataset
 from rollstore.storage.spaces import widest_space
 
@@ -49,7 +50,7 @@ class NewDataset:
     metadata: dict[str, Any]
     info: InfoKeys = ()
     dtypes: Mapping[str, Any] | None = None
-    compress: bool = False
+    compress: Compress = False
     exists: bool = False
 
     @deferred()  # Or Ctrl-C could come between making it and knowing that it is ours.

@@ -1,6 +1,6 @@
 """Opening a source by its first bytes, whatever it is called."""
 
-import errno
+import re
 import tempfile
 import zipfile
 from collections import deque
@@ -12,8 +12,9 @@ from typing import Any
 
 from rollstore.errors import FormatError, wrong_file
 from rollstore.extras import require
-from rollstore.formats.containers import cells, csv, json_lines, npz, table, unpickle
+from rollstore.formats.containers import cells, csv, json_lines, npz, table, unpickle, zarr
 from rollstore.formats.steps import names
+from rollstore.formats.steps.blame import blaming
 from rollstore.formats.steps.recording import Container
 from rollstore.storage.folder import is_dataset
 
@@ -55,8 +56,12 @@ def _open(source: Any, scratch: Path, stack: ExitStack) -> tuple[Container, Any]
     if source.is_dir():
         if is_dataset(source):
             raise FormatError("it is a rollstore dataset already: open it with Dataset, or copy it with save")
+        if (source / ".zgroup").is_file():
+            return "zarr", zarr.Store(source)
         files = sorted(file for file in source.iterdir() if file.suffix in _TABLES and file.name[0] not in "._")
-        if not files or any((source / name).exists() for name in ("metadata.json", "data")):
+        if not files or any((source / name).exists() for name in ("metadata.json", "data", "dataset_info.json")):
+            return "folder", source
+        if any(file.with_suffix(".h5").exists() for file in files):
             return "folder", source
         return gathered(chain.from_iterable(map(_part_of_folder, files)))
     head = _head(source)
@@ -76,6 +81,24 @@ def _open(source: Any, scratch: Path, stack: ExitStack) -> tuple[Container, Any]
         "it is not an npz, HDF5, pickle, torch, Parquet or JSON file, nor a CSV file whose header has a name for the "
         f"observation ({', '.join(names.OBS)}) and for the action ({', '.join(names.ACTION)})"
     )
+
+
+def open_hdf5(path: Path) -> Any:
+    check_is_data(path)
+    return require("h5py", "formats").File(path, "r")
+
+
+def check_is_data(path: Path) -> None:
+    """Raise if a file of a dataset's folder is missing, or only stands in for the real one."""
+    if not path.is_file():
+        raise FormatError(f"{path} is missing")
+    if cause := wrong_file(_head(path)):
+        raise FormatError(f"{path} is {cause}")
+
+
+def in_order(paths: Iterable[Any]) -> list[Any]:
+    """Sorted with numbers by their value, so that demo_2 comes before demo_10."""
+    return sorted(paths, key=lambda path: [int(p) if p.isdecimal() else p for p in re.split(r"(\d+)", str(path))])
 
 
 def _head(path: Path) -> bytes:
@@ -105,24 +128,10 @@ def _part_of_folder(path: Path) -> Iterator[table.Batch]:
 def _open_zip(path: Path, scratch: Path, stack: ExitStack) -> tuple[Container, Any]:
     archive = stack.enter_context(zipfile.ZipFile(path))
     ends = {name.rpartition("/")[2] for name in archive.namelist()}
+    if ".zgroup" in ends:
+        return "zarr", zarr.Store(archive)
     if "data.pkl" in ends:
         return "pickle", unpickle.read_torch_zip(archive)
     if "xl/workbook.xml" in archive.namelist() or "content.xml" in ends:
         raise FormatError("it is a spreadsheet: save its sheet as CSV")
     return "npz", npz.read(archive, scratch, stack)
-
-
-@contextmanager
-def blaming(source: object) -> Iterator[None]:
-    """Report whatever goes wrong in reading as a FormatError that names the source."""
-    try:
-        yield
-    except FormatError as error:
-        text = str(error)
-        raise FormatError(f"{source}{text[2:]}" if text.startswith("it ") else f"{source}: {text}") from None
-    except (ImportError, MemoryError, PermissionError, Warning):
-        raise
-    except Exception as error:  # zipfile, zlib, NumPy, h5py, Arrow and Pillow each have their own ways to fail.
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise FormatError(f"{source} is damaged or malformed ({type(error).__name__}: {error})") from error

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -38,6 +38,24 @@ class Lazy:
     def __getitem__(self, rows: slice, /) -> Array:
         start, stop, _ = rows.indices(self.shape[0])
         return self.read(start, stop) if start < stop else np.empty((0, *self.shape[1:]), self.dtype)
+
+
+@dataclass(frozen=True)
+class Encoded(Lazy):
+    """A column of encoded pictures, as a writer takes them. `codec` is spelled as in a dataset's description."""
+
+    picture: tuple[int, ...]
+    codec: Any
+
+
+def stretch(tree: Tree, start: int, stop: int) -> Tree:
+    """These rows of each column."""
+
+    def part(column: Column) -> Column:
+        changes: Any = {"shape": (stop - start, *column.shape[1:]), "read": lambda a, b: column[start + a : start + b]}
+        return replace(column, **changes) if isinstance(column, Encoded) else Lazy(dtype=column.dtype, **changes)
+
+    return map_leaves(part, tree)
 
 
 def mapped(column: Column, change: Callable[[Array], Array], shape: Sequence[int], dtype: DTypeLike) -> Column:
@@ -110,6 +128,7 @@ def chunks(tree: Tree, rows: int) -> Iterator[tuple[int, int]]:
     """Split `rows` into ranges over which all the columns together take a few megabytes."""
     columns: Iterable[Column] = leaves(tree, "").values()
     width = max(1, sum(c.dtype.itemsize * math.prod(c.shape[1:]) for c in columns))
+    width += sum(math.prod(c.picture) // 32 for c in columns if isinstance(c, Encoded))
     # HDF5 inflates a whole chunk for any row of it, so shorter reads would inflate it many times over.
     stored = [c.chunks[0] for c in columns if getattr(c, "chunks", None) and getattr(c, "compression", None)]  # type: ignore[attr-defined]
     step = max(1, CHUNK_BYTES // width, min(max(stored, default=0), _MOST_ALIGNED_BYTES // width))

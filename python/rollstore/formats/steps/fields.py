@@ -9,7 +9,7 @@ import numpy as np
 
 from rollstore.arrays import to_numpy
 from rollstore.errors import FormatError
-from rollstore.formats.steps.columns import Array, Column, Tree, constant, mapped, squeezed
+from rollstore.formats.steps.columns import Array, Column, Encoded, Tree, constant, mapped, squeezed
 from rollstore.formats.steps.recording import Reading
 from rollstore.nested import leaves
 from rollstore.storage.schema import RESERVED
@@ -51,7 +51,7 @@ class Fields:
     def tree(self, *names: str, aligned: bool = True) -> Tree:
         """A required array, or nested arrays. Aligned ones must have a row for each step."""
         key = self.require(*names)
-        tree = _columns(key, self._left.pop(key))
+        tree = checked_columns(key, self._left.pop(key))
         for name, column in leaves(tree, key).items():
             self._columns[name] = [column.dtype.name, list(column.shape[1:])]
             if aligned:
@@ -157,7 +157,7 @@ def transposed(key: str, items: Sequence[Any]) -> Any:
 def _per_step(key: str, value: Any, rows: int) -> Tree | None:
     if isinstance(value, Mapping) and not len(value):
         return None
-    tree = _columns(key, value)
+    tree = checked_columns(key, value)
     for name, column in leaves(tree, key).items():
         if column.shape[0] != rows:
             raise FormatError(f"{name!r} has {column.shape[0]} rows, not one for each of the {rows} steps")
@@ -201,14 +201,17 @@ def _check_depth(key: str) -> None:
         raise FormatError(f"{key!r} is nested more than the limit of {MAX_NESTING} deep")
 
 
-def _columns(key: str, value: Any) -> Tree:
+def checked_columns(key: str, value: Any) -> Tree:
+    """Arrays of numbers or text with a row for each step, in dicts and tuples."""
     _check_depth(key)
+    if isinstance(value, Encoded):
+        return value
     if isinstance(value, FormatError):  # A column of a table that could not be read.
         raise value
     if isinstance(value, Mapping) and len(value):
-        return {str(name): _columns(f"{key}/{name}", value[name]) for name in value}
+        return {str(name): checked_columns(f"{key}/{name}", value[name]) for name in value}
     if isinstance(value, tuple) and value and all(isinstance(v, (dict, tuple)) or np.shape(v) for v in value):
-        return tuple(_columns(f"{key}/{i}", member) for i, member in enumerate(value))
+        return tuple(checked_columns(f"{key}/{i}", member) for i, member in enumerate(value))
     if isinstance(value, np.ndarray) and value.dtype.hasobject:  # text, or a table's column of arrays
         value = value.tolist()
     if not isinstance(getattr(value, "dtype", None), np.dtype):

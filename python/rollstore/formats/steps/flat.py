@@ -53,7 +53,7 @@ def record(rows: Rows, reading: Reading) -> Recording:
         reward_shape=rows.reward.shape[1:],
         infos=rows.infos is not None,
         steps=rows.reward.shape[0],
-        pieces=_pieces(rows, reading),
+        pieces=pieces(rows, reading),
     )
 
 
@@ -82,7 +82,7 @@ def _has_unmarked_break(rows: Rows) -> bool:
     return False
 
 
-def _pieces(rows: Rows, reading: Reading) -> Iterator[Piece]:
+def pieces(rows: Rows, reading: Reading) -> Iterator[Piece]:
     total, limit = rows.reward.shape[0], reading.episode_length
     columns = {"action": rows.action, "reward": rows.reward, **rows.extras}
     if rows.next_obs is not None:

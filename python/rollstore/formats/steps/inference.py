@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from rollstore.formats.steps.columns import Column, Tree, scan
+from rollstore.formats.steps.columns import Column, Encoded, Tree, scan
 from rollstore.formats.steps.recording import Reading
 from rollstore.storage.spaces import widest_space
 
@@ -16,6 +16,8 @@ def space_of(tree: Tree) -> Space[Any]:
         return spaces.Dict({key: space_of(value) for key, value in tree.items()})
     if isinstance(tree, tuple):
         return spaces.Tuple([space_of(value) for value in tree])
+    if isinstance(tree, Encoded):
+        return spaces.Box(0, 255, tree.picture, np.uint8)
     shape, dtype = tree.shape[1:], tree.dtype.newbyteorder("=")
     if dtype.kind in "OU":
         longest, characters = 1, set[str]()

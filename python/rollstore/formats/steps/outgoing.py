@@ -34,7 +34,7 @@ class Outgoing:
     """One export."""
 
     def __init__(self, data: Dataset, format: str, target: Path, advance: Callable[[int], object]) -> None:
-        self.data, self.format, self._advance = data, format, advance
+        self.data, self.format, self.advance = data, format, advance
         self.target = target  # where the draft that is written will go
         self.table = data.episodes
         origin = data.metadata.get("source")
@@ -93,7 +93,7 @@ class Outgoing:
                 steps = {**steps, "truncated": steps["truncated"] | (marks["last"] & timed_out[marks["episode"]])}
                 steps, marks = select((steps, marks), np.flatnonzero(left > 0))
             yield _with_lists(steps), marks
-            self._advance(count)
+            self.advance(count)
 
     def episodes(self) -> Iterator[Episode]:
         """One episode after another."""
@@ -112,7 +112,7 @@ class Outgoing:
                 yield Episode(
                     steps, infos, length, line["end"], line["env"], line["seed"] if line["has_seed"] else None
                 )
-            self._advance(line["length"])
+            self.advance(line["length"])
 
     def _lengths(self) -> Array:
         """How many steps of each episode can be written: one that would bootstrap from a made-up value cannot."""

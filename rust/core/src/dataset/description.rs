@@ -7,13 +7,14 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::index::VERSION;
 use crate::error::{At, fail};
 use crate::layout::{Field, Layout, Medium};
 use crate::{Error, Result, os};
 
 pub const FILE: &str = "dataset.json";
 pub const MAX_BYTES: usize = 64 << 20;
+/// The newest. A dataset is written as version 1 unless it has a codec for pictures.
+const VERSION: u64 = 2;
 
 #[derive(Clone)]
 pub struct Description {
@@ -41,9 +42,13 @@ struct Envelope<'a> {
 }
 
 /// The one spelling of the file around its body, so that no byte is left unchecked.
-fn enclose(body: &str) -> String {
+fn enclose(body: &str, version: u64) -> String {
     let crc = crc32fast::hash(body.as_bytes());
-    format!(r#"{{"format":"rollstore","version":{VERSION},"crc32":"{crc:08x}","dataset":{body}}}"#)
+    format!(r#"{{"format":"rollstore","version":{version},"crc32":"{crc:08x}","dataset":{body}}}"#)
+}
+
+fn version_of(layout: &Layout) -> u64 {
+    if layout.has_pictures() { VERSION } else { 1 }
 }
 
 impl Description {
@@ -58,18 +63,21 @@ impl Description {
         if envelope.format != "rollstore" {
             return Err(format!("is not rollstore's: expected the format \"rollstore\", got {:?}", envelope.format));
         }
-        if envelope.version > VERSION.into() {
+        if envelope.version > VERSION {
             let version = envelope.version;
             return Err(format!("has format version {version}, newer than the {VERSION} read here: upgrade rollstore"));
         }
         let body = envelope.dataset.map_or("", RawValue::get);
-        if enclose(body).as_bytes() != bytes {
+        if enclose(body, envelope.version).as_bytes() != bytes {
             return Err("fails its checksum: it was damaged, edited or reformatted after it was written".into());
         }
         let body: Body = serde_json::from_str(body).map_err(unreadable)?;
         let uid = u64::from_str_radix(&body.uid, 16).map_err(|_| format!("has the malformed uid {:?}", body.uid))?;
         let layout = Layout::checked(body.fields, body.row_size, Medium::Files { compress: true })
             .map_err(|error| format!("describes impossible rows: {error}"))?;
+        if envelope.version != version_of(&layout) {
+            return Err(format!("is damaged: its codecs are not those of format version {}", envelope.version));
+        }
         Ok(Description { uid, layout: Arc::new(layout), about: body.about })
     }
 
@@ -77,7 +85,8 @@ impl Description {
         let Layout { row_size, ref fields, .. } = *self.layout;
         let body =
             Body { uid: format!("{:016x}", self.uid), row_size, fields: fields.clone(), about: self.about.clone() };
-        enclose(&serde_json::to_string(&body).expect("a checked layout can be written")).into_bytes()
+        enclose(&serde_json::to_string(&body).expect("a checked layout can be written"), version_of(&self.layout))
+            .into_bytes()
     }
 
     pub fn read(folder: &Path) -> Result<Description> {

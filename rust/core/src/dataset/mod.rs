@@ -1,6 +1,7 @@
 //! Append-only episodes in a folder of files. `docs/format.md` gives the bytes and the order of commits.
 
 pub mod annotation;
+mod background;
 mod catalog;
 mod claim;
 pub mod committer;
@@ -16,6 +17,7 @@ mod snapshot;
 mod verify;
 mod writer;
 
+pub use background::Background;
 pub use claim::Claim;
 pub use description::Description;
 pub use name::is_own_file;

@@ -13,7 +13,7 @@ use super::segment::Segment;
 use crate::codec::{self, Reference};
 use crate::episode::{End, Episode};
 use crate::error::fail;
-use crate::layout::{Field, HEAP_REF_BYTES, Layout, Place};
+use crate::layout::{Codec, Field, HEAP_REF_BYTES, Layout, Place};
 use crate::offsets::Offsets;
 use crate::os::{Map, Region};
 use crate::row::{Address, Row, Run};
@@ -101,6 +101,39 @@ impl Dataset {
         Ok(Dataset::of(self.snapshot.clone(), entries, starts, self.extents.clone()))
     }
 
+    /// The same episodes, with these pictures as their encoded bytes.
+    pub fn encoded(&self, pictures: &[usize]) -> Result<Dataset> {
+        let copy = self.select(&(0..self.entries.len() as u32).collect::<Vec<_>>())?;
+        Ok(Dataset { layout: Arc::new(self.layout.encoded(pictures)?), annotations: self.annotations.clone(), ..copy })
+    }
+
+    /// The bytes of each stored field in the whole dataset. The heap is divided as it is in a million of the rows.
+    pub fn field_sizes(&self) -> Vec<u64> {
+        let (layout, segments) = (&self.snapshot.description.layout, &self.snapshot.segments);
+        let committed =
+            |of: fn(&Record) -> u64| segments.iter().filter_map(|it| it.records().last()).map(of).sum::<u64>();
+        let (rows, heap) = (committed(|record| record.rows_end), committed(|record| record.heap_end));
+        let in_heap = |field: &Field| {
+            let (mut size, mut last) = (0, None);
+            for track in (0..self.entries.len()).step_by(1 + (rows >> 20) as usize) {
+                self.rows(track, 0..self.extent(track).end.min(1 << 20), |row| {
+                    let stored = self.reference(row, field).map(|(it, _)| (it.start, it.length));
+                    size += stored
+                        .filter(|_| std::mem::replace(&mut last, stored) != stored)
+                        .map_or(0, |it| u128::from(it.1));
+                });
+            }
+            size
+        };
+        let is_in_heap = |field: &Field| matches!(field.place, Place::Heap { .. });
+        let shares: Vec<u128> = layout.fields.iter().map(|it| if is_in_heap(it) { in_heap(it) } else { 0 }).collect();
+        let size = |(field, share): (&Field, &u128)| match is_in_heap(field) {
+            true => (u128::from(heap) * share / shares.iter().sum::<u128>().max(1)) as u64,
+            false => rows * field.size() as u64,
+        };
+        layout.fields.iter().zip(&shares).map(size).collect()
+    }
+
     /// About how many bytes its steps take on the disk.
     pub fn stored_size(&self) -> u64 {
         (u128::from(self.snapshot.size()) * u128::from(self.steps.total()) / u128::from(self.snapshot.steps().max(1)))
@@ -185,15 +218,24 @@ impl Dataset {
         start..start + count.saturating_sub(1) * field.stride() + field.size()
     }
 
-    /// A row's bytes in the heap, and those of their base. `None` if the reference is damaged.
+    /// A row's reference, and the heap that it points into.
     #[inline]
-    fn in_heap(&self, row: Row, field: &Field) -> Option<(&[u8], &[u8])> {
+    fn reference(&self, row: Row, field: &Field) -> Option<(Reference, &[u8])> {
         let (Place::Heap { offset, .. }, (segment, distance)) = (field.place, self.locate(row.address())) else {
             return None;
         };
-        let Reference { start, length, base } =
-            bytemuck::pod_read_unaligned(segment.parts[0].mapped().get(distance + offset..)?.get(..HEAP_REF_BYTES)?);
-        let (before, after) = segment.parts.last()?.mapped().split_at_checked(start as usize)?;
+        let bytes = segment.parts[0].mapped().get(distance + offset..)?.get(..HEAP_REF_BYTES)?;
+        Some((bytemuck::pod_read_unaligned(bytes), segment.parts.last()?.mapped()))
+    }
+
+    /// A row's bytes in the heap, and those of their base. `None` if the reference is damaged.
+    #[inline]
+    fn in_heap(&self, row: Row, field: &Field) -> Option<(&[u8], &[u8])> {
+        let (Reference { start, length, base }, heap) = self.reference(row, field)?;
+        let (before, after) = heap.split_at_checked(start as usize)?;
+        if field.picture_codec().is_some() {
+            return Some((after.get(..length as usize)?, &[]));
+        }
         let base = match base as usize {
             0 => &[],
             back => before.get(before.len().checked_sub(back)?..)?.get(..field.size())?,
@@ -328,7 +370,26 @@ unsafe impl View for Dataset {
         read.ok_or_else(|| damaged(field))
     }
 
+    fn encoded_picture(&self, row: Row, field: &Field) -> Result<(&[u8], u32)> {
+        let found = self.in_heap(row, field).zip(self.reference(row, field));
+        found.map(|((bytes, _), (reference, _))| (bytes, reference.base)).ok_or_else(|| damaged(field))
+    }
+
+    fn whereabouts(&self, row: Row) -> String {
+        let (segment, distance) = self.locate(row.address());
+        let number = segment.records().partition_point(|it| it.rows_end <= (distance / self.layout().row_size) as u64);
+        let id = segment.records().get(number).map_or(0, |record| segment.id_base.wrapping_add(record.id));
+        let file = segment.name.index(&self.snapshot.folder).with_extension("heap");
+        format!("step {} of episode {id}, in {}", row.header().timestep(), file.display())
+    }
+
     fn read_variable(&self, row: Row, field: &Field, heap: &mut Vec<u8>) -> Result<()> {
+        if let Some(Codec::Video(_)) = field.picture_codec() {
+            if let (group @ [_, ..], frame) = self.encoded_picture(row, field)? {
+                codec::video::on_its_way(group, frame, row.header().timestep() == 0, heap);
+            }
+            return Ok(());
+        }
         let bytes = match field.place {
             Place::Annotation { number } => {
                 self.annotated_slots(row, 1, number).and_then(|at| self.annotations[number].0.text(at))

@@ -12,13 +12,17 @@ use crate::codec::{self, Encoder, FURTHEST_BASE};
 use crate::episode::{End, Tag};
 use crate::error::fail;
 use crate::intake::Sink;
-use crate::layout::{HEAP_REF_BYTES, Header, Layout, Place};
+use crate::layout::{Field, HEAP_REF_BYTES, Header, Layout, Place};
 use crate::os::{self, Owned};
 use crate::{Result, racy};
 
 /// Open episodes go out as extents that continue once they take this much together, or `EXTENT` alone.
 const BUDGET: usize = 32 << 20;
 const EXTENT: usize = 4 << 20;
+/// Pictures wait as they are until their extent is encoded, and starting a video encoder takes as long as many frames.
+/// So with them both limits are this many times as high, and an extent has at most `PICTURE_ROWS`.
+const PICTURE_ROOM: usize = 8;
+const PICTURE_ROWS: usize = 128;
 /// Whether there is memory for the stages and the queue is checked each time this much has been staged.
 const MEMORY_CHECK_INTERVAL: usize = 1 << 20;
 
@@ -48,6 +52,9 @@ pub struct Writer {
     unchecked: usize,
     /// The size of the heap when every stage was last emptied.
     emptied_at: u64,
+    budget: usize,
+    extent: usize,
+    extent_row_bytes: usize,
 }
 
 impl Writer {
@@ -67,18 +74,14 @@ impl Writer {
         let description = Description::read(folder)?;
         let (name, inherited) = claim.take(folder, description.uid)?;
         let mut paths = name.parts(folder, &description.layout);
-        let encoder = |place| {
-            if let Place::Heap { offset, codec } = place { Some((offset, codec::encoder(codec))) } else { None }
-        };
-        let encoders = || description.layout.fields.iter().filter_map(|field| encoder(field.place)).collect();
-        let stage = |parts| Stage { parts: vec![Vec::new(); parts], encoders: encoders(), ..Stage::default() };
+        let stage = |parts| Stage { parts: vec![Vec::new(); parts], ..Stage::default() };
         let stages = (0..envs).map(|_| stage(paths.len())).collect();
         paths.push(name.index(folder));
         let files = Files::open(&paths)?;
         // This syncs the folder, and with it the names of the data files.
         roster::enrol(folder, name)?;
         let committer = Owned::new(Committer::start(disk(files), paths, index::header_size(name.attempt))?);
-        Ok(Writer {
+        let mut writer = Writer {
             folder: folder.to_owned(),
             description,
             name,
@@ -91,7 +94,29 @@ impl Writer {
             staged: 0,
             unchecked: MEMORY_CHECK_INTERVAL,
             emptied_at: 0,
-        })
+            budget: BUDGET,
+            extent: EXTENT,
+            extent_row_bytes: usize::MAX,
+        };
+        writer.expect_encoded(&[])?;
+        Ok(writer)
+    }
+
+    /// Takes these pictures as their encoded bytes, from its first step on. Returns the layout of what it is to be given.
+    pub fn expect_encoded(&mut self, pictures: &[usize]) -> Result<Arc<Layout>> {
+        let layout = self.description.layout.encoded(pictures)?;
+        let encoder = |field: &Field| match field.place {
+            Place::Heap { offset, codec } => Some((offset, codec::encoder_of(field, codec))),
+            _ => None,
+        };
+        self.stages.iter_mut().for_each(|stage| stage.encoders = layout.fields.iter().filter_map(encoder).collect());
+        (self.budget, self.extent, self.extent_row_bytes) =
+            if layout.fields.iter().any(|field| field.picture_codec().is_some() && !field.variable) {
+                (PICTURE_ROOM * BUDGET, PICTURE_ROOM * EXTENT, PICTURE_ROWS * layout.row_size)
+            } else {
+                (BUDGET, EXTENT, usize::MAX)
+            };
+        layout.given().map(Arc::new)
     }
 
     pub fn layout(&self) -> &Arc<Layout> {
@@ -152,7 +177,11 @@ impl Writer {
             return Ok(());
         }
         let heap_start = self.commit.heap;
-        for (offset, encoder) in &stage.encoders {
+        for (offset, encoder) in &mut stage.encoders {
+            if let Err(error) = encoder.finish(&mut stage.parts[1 + layout.planes.len()]) {
+                stage.parts.iter_mut().for_each(Vec::clear); // They must never be written without their pictures.
+                return Err(error);
+            }
             for row in stage.parts[0].chunks_exact_mut(layout.row_size) {
                 let bytes = &mut row[*offset..][..HEAP_REF_BYTES];
                 let reference = encoder.relocate(bytemuck::pod_read_unaligned(bytes), heap_start);
@@ -198,7 +227,7 @@ impl Sink for Writer {
         if self.unchecked >= MEMORY_CHECK_INTERVAL {
             let row: usize =
                 self.layout().fields.iter().filter(|field| !field.variable).map(|field| field.size()).sum();
-            os::check_memory(2 * BUDGET + 8 * row, "a writer")?;
+            os::check_memory(2 * self.budget + 8 * row, "a writer")?;
             self.unchecked = 0;
         }
         Ok(())
@@ -241,10 +270,11 @@ impl Sink for Writer {
                 }
                 Place::Heap { offset, .. } => {
                     let heap = &mut outside[layout.planes.len()];
-                    let (before, (_, encoder)) = (heap.len(), encoders.next().expect("each has an encoder"));
+                    let (_, encoder) = encoders.next().expect("each has an encoder");
+                    let before = heap.len() + encoder.held();
                     let reference = encoder.append(heap, value(index), self.commit.heap);
                     row[offset..offset + HEAP_REF_BYTES].copy_from_slice(bytemuck::bytes_of(&reference));
-                    size += heap.len() - before;
+                    size += heap.len() + encoder.held() - before;
                 }
                 _ => {}
             }
@@ -259,14 +289,15 @@ impl Sink for Writer {
 
     #[inline]
     fn stepped(&mut self, env: usize, end: Option<End>) -> Result<()> {
-        if end.is_some() || self.stages[env].size >= EXTENT {
+        let stage = &self.stages[env];
+        if end.is_some() || stage.size >= self.extent || stage.parts[0].len() >= self.extent_row_bytes {
             self.stages[env].record.end = end.unwrap_or(End::Cut) as u8;
             self.emit(env)?;
         }
         if self.commit.heap - self.emptied_at > FURTHEST_BASE / 2 {
             self.emit_all()?;
         }
-        if self.staged > BUDGET {
+        if self.staged > self.budget {
             let least = self.staged / self.stages.len() / 2;
             (0..self.stages.len())
                 .try_for_each(|env| if self.stages[env].size >= least { self.emit(env) } else { Ok(()) })?;

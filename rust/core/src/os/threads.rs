@@ -12,6 +12,8 @@ use crate::Result;
 
 /// Memory bandwidth is spent before more threads than this would help.
 pub const MOST_THREADS: usize = 4;
+/// Decoding is bound by the cores.
+const MOST_DECODERS: usize = 32;
 /// Waking a thread costs as much as a few tasks.
 pub const FEWEST_TASKS: usize = 8;
 
@@ -22,7 +24,7 @@ static POOL: Mutex<Option<Owned<Option<Arc<ThreadPool>>>>> = Mutex::new(None);
 fn helpers() -> Option<Arc<ThreadPool>> {
     let mut pool = POOL.try_lock().ok()?;
     if pool.as_ref().and_then(Owned::get).is_none() {
-        let count = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS) - 1;
+        let count = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_DECODERS) - 1;
         let builder = ThreadPoolBuilder::new().num_threads(count).thread_name(|_| "rollstore-copy".into());
         *pool = Some(Owned::new((count > 0).then(|| builder.build().ok()).flatten().map(Arc::new)));
     }
@@ -78,8 +80,21 @@ impl Drop for Join<'_> {
 
 /// Calls `task` with each item, and returns the first error. The calling thread does any that no helper has started.
 pub fn try_each<T: Send>(items: impl Iterator<Item = T>, task: impl Fn(T) -> Result<()> + Sync) -> Result<()> {
+    try_at_least(FEWEST_TASKS, items, task)
+}
+
+/// As `try_each`, for tasks of which even two are worth a thread.
+pub fn try_each_long<T: Send>(items: impl Iterator<Item = T>, task: impl Fn(T) -> Result<()> + Sync) -> Result<()> {
+    try_at_least(2, items, task)
+}
+
+fn try_at_least<T: Send>(
+    fewest: usize,
+    items: impl Iterator<Item = T>,
+    task: impl Fn(T) -> Result<()> + Sync,
+) -> Result<()> {
     let slots: Vec<_> = items.map(|item| Mutex::new((Some(item), Ok(())))).collect();
-    run_beside(|| {}, slots.len(), &|index| {
+    share(fewest, || {}, slots.len(), &|index| {
         let (item, outcome) = &mut *slots[index].lock().unwrap_or_else(PoisonError::into_inner);
         *outcome = item.take().map_or(Ok(()), &task);
     });
@@ -88,7 +103,12 @@ pub fn try_each<T: Send>(items: impl Iterator<Item = T>, task: impl Fn(T) -> Res
 
 /// Calls `task` with each number below `count`. This thread does `own` first, while the helpers start on the tasks.
 pub fn run_beside(own: impl FnOnce(), count: usize, task: &(dyn Fn(usize) + Sync)) {
-    let Some(pool) = (count >= FEWEST_TASKS).then(helpers).flatten() else {
+    share(FEWEST_TASKS, own, count, task);
+}
+
+/// `FEWEST_TASKS` as `fewest` means that they are copies, which get no more than `MOST_THREADS`.
+fn share(fewest: usize, own: impl FnOnce(), count: usize, task: &(dyn Fn(usize) + Sync)) {
+    let Some(pool) = (count >= fewest).then(helpers).flatten() else {
         own();
         return (0..count).for_each(task);
     };
@@ -96,7 +116,8 @@ pub fn run_beside(own: impl FnOnce(), count: usize, task: &(dyn Fn(usize) + Sync
     let task = unsafe { std::mem::transmute::<&(dyn Fn(usize) + Sync), *const (dyn Fn(usize) + Sync)>(task) };
     let job = Arc::new(Job { task, count, claimed: 0.into(), finished: 0.into(), panic: Mutex::default() });
     let join = Join(&job);
-    for _ in 0..pool.current_num_threads() {
+    let most = if fewest == FEWEST_TASKS { MOST_THREADS } else { count };
+    for _ in 0..pool.current_num_threads().min(most - 1) {
         let job = job.clone();
         pool.spawn(move || job.work());
     }

@@ -64,7 +64,11 @@ impl Sampler {
     pub fn is_brief(&self) -> bool {
         let Batches { spec, suppliers, .. } = &self.batches;
         let cells = spec.shape.length().unwrap_or(u64::MAX).saturating_mul(spec.batch_size as u64);
-        let brief = |Supplier { filler, .. }: &Supplier| !filler.warmth.is_cold() && !filler.window.needs_ending;
+        let brief = |Supplier { filler, .. }: &Supplier| {
+            let decodes =
+                filler.gather.blobs.iter().any(|&it| filler.source.layout().fields[it].picture_codec().is_some());
+            !filler.warmth.is_cold() && !filler.window.needs_ending && !decodes
+        };
         spec.prefetch == 0
             && spec.order != OrderKind::Blocks
             && cells.saturating_mul(suppliers[0].filler.gather.cell_size() as u64) < BRIEF_BYTES as u64

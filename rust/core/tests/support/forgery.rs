@@ -3,19 +3,57 @@
 use std::fs;
 use std::path::Path;
 
+use rollstore_core::Result;
+use rollstore_core::codec::video::{LIBRARY, Library, on_its_way};
 use rollstore_core::dataset::index::{COMMIT_BYTES, COMMIT_OFFSETS, Commit, RECORD_BYTES, header_size};
 use rollstore_core::dataset::{Claim, Writer};
+use rollstore_core::layout::{Codec, Jpeg, Video, VideoCodec};
 
 use crate::support;
 
 const FILES: [&str; 4] = ["dataset.json", "0000-0000-00.index", "0000-0000-00.rows", "0000-0000-00.heap"];
 
+pub const CODECS: [Codec; 3] = [
+    Codec::Lz4,
+    Codec::Jpeg(Jpeg { quality: Some(100), bgr: false, given: None }),
+    Codec::Video(Video { codec: VideoCodec::Av1, crf: None, keyframe_interval: None }),
+];
+
+/// Video whose group is the first byte of each of its pictures, which are all of one value.
+struct Uncompressed;
+
+impl Library for Uncompressed {
+    fn decode(
+        &self,
+        group: &[u8],
+        frames: &[u32],
+        shape: [usize; 3],
+        take: &mut (dyn FnMut(u32, &[u8]) + Send),
+    ) -> Result<()> {
+        for (frame, &value) in frames.iter().filter_map(|&frame| Some((frame, group.get(frame as usize)?))) {
+            take(frame, &vec![value; shape.iter().product()]);
+        }
+        Ok(())
+    }
+
+    fn encode(&self, _video: Video, pictures: &[u8], shape: [usize; 3]) -> Result<Vec<Vec<u8>>> {
+        let group: Vec<u8> = pictures.iter().step_by(shape.iter().product()).copied().collect();
+        let frame = |number: usize| {
+            let mut bytes = Vec::new();
+            on_its_way(&group, number as u32, false, &mut bytes);
+            bytes
+        };
+        Ok((0..group.len()).map(frame).collect())
+    }
+}
+
 pub struct Original([Vec<u8>; 4]);
 
 impl Original {
     /// Writes a compressed dataset with episodes in several extents and a trim.
-    pub fn write(folder: &Path) -> Original {
-        support::create(folder, true);
+    pub fn write(folder: &Path, codec: Codec) -> Original {
+        LIBRARY.get_or_init(|| &Uncompressed);
+        support::create(folder, codec);
         let mut intake = support::intake(Writer::open(folder, Claim::NewSeries, 1, 0).unwrap());
         for number in 0..9 {
             support::add(&mut intake, number).unwrap();

@@ -8,7 +8,7 @@ use rollstore_core::Result;
 use rollstore_core::dataset::{Dataset, Description, Snapshot, Writer};
 use rollstore_core::dtype::Dtype;
 use rollstore_core::intake::Intake;
-use rollstore_core::layout::{Field, Layout, Medium, Role};
+use rollstore_core::layout::{Codec, Field, Layout, Medium, Place, Role};
 use rollstore_core::sample::{self, Anchor, Batch, Reads, Value};
 use rollstore_core::source::Source;
 use rollstore_core::steps::{Steps, Values};
@@ -16,17 +16,19 @@ use rollstore_core::view::View;
 
 const IMAGE: usize = 1024;
 
-pub fn create(folder: &Path, compress: bool) {
+pub fn create(folder: &Path, codec: Codec) {
     let mut text = Field::new("text", Role::Step, Dtype::Uint8, &[64]);
     text.variable = true;
+    let mut obs = Field::new("obs", Role::Obs, Dtype::Uint8, &[32, IMAGE / 32]);
+    obs.place = if codec == Codec::Raw { Place::Nowhere } else { Place::Heap { offset: 0, codec } };
     let fields = vec![
-        Field::new("obs", Role::Obs, Dtype::Uint8, &[IMAGE]),
+        obs,
         Field::new("reward", Role::Step, Dtype::Float64, &[]),
         Field::new("terminated", Role::Step, Dtype::Bool, &[]),
         Field::new("truncated", Role::Step, Dtype::Bool, &[]),
         text,
     ];
-    let layout = Layout::arrange(fields, Medium::Files { compress }).unwrap();
+    let layout = Layout::arrange(fields, Medium::Files { compress: false }).unwrap();
     Description::new(7, layout, "{}".into()).unwrap().write(folder, false).unwrap();
 }
 

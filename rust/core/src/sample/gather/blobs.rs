@@ -62,6 +62,14 @@ pub fn gather<'view, R: Rows<'view> + Sync>(
             Ok(())
         });
     }
+    if let Some(codec) = field.picture_codec() {
+        let mut wanted = Vec::new();
+        frames(rows, cells, targets, |row, cast, slot| {
+            wanted.push((row, cast, slot));
+            Ok(())
+        })?;
+        return super::pictures::decode(view, field, codec, wanted);
+    }
     let cell_size: usize = targets.iter().map(|target| target.frame_size * target.frames).sum();
     let tasks = cells
         .chunks(TASK_BYTES.div_ceil(cell_size.max(1)))
@@ -81,7 +89,7 @@ fn frames<'a, 'view, R: Rows<'view>>(
     rows: R,
     cells: &[R::Cell],
     mut targets: Vec<Target<'a>>,
-    mut visit: impl FnMut(Row<'view>, Cast, &'a mut [u8]) -> Result<()>,
+    mut visit: impl FnMut(Row<'view>, Cast<'a>, &'a mut [u8]) -> Result<()>,
 ) -> Result<()> {
     for &cell in cells {
         for target in &mut targets {

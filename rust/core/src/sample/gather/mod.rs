@@ -6,6 +6,7 @@ mod cells;
 mod derived;
 #[allow(unsafe_code)]
 mod interior;
+mod pictures;
 mod probes;
 #[allow(unsafe_code)]
 mod rows;

@@ -196,8 +196,29 @@ class Target:
         extras: Mapping[str, Any] | None = None,
         envs: ArrayLike | None = None,
         info: Any = None,
-    ) -> None: ...
-    def cut(self, envs: ArrayLike | None = None) -> None: ...
+    ) -> None:
+        """Store one step, or with `num_envs` one for each env. The input is copied; if this raises, nothing is stored.
+
+        [Adding steps](datasets.md#adding-steps) says which values are accepted, and when an episode ends.
+
+        Args:
+            obs: The observation that the action was taken in. If it is not the env's last `next_obs`, the open episode
+                is cut and a new one starts.
+            action: The action.
+            reward: The reward, of shape `reward_shape`.
+            next_obs: The true next observation, also at an episode's end.
+            terminated: Whether the episode reached a terminal state.
+            truncated: Whether it ended for another reason, such as a time limit.
+            extras: The value of each extra.
+            envs: The envs that the steps are from, if not from all. The leading axis is then `len(envs)`.
+            info: The step's info, a sequence of infos, or Gymnasium's batched dict, for a writer made with `info=`.
+        """
+    def cut(self, envs: ArrayLike | None = None) -> None:
+        """End open episodes as cut. The next step of each env starts a new episode.
+
+        Args:
+            envs: The envs whose episodes end. By default all.
+        """
     def _open_ring(self, source: Source, template: Any, envs: ArrayLike | None, batched: bool) -> None: ...
     def _open_files(
         self,

@@ -6,7 +6,7 @@ class FormatError(ValueError):
 
 
 class NothingToSample(ValueError, TimeoutError):
-    """No step had all that the sampler was asked for before the timeout ended."""
+    """No step had everything that the sampler needs before the timeout ended."""
 
 
 class Fenced(RuntimeError):

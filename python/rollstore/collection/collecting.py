@@ -49,32 +49,35 @@ def collect(
     resources: Mapping[str, float] | None = None,
     **rollout: Unpack[RolloutOptions],
 ) -> Dataset:
-    """Run `policy` in `env`, and return the dataset that this writes at `path`.
+    """Run a policy in envs until a quota is met, and return the dataset that this writes.
 
-    An error or Ctrl-C keeps what was collected, and `resume=True` completes it.
+    Give `steps`, `episodes` or `tasks` as the [quota](collecting.md#quotas). An error or Ctrl-C keeps every step, and
+    [`resume=True`](collecting.md#interruptions-and-resume) completes the dataset.
 
     Args:
-        env: An id, a function that makes an env, an env, a vector env, or a list with an entry for each env.
-        policy: None for random actions, a function of a batch of observations, a `torch.nn.Module`, a
-            checkpoint's path or a `Policy`. A list of ``(policy, steps)`` pairs makes a mixed dataset.
+        env: An id, a function that makes an env, an env, a vector env, or a list with an entry for each env. See
+            [Envs](collecting.md#envs).
+        policy: Any [policy](policies.md#accepted-policies), or None for random actions. A list of `(policy, steps)`
+            pairs makes a mixed dataset, in which each policy's episodes follow those of the one before.
         path: The dataset's folder.
-        steps: Keep exactly this many steps: each worker's first in the order its episodes started, so that
-            short episodes are not favoured. At most one episode per policy and worker is cut.
+        steps: Store exactly this many steps. At most one episode per policy and worker is cut.
         episodes: Start exactly this many episodes and finish them all. A list gives each env its own count.
-        tasks: Each item is passed once, as ``reset(options=item)``. With a quota it may be endless. They are
-            stored, as the dataset's `tasks`.
-        resume: Keep the finished episodes at `path` and run the missing ones. Quotas are totals.
+        tasks: One [task](collecting.md#tasks) for each episode, passed as `reset(options=item)`. They are stored as
+            `Dataset.tasks`.
+        resume: Keep the finished episodes at `path`, and run the missing ones.
         overwrite: Replace the dataset at `path`, once the new one is complete. Other files in its folder stay.
-        compress: As in `DatasetWriter`: True is without loss, and an `rs.Jpeg` or an `rs.Video` encodes pictures.
-        dtypes: Fields to narrow on purpose, such as ``{"obs": "float32"}``.
-        progress: Show a progress bar, and then print a summary per policy.
-        engine: Where the workers run: on this machine, or on a Ray cluster.
-        resources: What each worker asks of the Ray cluster.
-        **rollout: The options that `Collector` describes, such as `num_envs`, `workers` and `seed`.
+        compress: True for lossless LZ4, an `rs.Jpeg` or an `rs.Video` for images, or a dict of these by key. See
+            [Compression](datasets.md#compression).
+        dtypes: Narrower dtypes to store fields in, such as `{"obs": "float32"}`.
+        progress: Show a progress bar, and then print a summary for each policy.
+        engine: "local" runs the workers on this machine, and "ray" on a [Ray cluster](collecting.md#ray).
+        resources: What each worker [asks of the Ray cluster](collecting.md#resources).
+        **rollout: The rollout options, such as `num_envs`, `workers` and `seed`, which
+            [`Collector`](collecting.md#rollstore.Collector) lists.
 
     Raises:
-        FileExistsError: If `path` is taken, and neither `resume` nor `overwrite` is set.
-        WorkerError: If a worker raises, dies or hangs.
+        FileExistsError: `path` is taken, and neither `resume` nor `overwrite` is set.
+        WorkerError: A worker raised, died or hung.
     """
     path = locate(path)
     if resume and overwrite:

@@ -43,40 +43,49 @@ from rollstore.storage.writer import DatasetWriter
 
 
 class Collector:
-    """Runs a policy in envs on request, or in the background. Episodes stay open between calls.
+    """Runs a policy in envs between gradient steps, or in the background. Episodes stay open between calls.
+
+    Use it as a context manager, or call `close`. After an error it can go on collecting.
 
     Args:
-        env: An id, a function that makes an env, an env, a vector env, or a list with an entry for each env.
-            Envs that are passed ready-made are not closed.
-        policy: None for random actions, a function of a batch of observations, a `torch.nn.Module`, a
-            checkpoint's path, a `Policy`, or a dict with one of them for each agent.
-            Each call uses its weights as they are then.
-        into: A `ReplayBuffer`, a `DatasetWriter`, the path of a new dataset, or None to store nothing.
-        engine: Where the workers run: on this machine, or on a Ray cluster.
-        resources: What each worker asks of the Ray cluster.
-        keep_episodes: `totals.episodes` has only the newest so many, while counts and summaries cover all.
-        num_envs: The total over all workers. By default that of `into`, or else one for each worker.
-        workers: The number of processes, each with its own envs and a copy of the policy. 0 stays in this one.
-        seed: Fixes every episode's reset seed, `Context.rng` and torch's draws. Drawn if not given.
-        deterministic: Take the most likely action rather than a sample.
-        noise: An exploration noise from `rollstore.policies`.
-        clip_actions: Clip Box actions to their bounds before the env gets them.
-        info: The info keys to store, or True for whole infos.
-        preprocess: Takes a dict of one vector step's fields and returns those to replace. At resets it gets
-            ``obs`` alone. The policy sees the observations that it returns.
-        on_step: Called with copies of one vector step's fields, and with the infos, where the envs run.
-        reward_metric: Reduces a vector return to one number.
-        env_kwargs: Keywords for `gymnasium.make`, or for the function that makes an env.
-        step_timeout: The seconds after which a worker that is stuck in one step counts as hung. None waits for ever.
-        autoreset: "next_step", "same_step" or "disabled", for a vector env that does not say.
-        action_mask: Take the legal actions from ``env.action_masks()``, or from ``action_mask`` in the info or the
-            observation. They go to `Context.action_mask`, bind random actions, and are stored as that extra.
-        frame_stack: The policy sees this many of each env's newest observations, stacked as a sampler stacks them.
-            Single ones are stored.
-        seed_episodes: Whether each episode gets a seed of its own, or only each env's first. Some simulators take far
-            longer to reset with a seed.
-        arrays: "numpy", "torch" or "jax": the kind of the env's actions, and of what the policy and the hooks get.
-            The policy gets a vector env's own arrays of that kind, on their device and uncopied.
+        env: An id, a function that makes an env, an env, a vector env, or a list with an entry for each env. See
+            [Envs](collecting.md#envs).
+        policy: Any [policy](policies.md#accepted-policies), or None for random actions. Each call uses its current
+            weights.
+        into: Where the steps go: a `ReplayBuffer`, a `DatasetWriter`, the path of a new dataset, or None for nowhere. A
+            dataset is flushed after each call, except a call of at most `num_envs` steps.
+        engine: "local" runs the workers on this machine, and "ray" on a [Ray cluster](collecting.md#ray).
+        resources: What each worker [asks of the Ray cluster](collecting.md#resources).
+        keep_episodes: Keep only the newest N episodes in `totals.episodes`, and so in `state_dict`. Counts and
+            summaries still cover all. By default all are kept, the older ones in a temporary file.
+        **rollout: The rollout options below, which `collect` and `evaluate` take too.
+
+    Keyword Args:
+        num_envs (int): The number of envs over all workers. By default that of `into`, or else one for each worker.
+        workers (int): The number of [worker processes](collecting.md#workers). The default, 0, stays in this process.
+        seed (int): [Seeds](collecting.md#seeding) the resets, `Context.rng` and torch's draws. By default it is random.
+        deterministic (bool): Take the most likely action rather than a sample. False by default, except in `evaluate`.
+        noise (Noise): An [exploration noise](policies.md#exploration-noise), applied after the policy and before
+            clipping.
+        clip_actions (bool): Clip Box actions to their bounds. True by default. The stored action is the one that the
+            env received. A NaN, or any other action outside its space, causes a warning.
+        action_mask (bool): Read the legal actions from `env.action_masks()`, or from `action_mask` in the info or the
+            observation. The mask goes to `Context.action_mask`, restricts random actions and `EpsilonGreedy`, and is
+            stored as the extra `action_mask`. False by default.
+        frame_stack (int): The policy sees this many of each env's newest observations, stacked as a `Sampler` stacks
+            them. Single frames are stored. 1 by default.
+        seed_episodes (bool): By default each episode gets a reset seed. False seeds only each env's first reset, for
+            envs that are slow to reseed: ALE reloads the game at every seeded reset.
+        arrays (str): "numpy" (the default), or "torch" or "jax" for [tensor envs](collecting.md#tensor-envs).
+        autoreset (str): "next_step", "same_step" or "disabled": how a vector env resets. By default it is
+            [detected](collecting.md#autoreset).
+        info (list[str] | bool): The [info keys](datasets.md#infos) to store, or True for whole infos. None by default.
+        preprocess (Callable): A [hook](collecting.md#hooks), `preprocess(fields)`, that returns the fields to replace.
+        on_step (Callable): A [hook](collecting.md#hooks), `on_step(fields, infos)`, that only watches.
+        reward_metric (Callable): Reduces a vector return to one number in `Stats`. `np.sum` by default.
+        env_kwargs (dict): Keywords for `gymnasium.make`, or for the function that makes an env.
+        step_timeout (float | None): A worker counts as hung after this many seconds in one step or reset: 60 by
+            default, and 300 more while it starts. None waits forever.
     """
 
     def __init__(
@@ -164,15 +173,17 @@ class Collector:
         random: bool = False,
         render: float | None = None,
     ) -> Stats:
-        """Collect some more, and return the statistics of this call. An error or Ctrl-C cuts the open episodes.
+        """Collect more steps, and return the statistics of this call.
+
+        An error or Ctrl-C cuts the open episodes, and keeps their steps.
 
         Args:
-            steps: Take exactly this many steps, and leave the episodes open.
-            episodes: Start exactly this many episodes, and finish them and those that were open. A list gives
-                each env its own count, and an env with 0 stays as it is.
-            tasks: Each item is passed once, as ``reset(options=item)``. Without a quota all are run. With one
-                they may be endless, and the same object passed again carries on where it stopped.
-            random: Take uniformly random actions, as a learner does to warm up.
+            steps: Take exactly this many steps, and leave the episodes open. If it is not a multiple of `num_envs`, the
+                envs take turns.
+            episodes: Start exactly this many episodes, and finish them and any that were open. A list gives each env
+                its own count, and an env with 0 stays as it is.
+            tasks: One [task](collecting.md#tasks) for each episode, passed as `reset(options=item)`.
+            random: Take uniformly random actions, to warm up a buffer.
             render: Render after each step, and wait this many seconds.
         """
         began = perf_counter()
@@ -214,16 +225,13 @@ class Collector:
         return self._counted(counters, began)
 
     def rollout(self, steps: int) -> dict[str, Any]:
-        """Step every env so many times, and return tensors of shape (steps, envs, ...), in a sampler's dtypes.
+        """Step every env `steps` times, and return an on-policy batch of tensors of shape (steps, envs, ...).
 
-        They are a step's fields, the policy's extras, and these. The steps also go to `into`, and count in `totals`.
+        [The keys of a rollout](training.md#the-keys-of-a-rollout) are a step's fields, the policy's extras,
+        `policy_action`, `is_first`, `mask` and `has_final_obs`. The steps also go to `into`, and count in `totals`.
 
-        - `policy_action`: the action before noise and clipping, unless the policy gives an extra of this name.
-        - `is_first`: the step is its episode's first.
-        - `mask`: false only where a vector env did nothing but reset. All else is zeros there.
-        - `has_final_obs`: false at the end of an episode whose last observation the env did not give.
-
-        With `frame_stack`, `obs` and `next_obs` are the stacks. Without workers, all are on the envs' device.
+        Args:
+            steps: The number of steps for each env.
         """
         began, group, steps = perf_counter(), self._group, whole_number("steps", steps, least=1)
         if self._closed or self._background is not None:
@@ -241,12 +249,24 @@ class Collector:
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of every env, through its wrappers, and return a list of the results.
 
-        If `name` is no method, they are its values. Background actors pause for it.
+        Background actors pause meanwhile. A vector env that is not made of single envs counts as one env.
+
+        Args:
+            name: The method's name. For an attribute that is not a method, the results are its values.
+            *args: The method's positional arguments.
+            **kwargs: Its keyword arguments.
         """
         return list(itertools.chain(*self._on_envs("call", name, args, kwargs)))
 
     def set_attr(self, name: str, value: Any) -> None:
-        """Set an attribute of every env, in the wrapper that has it. Workers that are replaced later get it too."""
+        """Set an attribute of every env, in the wrapper that has it. It reaches the same envs as `call`.
+
+        Background actors pause meanwhile. Workers that are replaced later get the value too.
+
+        Args:
+            name: The attribute's name.
+            value: Its new value.
+        """
         self._on_envs("set_attr", name, value)
         self._group.configure(attributes={**self._group.config.attributes, name: value})
 
@@ -268,11 +288,10 @@ class Collector:
         return nullcontext() if self._background is None else self._background.paused()
 
     def state_dict(self) -> dict[str, Any]:
-        """All that the collector needs to go on, as plain values that JSON and `torch.load` both take.
+        """Return the collector's part of a checkpoint, as plain values that JSON and `torch.load` both accept.
 
-        That is the totals, the seeds, the generators, the policy's recurrent state, the noise, the place among the
-        tasks, and the envs if they can be copied faithfully, which the entry "exact" says. It is not the policy's
-        weights, nor the buffer: call `buffer.save` at the same moment. The state holds a pickle, so load only your own.
+        Call `buffer.save` at the same moment. [Resuming a run](training.md#resuming-a-run) says what the state holds,
+        and when the run continues bit for bit.
         """
         with self._paused():
             workers, group = self._call("checkpoint"), self._group
@@ -293,10 +312,10 @@ class Collector:
             ).as_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a `state_dict`: bit for bit if it has the envs, and there are as many envs and workers as then.
+        """Continue from a checkpoint, as [Resuming a run](training.md#resuming-a-run) describes.
 
-        Otherwise the open episodes are cut, and the run goes on with seeds that it has not used. A buffer must be as
-        it was then, unless the state was taken while actors ran in the background.
+        Args:
+            state: What `state_dict` returned. It holds a pickle, which this runs, so load only your own.
         """
         if self._closed or self._background is not None:
             raise self._unavailable()
@@ -384,7 +403,7 @@ class Collector:
             self._call("release")
 
     def reset(self) -> None:
-        """Cut the open episodes, so that every env starts a new one, and go back to the top of a list of tasks."""
+        """Cut the open episodes and keep their steps, so that every env starts anew. A list of tasks is rewound."""
         if self._closed or self._background is not None:
             raise self._unavailable()
         self._call("cut")
@@ -392,16 +411,17 @@ class Collector:
             self._feed = None
 
     def start(self, *, samples_per_insert: float | None = None, warmup: int | None = None) -> None:
-        """Collect in the background until `stop`: in the workers, or in a thread if there are none.
+        """Collect in the background while the learner trains: in the workers, or in a thread if `workers=0`.
 
-        The actors use a copy of the policy, which `update_policy` replaces. An actor's error is raised by
-        the next `stats`, `update_policy`, `stop`, or draw from a sampler of the buffer.
+        The actors run until `stop` or `close`, or until the learner dies. They use a copy of the policy, which
+        `update_policy` replaces. An actor's error is raised by the next `stats`, `update_policy` or `stop`, or by the
+        next `sample` of a sampler on the buffer.
 
         Args:
-            samples_per_insert: Hold the actors or the buffer's samplers back, so that this many rows are
-                drawn for each new step.
-            warmup: The first draw waits for this many steps, and the ratio counts from there. Without
-                it, the actors run freely until the first draw.
+            samples_per_insert: The replay ratio: the actors or the buffer's samplers wait, so that this many rows are
+                drawn for each new step. A sampler that finds nothing to draw lets the actors continue.
+            warmup: The first draw waits for this many steps, and the ratio counts from there. Without it, the actors
+                run freely until the first draw.
         """
         if self._closed or self._background is not None:
             raise self._unavailable()
@@ -422,7 +442,13 @@ class Collector:
             raise
 
     def update_policy(self, policy: Any) -> None:
-        """Act with `policy` from now on. Background actors get a whole copy of it between two of their steps."""
+        """Act with `policy` from now on.
+
+        Background actors switch to a complete copy of it between two steps. The call does not wait for them.
+
+        Args:
+            policy: Any [policy](policies.md#accepted-policies), including the present one with new weights.
+        """
         if self._closed:
             raise self._unavailable()
         adapted = as_policy(policy)
@@ -448,7 +474,7 @@ class Collector:
         return self.stats()
 
     def close(self) -> None:
-        """Stop, cut the open episodes, and close the envs and the dataset that this collector made."""
+        """Stop, cut the open episodes and keep their steps, and close the envs and the dataset that this made."""
         if self._closed or os.getpid() != self._pid:  # A forked child leaves its parent's workers alone.
             return
         try:

@@ -36,18 +36,24 @@ def evaluate(
     resources: Mapping[str, float] | None = None,
     **rollout: Unpack[RolloutOptions],
 ) -> Stats:
-    """Run whole episodes, each with a seed of its own that `collect` never uses, and return their `Stats`.
+    """Measure a policy on whole episodes, and return their `Stats`. No steps are stored.
+
+    The policy is deterministic unless you pass `deterministic=False`. The episodes' seeds differ from each other, and
+    from those that `collect` uses for the same `seed`.
 
     Args:
-        env: As for `collect`.
-        policy: As for `collect`, but a single one.
+        env: An id, a function that makes an env, an env, a vector env, or a list with an entry for each env. See
+            [Envs](collecting.md#envs).
+        policy: Any [policy](policies.md#accepted-policies), or None for random actions.
         episodes: Start exactly this many episodes and finish them all. A list gives each env its own count.
-        tasks: Each item is passed once, as ``reset(options=item)``. The ``task`` column gives its position.
-        video: A folder for ``episode-<id>.mp4``. An env that is not given by id needs ``render_mode="rgb_array"``.
+        tasks: One [task](collecting.md#tasks) for each episode, passed as `reset(options=item)`.
+        video: A folder to write `episode-<id>.mp4` into. It needs `rollstore[video]`, and `render_mode="rgb_array"` on
+            an env that is not given by id.
         progress: Show a progress bar.
-        engine: Where the workers run: on this machine, or on a Ray cluster.
-        resources: What each worker asks of the Ray cluster.
-        **rollout: The options that `Collector` describes. Here `deterministic` is true unless it is given.
+        engine: "local" runs the workers on this machine, and "ray" on a [Ray cluster](collecting.md#ray).
+        resources: What each worker [asks of the Ray cluster](collecting.md#resources).
+        **rollout: The rollout options, such as `num_envs`, `workers` and `seed`, which
+            [`Collector`](collecting.md#rollstore.Collector) lists.
     """
     began = time.perf_counter()
     if episodes is None and tasks is None:

@@ -13,7 +13,7 @@ _T_FOR_FEW = {1: 12.7062, 2: 4.3027, 3: 3.1824, 4: 2.7764}
 
 
 class Summary(NamedTuple):
-    """A value that too few episodes leave undefined is NaN.
+    """What `Stats.summary` returns: a named tuple, in which a value that needs more episodes is NaN.
 
     Attributes:
         count: The number of episodes.

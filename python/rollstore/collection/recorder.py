@@ -22,19 +22,18 @@ if TYPE_CHECKING:
 
 
 class Recorder:
-    """Wraps an env or a vector env, changing nothing that the caller sees, and stores its true steps.
+    """Wraps an env or a vector env that your own loop steps, and stores the steps.
 
-    The steps that next-step autoreset invents are left out, and final observations are kept. A `reset` in
-    mid-episode cuts that episode and keeps its steps. Around a Gymnasium env, the result is a Gymnasium wrapper.
+    The caller sees no change. In every autoreset mode the true final observations are stored, and the dummy steps of
+    next-step autoreset are left out. Around a Gymnasium env, the result is a Gymnasium wrapper.
 
     Args:
-        env: A Gymnasium, Safety-Gymnasium, old Gym or PettingZoo parallel env, or a vector env in any autoreset mode,
-            OpenRL's too.
+        env: A Gymnasium, Safety-Gymnasium, old Gym or PettingZoo parallel env, or a vector env, including OpenRL's.
         into: A `ReplayBuffer`, a `DatasetWriter`, or the path of a new dataset, which is complete after `close`.
-        episodes: Record only this many: the first to start, so that short ones are not favoured. One that a
-            `reset` cuts does not count.
-        info: The info keys to store in a new dataset, or True for whole infos.
-        autoreset: "next_step", "same_step" or "disabled", for a vector env that does not say.
+        episodes: Record only this many: the first to start, so that short ones are not favoured.
+        info: The [info keys](datasets.md#infos) to store in a new dataset, or True for whole infos.
+        autoreset: "next_step", "same_step" or "disabled": how a vector env resets. By default it is
+            [detected](collecting.md#autoreset).
     """
 
     def __new__(cls, env: Any, *args: Any, **kwargs: Any) -> Any:
@@ -69,15 +68,30 @@ class Recorder:
         return self._recording.finished
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
-        """Reset the env, and return what it returns."""
+        """Reset the env, and return what it returns.
+
+        An episode that is under way is cut. Its steps are kept, but it does not count towards `episodes`.
+
+        Args:
+            *args: Passed to the env's `reset`.
+            **kwargs: Passed to it too, such as `seed` and `options`.
+        """
         return self._recording.reset(args, kwargs)
 
     def step(self, action: Any) -> Any:
-        """Step the env, store the step, and return what the env returns."""
+        """Step the env, store the step, and return what the env returns.
+
+        Args:
+            action: Passed to the env's `step`.
+        """
         return self._recording.step(action)
 
     def close(self, **kwargs: Any) -> None:
-        """Cut the open episodes, complete the dataset and close the env. Safe to call twice."""
+        """Cut the open episodes, complete the dataset and close the env. Safe to call twice.
+
+        Args:
+            **kwargs: Passed to the env's `close`.
+        """
         self._recording.close(kwargs)
 
     def __getattr__(self, name: str) -> Any:

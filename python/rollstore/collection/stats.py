@@ -105,7 +105,7 @@ class Labels:
 
 
 class Stats:
-    """The outcome of a run. It prints as a summary per policy."""
+    """The outcome of a run, which `evaluate` and `Collector` return. It prints as a summary for each policy."""
 
     def __init__(self, tally: Counters, labels: Labels) -> None:
         self._counters, self._labels = tally, labels
@@ -133,10 +133,10 @@ class Stats:
 
     @cached_property
     def episodes(self) -> dict[str, Any]:
-        """The episodes that ended, in the order of their ids, with the columns of `Dataset.episodes`.
+        """The episodes that ended, in id order, with the columns of [the episode table](datasets.md#the-episode-table).
 
-        With several agents, `agent_return` has a column for each. If `preprocess` changes rewards, `env_return` is the
-        sum of the env's own.
+        With several agents, `agent_return` has a column for each agent. If `preprocess` changes rewards, as Atari's
+        reward clipping does, `return` sums the changed rewards and `env_return` the env's own.
         """
         ended = joined(list(self._counters.ended))
         order = np.argsort(ended.tags[:, ID], kind="stable")
@@ -167,7 +167,12 @@ class Stats:
         return table
 
     def summary(self, key: Column = "return", *, policy: int | None = None) -> Summary:
-        """Return the mean, spread and confidence interval of a column, for all episodes or one policy's."""
+        """Return the count, mean, standard deviation and 95% confidence interval of a column of `episodes`.
+
+        Args:
+            key: "return" or "length", or "env_return" or "cost" if there is such a column.
+            policy: Only the episodes of the policy with this number. By default all count.
+        """
         if key not in self.episodes:
             raise KeyError(f"key: expected return, length, or if there is one cost or env_return; got {key!r}")
         if self._counters.summaries is not None and not policy:

@@ -28,19 +28,27 @@ samples = require("stable_baselines3.common.type_aliases", "sb3")
 
 
 class ReplayBuffer(sb3.ReplayBuffer):
-    """Stable-Baselines3's `ReplayBuffer`, `DictReplayBuffer` and `NStepReplayBuffer` in one.
+    """Stable-Baselines3's `ReplayBuffer`, `DictReplayBuffer` and `NStepReplayBuffer` in one, for SAC, TD3 and DQN.
 
-    The arguments are theirs, and those after `n_envs` come through `replay_buffer_kwargs`.
+    It works with `VecNormalize`, `save_replay_buffer` and `load_replay_buffer`. The algorithm passes the arguments up
+    to `optimize_memory_usage`; give the others in `replay_buffer_kwargs`.
 
     Args:
-        buffer_size: Observations. An episode of T steps takes T + 1.
-        optimize_memory_usage: Has no effect, since there is nothing left to save.
-        n_steps: Rewards are sums over up to so many steps.
-        gamma: Their discount. Give it the algorithm's.
-        compress: Store large observations with LZ4, without loss.
+        buffer_size: The number of observations. An episode of T steps takes T + 1.
+        observation_space: One env's observation space.
+        action_space: One env's action space.
+        device: The torch device of the samples.
+        n_envs: The number of envs.
+        optimize_memory_usage: Has no effect: each observation is always stored once.
+        handle_timeout_termination: Treat an end with `TimeLimit.truncated` in its info as a truncation, which is
+            bootstrapped.
+        n_steps: Rewards are discounted sums over up to this many steps. Above 1 it needs Stable-Baselines3 2.7 or
+            later.
+        gamma: The discount of those sums. Give it the algorithm's.
+        compress: Store large observations, such as images, with lossless LZ4.
 
     Attributes:
-        buffer: The `rollstore.ReplayBuffer` that has the steps.
+        buffer: The `rollstore.ReplayBuffer` that holds the steps, for `rs.save` or a sampler of your own.
     """
 
     def __init__(
@@ -83,7 +91,16 @@ class ReplayBuffer(sb3.ReplayBuffer):
     def add(
         self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Sequence[dict[str, Any]]
     ) -> None:
-        """Store a step of each env."""
+        """Store a step of each env.
+
+        Args:
+            obs: The observations.
+            next_obs: The next observations, which at an episode's end are the final ones.
+            action: The actions.
+            reward: The rewards.
+            done: Whether each episode ended.
+            infos: Each env's info, of which only `TimeLimit.truncated` is read.
+        """
 
         def stored(values: Any, space: Any) -> Any:
             if isinstance(space, spaces.Dict):
@@ -101,7 +118,12 @@ class ReplayBuffer(sb3.ReplayBuffer):
         self.full |= self.pos == 0
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
-        """Draw uniformly. `env` is the `VecNormalize` whose current statistics are applied."""
+        """Draw steps uniformly, and return them as Stable-Baselines3's named tuple.
+
+        Args:
+            batch_size: The number of steps.
+            env: The `VecNormalize` whose current statistics are applied, if any.
+        """
         try:
             batch = self._sampler(batch_size, self.n_steps, env).sample()
         except NothingToSample:  # No env has that many steps yet.

@@ -51,27 +51,31 @@ def convert(
     dtypes: Mapping[str, DTypeLike] | None = None,
     progress: bool = True,
 ) -> Dataset:
-    """Make a dataset at `path` from another library's files, or from steps that you have saved in your own way.
+    """Make a dataset from another library's files, or from steps that you saved in your own way, and return it.
 
-    What had to be guessed or left out is logged and kept in `metadata["source"]["notes"]`. If anything goes wrong,
+    Whatever had to be guessed or left out is logged, and kept in `metadata["source"]["notes"]`. If anything goes wrong,
     `path` stays as it was.
 
     Args:
         source: A file, a folder or a hosted dataset's name; or a dict of arrays, a list or deque of transitions or
             episodes, or a DataFrame. No code in a file is run.
-        path: The folder to create.
-        format: The source's format. By default it is recognised from the content.
-        done: What a bare `done` flag means. Without it, such a flag is taken as terminated, with a warning.
+        path: The new dataset's folder.
+        format: The name of [the source's format](../formats.md#converting). By default it is recognised from the
+            content.
+        done: "terminated" or "truncated": what a bare `done` flag means. By default terminated, with a warning.
         episode_length: The time limit: an episode that reaches this many steps ends there, truncated.
-        last_row: With `is_last`, whether that row is the "final" observation alone, or a real "step".
-        split: For a source that has splits, the one to take. By default all are.
-        observation_space: The space of the observations, if you know it. Values get its shapes and dtypes.
-        action_space: The same for the actions.
-        overwrite: Whether to replace a dataset at `path`.
-        compress: As in `DatasetWriter`. A robot format's video and JPEG are kept as they are, unless this gives them
-            another codec.
-        dtypes: Narrower dtypes for chosen fields, as in `DatasetWriter`.
-        progress: Whether to show progress bars.
+        last_row: In a source with `is_last`, whether that row is the "final" observation alone, or a real "step".
+        split: The split to take, of a source that has splits. By default all are taken.
+        observation_space: The observation space, if you know it. Values get its shapes and dtypes.
+        action_space: The action space, likewise.
+        overwrite: Replace the dataset at `path`.
+        compress: See [Compression](datasets.md#compression). A robot format's video and JPEG keep their bytes, unless
+            this names another codec.
+        dtypes: Narrower dtypes to store fields in, such as `{"obs": "float32"}`.
+        progress: Show progress bars.
+
+    Raises:
+        FormatError: The source cannot be read. The message names the file, and the key or the episode.
     """
     if format is not None and format not in registry.READABLE:
         raise ValueError(f"format must be one of {', '.join(registry.READABLE)}, got {format!r}")

@@ -40,10 +40,10 @@ def export(
     Args:
         source: What to write, or a dataset's path.
         path: The file to create, under exactly this name. For Minari and LeRobot it is the dataset's folder.
-        format: The format to write.
-        overwrite: Whether to replace an earlier export at `path`. Other files in a folder are kept.
-        progress: Whether to show a progress bar.
-        **options: The format's own options, which docs/formats.md lists.
+        format: "d4rl", "ding", "ding-hdf5", "lerobot", "minari", "omnisafe", "openrl", "openrl-v1" or "parquet".
+        overwrite: Replace an earlier export at `path`. Other files in a folder stay.
+        progress: Show a progress bar.
+        **options: The format's own [export options](formats.md#export-options).
     """
     write = registry.FORMATS[format].write if format in registry.FORMATS else None
     if write is None:

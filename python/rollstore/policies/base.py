@@ -15,13 +15,13 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True)
 class Context:
-    """What a policy is told beside the observations.
+    """What `Policy.act` is told besides the observations.
 
     Attributes:
         envs: The env that each row of the batch comes from, numbered over all workers.
-        rng: The generator to draw from, so that a run can be repeated from its seed.
-        deterministic: Whether the most likely action is wanted rather than a sample.
-        action_mask: With `action_mask=True`, a row of flags for each env that says which actions are legal.
+        rng: The RNG to draw from, so that the run can be repeated from its seed.
+        deterministic: Whether to take the most likely action rather than a sample.
+        action_mask: With `action_mask=True`, a row of flags for each env, true for the legal actions.
     """
 
     envs: NDArray[np.int64]
@@ -31,9 +31,9 @@ class Context:
 
 
 class Policy:
-    """Base class for policies that have recurrent state or give more than an action.
+    """Base class for a policy with recurrent state, extras or seeded randomness. A subclass defines `act`.
 
-    A plain function or a ``torch.nn.Module`` needs none of this and can be passed as it is.
+    A plain function or a `torch.nn.Module` needs none of this, and can be passed as it is.
     """
 
     _may_change_obs = True
@@ -54,19 +54,34 @@ class Policy:
         return True
 
     def bind(self, observation_space: Space[Any], action_space: Space[Any]) -> None:
-        """Learn the spaces of one env. Called before first use, and perhaps again later."""
+        """Receive the env's spaces. It is called before the first step, where the envs run, and may be called again.
+
+        Args:
+            observation_space: One env's observation space.
+            action_space: One env's action space.
+        """
 
     def initial_state(self, n: int) -> Any:
-        """Return the state in which `n` episodes start.
+        """Return the recurrent state in which episodes start. An env's state restarts with each episode.
 
         That is None, or an array or tensor with a leading axis of `n`, or dicts and tuples of them.
+
+        Args:
+            n: The number of episodes.
         """
         return None
 
     def act(self, obs: Any, state: Any, context: Context) -> tuple[Any, Any, Mapping[str, Any] | None]:
-        """Return ``(action, state, extras)`` for a batch of observations, of the kind that `arrays=` names.
+        """Return `(action, state, extras)` for a batch of observations.
 
-        The batch holds only the envs that step now, and `state` has the matching rows. `extras`
-        maps names to one value per row, and is stored with the step; it may be empty or None.
+        `extras` maps names to one value for each row, such as a `log_prob`, and may be empty or None. A dataset that
+        the run creates stores all extras, as zeros for the steps of a policy that does not give them. A buffer or a
+        writer that you pass stores the extras that it was made with.
+
+        Args:
+            obs: The observations, as the kind of array that the option `arrays` names. The batch holds only the envs
+                that step now, whose numbers are in `context.envs`.
+            state: The matching rows of the recurrent state.
+            context: The envs' numbers, the RNG, the action mask, and whether to act deterministically.
         """
         raise NotImplementedError(f"{type(self).__name__} must define act(obs, state, context)")

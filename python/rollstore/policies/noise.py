@@ -39,10 +39,10 @@ class Noise:
 
 @dataclass
 class GaussianNoise(Noise):
-    """Adds independent normal noise to continuous actions.
+    """Adds independent normal noise to actions in a Box of floats.
 
-    Attributes:
-        sigma: The standard deviation in the action's own units: one number, or one per dimension.
+    Args:
+        sigma: The standard deviation, in the action's own units: one number, or one for each dimension.
     """
 
     sigma: ArrayLike = 0.1
@@ -59,14 +59,14 @@ class GaussianNoise(Noise):
 
 @dataclass
 class OrnsteinUhlenbeckNoise(Noise):
-    """Adds noise that is correlated in time to continuous actions.
+    """Adds noise that is correlated in time to actions in a Box of floats.
 
-    Each env has its own ``x``, which is 0 when an episode starts. At each step it moves by
-    ``-theta * x * dt + sigma * sqrt(dt) * normal`` and is added to the action.
+    Each env has its own `x`, which is 0 when an episode starts. At each step it moves by
+    `-theta * x * dt + sigma * sqrt(dt) * normal` and is added to the action.
 
-    Attributes:
-        sigma: The scale in the action's own units: one number, or one per dimension.
-        theta: How fast the noise returns to zero.
+    Args:
+        sigma: The scale, in the action's own units: one number, or one for each dimension.
+        theta: How fast the noise returns to zero. `theta * dt` must be at least 0 and below 2.
         dt: The time that one step stands for.
     """
 
@@ -96,9 +96,10 @@ class OrnsteinUhlenbeckNoise(Noise):
 
 @dataclass
 class EpsilonGreedy(Noise):
-    """Replaces an env's whole action by a uniformly random one, with probability `epsilon`.
+    """Sometimes replaces an env's whole action by a uniformly random one. It works in any action space.
 
-    To follow a schedule, assign to `epsilon`, also while background actors run.
+    Args:
+        epsilon: The probability of a random action.
     """
 
     epsilon: float = 0.1

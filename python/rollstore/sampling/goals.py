@@ -9,17 +9,18 @@ from rollstore.arguments import real_number
 class Goals:
     """How a goal is drawn for each step, as in `rs.Sampler(data, 256, goals={"goal": rs.Goals(future=1)})`.
 
-    The batch gets the goal under that name, and under `<name>_steps` how far ahead it is: 0 is `obs`, 1 is `next_obs`,
-    and -1 is a random one. In an open episode, goals are among the observations that are stored so far.
+    The batch gets the goal under that name. `<name>_steps` says how many steps ahead it is: 0 is `obs`, 1 is
+    `next_obs`, and -1 is a random goal. In an open episode, goals are among the observations stored so far. With
+    `frame_stack`, goals are stacked too. For hindsight replay, compute the new rewards in the sampler's `transform`.
 
-    Attributes:
+    Args:
         field: "obs", or a part of it such as "obs/achieved_goal".
         current: The share of goals that are the drawn observation. The four shares are relative.
-        future: The share that are a later one of its episode, each equally likely, up to the final observation.
-        final: The share that are its episode's last.
-        random: The share that are the observation of any step of its source.
-        gamma: Makes a future goal k steps ahead with the probability (1 - gamma) gamma^(k - 1). All that would lie
-            beyond the episode are its final observation.
+        future: The share that are a later observation of the episode, up to the final one, each equally likely.
+        final: The share that are the episode's last observation.
+        random: The share that are the observation of any step of the same source.
+        gamma: Makes future goals geometric: k steps ahead has the probability (1 - gamma) gamma^(k - 1). A goal that
+            would lie beyond the episode is its final observation.
     """
 
     field: str = "obs"

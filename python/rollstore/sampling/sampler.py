@@ -42,40 +42,51 @@ _EMPTY_PASSES = 1000
 
 
 class Sampler:
-    """Draws batches from a dataset, a replay buffer, or several of them.
+    """Draws batches from a dataset, a view, a replay buffer, or a mix of them.
 
-    Which steps are drawn (`order`) and what is taken around each (the window) are independent. A step is drawn only
-    while all that was asked for exists. A batch is a plain dict that owns its memory.
+    The [order](sampling.md#orders) says which steps are drawn, and the [window](sampling.md#windows) what is read
+    around each. They are independent; a combination that has no meaning is refused here, with the reason. A step is
+    drawn only while [everything that was asked for exists](sampling.md#which-steps-can-be-drawn).
+
+    Call `sample`, or iterate. `for batch in sampler` is endless, except with an order that has passes: then it runs to
+    the end of the current pass, and `len(sampler)` is the number of batches in a pass.
 
     Args:
-        source: A `Dataset`, a `ReplayBuffer`, or a list of `(source, share)`.
-        batch_size: The steps, slices or episodes in a batch.
-        order: "uniform", with replacement; "epoch", each once per pass; "blocks", such a pass for data far beyond
-            memory; "sequential", a pass in stored order; or an `rs.Prioritized`.
-        drop_last: Leave out a pass's last batch if it is smaller.
-        n_step: `reward` and `cost` are discounted sums over up to this many steps, and `next_obs` and the flags are
-            the last one's.
-        gamma: The discount. It adds `discount`: gamma to the power of the steps taken, or 0 after a termination.
-        frame_stack: Gives `obs` and `next_obs` an axis of this many frames, padded with the episode's first.
-        sequence_length: Slices of this many steps, or "episode" for whole episodes, padded, with `mask`.
-        boundary: Slices stay "inside" an episode, or start anywhere and "pad" (adds `mask`), or "cross" into the env's
-            next episode (adds `is_first`).
-        include_final: In a slice, an episode's final observation is one more position, marked by `is_last`.
+        source: A `Dataset`, a `ReplayBuffer`, or a [mix](sampling.md#mixes): a list of `(source, share)`.
+        batch_size: The number of steps, slices or episodes in a batch.
+        order: "uniform", with replacement; "epoch", "blocks" or "sequential", which make passes; or an
+            `rs.Prioritized`.
+        n_step: Makes `reward` and `cost` [discounted sums](sampling.md#n-step-returns) over up to this many steps.
+            Above 1 it needs `gamma`.
+        gamma: The discount. It adds the key `discount`, the factor for the value of `next_obs`.
+        frame_stack: Gives `obs` and `next_obs` an axis of this many frames, oldest first, padded with the episode's
+            first observation. Store single frames. At most 65,536.
+        sequence_length: Draw [slices](sampling.md#slices-and-whole-episodes) of this many steps, or "episode" for whole
+            episodes.
+        boundary: What a slice does at an episode's end: stay "inside", "pad", or "cross" into the next episode.
+        fields: The keys wanted: stored fields, leaves such as "obs/state", and
+            [computed fields](sampling.md#computed-fields) such as `return_to_go`. Others are not read. By default the
+            stored fields.
+        dtypes: The [dtypes](sampling.md#dtypes) of some keys. Otherwise float64 comes as float32, and all else as it is
+            stored.
+        device: The torch [device](sampling.md#devices) of the batches, or None for NumPy arrays.
+        seed: Equal data and seed give equal batches, whatever NumPy's and torch's global RNGs do. By default it is
+            random.
+        prefetch: The number of batches that a native thread [gathers ahead](sampling.md#threads-and-prefetching).
+        resident: Copy the dataset to `device` now, and gather there. The batches are the same. It takes one dataset,
+            and no `frame_stack`, `offsets`, `goals`, `include_final` or text.
+        distributed: Whether [ranks of `torch.distributed`](sampling.md#dataloader-and-distributed-training) draw
+            different batches and split each pass of a dataset.
+        offsets: For a field or a leaf, the [distances from the drawn step](sampling.md#offsets) at which it is read, as
+            in `{"obs": [-1, 0], "action": range(16)}`. A plain list applies to all stored fields.
+        pad_mode: What offsets give outside the episode: "edge", the nearest step's value, or "zeros". A dict gives each
+            key its own mode.
         stride: Draw only steps whose timestep is a multiple of this.
-        offsets: For a field or a leaf, the distances from the drawn step at which it is read, as a new axis. Each adds
-            `<key>_is_pad`. A plain list holds for all stored fields, and adds `is_pad`.
-        pad_mode: What offsets find outside the episode: "edge", the nearest step's value, or "zeros"; or a dict.
-        goals: Names for the batch, each with an `rs.Goals` that says how that goal is drawn.
-        fields: The keys wanted: stored ones or their leaves, such as "obs/state"; `step_id`, `episode_id`, `timestep`,
-            `steps_left`, `source_index`, `init_obs`, `final_obs`, `return_to_go`, `discounted_return_to_go`,
-            `cost_to_go`, `episode_<column>`, `prev_<key>`, and `next_<key>`, which adds `has_next`.
-        transform: A function of a batch. What it returns is what `sample` returns.
-        dtypes: The dtype of some keys. Otherwise float64 comes as float32, and all else as it is stored.
-        device: A torch device, or None for NumPy arrays.
-        seed: Equal data and seed give equal batches, whatever other generators do.
-        prefetch: Batches that a native thread gathers ahead. Prioritized batches are never made ahead.
-        resident: Keep the dataset on the device, and gather there.
-        distributed: Whether ranks of `torch.distributed` split each pass of a dataset, and draw different batches.
+        include_final: In a slice, make an episode's final observation one more position, marked by `is_last`, with
+            zeros as its action and reward. With `prev_action` and `prev_reward`, that is Dreamer's layout.
+        goals: New keys for the batch, each with an `rs.Goals` that says how that goal is drawn.
+        transform: A function of a batch, whose result is returned in its place. It runs in DataLoader workers too.
+        drop_last: Leave out a pass's last batch if it is smaller than the others.
     """
 
     # Batches until the next look for episodes that are too short, or 0 if there will be none.
@@ -196,9 +207,15 @@ class Sampler:
         return _core.Sampler(self._spec, inputs, template, seed, self._wrap)
 
     def sample(self, timeout: float | None = 0) -> Any:
-        """The next batch. If no step qualifies, wait `timeout` seconds for one, then raise `rs.NothingToSample`.
+        """Return the next batch. At the end of a pass, it continues into the next.
 
-        A `timeout` above 0 also limits the wait for background actors, under `warmup` or `samples_per_insert`.
+        Args:
+            timeout: The seconds to wait for a buffer's writers if no step qualifies, or None to wait forever. Above 0,
+                it also limits the wait for background actors under `warmup` or `samples_per_insert`. It is not a batch
+                size, and an integer that looks like one causes a warning.
+
+        Raises:
+            NothingToSample: No step qualified in that time.
         """
         if timeout:
             self._check_timeout(timeout)
@@ -229,10 +246,15 @@ class Sampler:
             )
 
     def gather(self, step_ids: Any) -> Any:
-        """The batch of these steps, or of the slices that start at them, in their order. The sampler does not move.
+        """Return the batch of chosen steps, or of the slices that start at them. The sampler's position stays.
 
-        The ids are a batch's `step_id`, or for a dataset its indices. A step that lacks what the sampler needs,
-        or was overwritten, raises `rs.NothingToSample`. The same ids get the same goals.
+        The rows are in the order of the ids, and the same ids get the same goals.
+
+        Args:
+            step_ids: A batch's `step_id`, or for a dataset its indices.
+
+        Raises:
+            NothingToSample: A step lacks what the sampler needs, or was overwritten.
         """
         batch = self._finisher.finish(self._gather(to_numpy(step_ids)))
         return batch if self._transform is None else self._transform(batch)
@@ -253,9 +275,11 @@ class Sampler:
         return True
 
     def seek(self, epoch: int, batch: int = 0) -> None:
-        """Go to this batch of this pass, both counted from 0. A DataLoader's next epoch starts there too.
+        """Go to any batch of any pass. A DataLoader's next epoch starts there too.
 
-        With an endless order, each epoch is a random stream of its own.
+        Args:
+            epoch: The pass, counted from 0. With an endless order, each epoch is a random stream of its own.
+            batch: The batch in that pass, counted from 0.
         """
         most = len(self) if self._options.has_passes and not self._hooks else 2**32
         self._part.seek(self._core, whole_number("epoch", epoch, most=2**63), whole_number("batch", batch, most=most))
@@ -321,10 +345,12 @@ class Sampler:
         self._busy = not simple or (self._hooks and self._hooks[0][0])
 
     def update_priorities(self, step_id: Any, priorities: Any) -> None:
-        """Set the priorities of the steps, or slices, that a batch's `step_id` names. Arrays and tensors both do.
+        """Set the priorities of steps or slices, with `order=rs.Prioritized()`. It takes arrays or tensors.
 
-        Priorities are raw, such as absolute TD errors plus your own ε. Ids of steps that were overwritten meanwhile
-        are ignored. A NaN, infinite or negative priority raises, and changes nothing.
+        Args:
+            step_id: A batch's `step_id`. Ids of steps that were overwritten meanwhile are ignored.
+            priorities: Raw priorities, such as absolute TD errors plus your own ε. A NaN, infinite or negative one
+                raises, and changes nothing.
         """
         self._core.update_priorities(to_numpy(step_id), to_numpy(priorities))
 
@@ -347,9 +373,9 @@ class Sampler:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the sampler is, with its priorities, as plain values that JSON and `torch.load` both take.
+        """Return the sampler's position and priorities, as plain values that JSON and `torch.load` both accept.
 
-        After an epoch of DataLoader workers, that is the start of the next.
+        After an epoch of DataLoader workers, the position is the start of the next epoch.
         """
         if self._part.follow_workers(self._core) and self._options.has_passes:
             warnings.warn(
@@ -361,7 +387,11 @@ class Sampler:
         return states.save(self._core, self._spec, self._beta)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a `state_dict` of a sampler with the same order, on the same data. A rank keeps its own part."""
+        """Continue from a saved position. Each rank keeps its own part of the batches.
+
+        Args:
+            state: The `state_dict` of a sampler with the same order, on the same data.
+        """
         self._beta = states.load(self._core, self._spec, state)
         self._core.set_beta(self._beta)
         self._part.moved(self._core)

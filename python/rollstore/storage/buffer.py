@@ -35,24 +35,35 @@ _Ring = Ring  # Its name in pickles of release 0.1.0.
 
 
 class ReplayBuffer(RingTarget, Source):
-    """A ring of the newest steps, in shared memory or in a file, with one lane for each env.
+    """A ring buffer of the newest steps, in shared memory, in a file, or on a torch device.
 
-    Writers never wait, and samplers take no lock and never see a torn step. It pickles as a small handle, so other
-    processes share the very same steps.
+    Each observation is stored once, and each episode's final one is kept. `len(buffer)` is the number of steps that it
+    holds. It pickles as a small handle, so [other processes](buffers.md#threads-and-processes) share the same steps.
 
     Args:
-        capacity: Observations, split equally among the envs. An episode of T steps takes T + 1.
-        observation_space: One env's observations.
-        action_space: One env's actions.
-        num_envs: None takes one step a call; a number takes a leading axis with a step for each env.
-        extras: Further values of each step: a name with a Gymnasium space or `(shape, dtype)`.
-        reward_shape: The shape of one step's reward, such as `(agents,)`.
+        capacity: The number of observations, split equally among the envs. An episode of T steps takes T + 1. Capacity
+            that was never written takes no memory.
+        observation_space: One env's observation space. See [Spaces and values](datasets.md#spaces-and-values).
+        action_space: One env's action space.
+        num_envs: With None, `add` takes one step a call. With a number, it takes a leading axis with a step for each
+            env. Each env has its own lane of the ring, so envs need not keep pace.
+        extras: Further fields of each step, by name: a Gymnasium space or `(shape, dtype)`, as in
+            `{"log_prob": ((), "float32")}`.
+        reward_shape: The shape of one step's reward: `(agents,)` for several agents.
         dtypes: Narrower dtypes to store fields in, such as `{"obs": "float32"}`.
-        path: A file to live in. It may exceed memory, survives a kill, and opens again with the same arguments.
-        compress: Store fields of 1 KiB and more with LZ4, without loss. Only what is in use takes memory.
-        mutable: The extras that `update` may write again, such as a recurrent state.
-        device: The torch device on which the values live, for tensors to be added and sampled there. Such a buffer
-            belongs to one process, and its threads take turns. By default they are in the host's shared memory.
+        path: Keep the buffer [in this file](buffers.md#in-a-file). It may then exceed memory, survives a kill, and
+            opens again with the same arguments.
+        compress: Store fields of 1 KiB and more with [lossless LZ4](datasets.md#lz4). Only the bytes in use take
+            memory. JPEG and video are not available in a buffer.
+        mutable: The extras that `update` may rewrite, such as a recurrent state.
+        device: Keep the values [on this torch device](buffers.md#on-a-device), to add and sample tensors there. By
+            default they are in the host's shared memory.
+
+    Attributes:
+        num_envs: As it was given.
+
+    Raises:
+        MemoryError: The buffer is larger than the machine's or the container's memory.
     """
 
     _is_on_host = True
@@ -115,7 +126,7 @@ class ReplayBuffer(RingTarget, Source):
 
     @property
     def capacity(self) -> int:
-        """The observations that it was made to hold."""
+        """The number of observations that it can hold."""
         return self._ring.capacity
 
     @property
@@ -129,9 +140,10 @@ class ReplayBuffer(RingTarget, Source):
         return None
 
     def handle(self, envs: ArrayLike) -> Handle:
-        """A picklable writer for some envs, with `add`, `cut` and `close`: make one for each thread or process.
+        """Return a picklable writer for some envs. Make one for each thread or process that adds steps.
 
-        Its steps have a leading axis of `len(envs)`. An env can have only one live writer at a time.
+        Args:
+            envs: The envs' numbers. The handle's steps have a leading axis of `len(envs)`.
         """
         if np.size(envs) == 0:
             raise ValueError("envs: expected at least one env, got none")
@@ -143,30 +155,35 @@ class ReplayBuffer(RingTarget, Source):
         return Handle()
 
     def close(self) -> None:
-        """Cut the open episodes and leave the envs to other writers, until the next `add`.
+        """Cut the open episodes and release the envs to other writers, until the next `add`.
 
-        That includes the envs of a `Collector`'s workers, unless they run in the background. When the last writer of
-        a buffer with a `path` closes, the file is synced: it is then safe from power loss, and can be copied.
+        That includes the envs of a `Collector`'s workers, unless they run in the background. When the last writer of a
+        buffer with a `path` closes, the file is synced: it is then safe from power loss, and can be copied.
         """
         for hook in tuple(self._close_hooks):
             hook()
         self._close()
 
     def update(self, step_id: Any, values: Mapping[str, Any]) -> None:
-        """Write some of the `mutable` extras of these steps again. Ids of steps that were overwritten are ignored.
+        """Rewrite `mutable` extras of steps that you have sampled, such as a world model's latent states.
 
-        Any thread or process may do so, and no reader sees half of a value.
+        Any thread or process may update. No reader sees half of an array, but one may see the new value of one leaf
+        beside the old value of another.
 
         Args:
-            step_id: A batch's, of any shape. In slices, the positions that are padding are left out.
-            values: For each extra, arrays or tensors whose shape begins with that of `step_id`.
+            step_id: A batch's `step_id`, of any shape. Ids of overwritten steps and the padding of slices are ignored.
+            values: The new values by name, as arrays or tensors whose shape begins with that of `step_id`.
         """
         self._source.update(*checked_update(self._schema, self._ring.mutable, step_id, values))
 
     def save(self, path: PathLike) -> None:
-        """Write a snapshot to one file, with a checksum. An earlier one stays in place until the new one is whole.
+        """Write a snapshot to one checksummed file, for `load`. It needs no second copy in memory.
 
-        Writers may go on meanwhile. The steps that they add, and those that they overwrite first, are left out.
+        Writers may continue meanwhile. The steps that they add, and those that they overwrite before they are copied,
+        are left out. To make a dataset instead, use [`rs.save`](datasets.md#rollstore.save).
+
+        Args:
+            path: The file. An earlier snapshot is replaced atomically, and any other kind of file is never replaced.
         """
         (path := folder.locate(path)).parent.mkdir(parents=True, exist_ok=True)
         self._save(path, json.dumps(self._ring[2:]))
@@ -181,12 +198,15 @@ class ReplayBuffer(RingTarget, Source):
     def load(
         cls, path: PathLike, *, file: PathLike | None = None, device: torch.device | str | int | None = None
     ) -> ReplayBuffer:
-        """The buffer that `save` wrote, with the same step ids. Its open episodes go on with the next `add`.
+        """Return the buffer that `save` wrote.
+
+        It has the same step ids, so a sampler's saved priorities still fit. Its open episodes continue with the next
+        `add`.
 
         Args:
             path: The snapshot.
-            file: A new file for the buffer to live in, as `ReplayBuffer(path=)`. By default it is in memory.
-            device: For a buffer that was on a device, another than that one.
+            file: A new file for the buffer to live in, as with `ReplayBuffer(path=)`. By default it is in memory.
+            device: Another device, for a buffer that was on one. A buffer that was in host memory loads only there.
         """
         path = folder.locate(path)
         if file is not None and folder.locate(file).exists():
@@ -205,7 +225,7 @@ class ReplayBuffer(RingTarget, Source):
         return buffer
 
     def clear(self) -> None:
-        """Forget every step. Open episodes go on, with an unknown start."""
+        """Forget every step. Open episodes continue, with an unknown start."""
         self._source.clear()
 
     def _raw_table(self) -> dict[str, Array]:
@@ -220,7 +240,11 @@ class ReplayBuffer(RingTarget, Source):
         return self._source.episodes()
 
     def episode(self, index: int) -> Steps:
-        """A copy of the episode at a position: the keys of a step, and the values of its line in `episodes`."""
+        """Return a copy of one episode: a dict of its steps and of its row in `episodes`.
+
+        Args:
+            index: The episode's position in `episodes`. Negative ones count from the end.
+        """
         for attempt in range(1000):
             raw = self._raw_table()
             position = position_in("episode", index, len(raw["id"]))

@@ -21,11 +21,11 @@ _LEAST_PICTURE_BYTES = 1024  # Smaller arrays of that shape are grids of symbols
 
 @dataclass(frozen=True)
 class Jpeg:
-    """Stores each picture as a JPEG file, which loses detail. It is the codec that decodes soonest.
+    """A lossy codec for `compress` that stores each image as a JPEG. It decodes faster than video.
 
-    Attributes:
-        quality: From 1 to 100.
-        size: The (height, width) to resize to. By default it is the picture's own.
+    Args:
+        quality: From 1 to 100. A higher one keeps more detail.
+        size: The (height, width) to resize to. By default images keep their size.
     """
 
     quality: int = 90
@@ -42,12 +42,15 @@ class Jpeg:
 
 @dataclass(frozen=True)
 class Video:
-    """Stores each episode's pictures as video, which loses detail and takes least room. It needs `rollstore[video]`.
+    """A lossy codec for `compress` that stores each episode's images as video, which takes the least space.
 
-    Attributes:
+    It needs `rollstore[video]`.
+
+    Args:
         codec: "av1", "h264", "hevc" or "mpeg4".
         crf: The encoder's constant rate factor, from 1 to 51. A lower one keeps more detail.
-        keyframe_interval: Reading one frame decodes up to so many. A longer one takes less room.
+        keyframe_interval: The frames from one keyframe to the next. A longer interval takes less space, but a frame is
+            decoded from its keyframe on. Within a sampler's window, each packet is decoded once.
     """
 
     codec: VideoCodec = "av1"

@@ -35,15 +35,24 @@ atexit.register(_core.stop_decoding)
 
 
 class Dataset(Source):
-    """The steps that were committed in a dataset's folder when this was made.
+    """A read-only snapshot of a dataset: the steps that were committed when it was opened. Reopen it to see more.
 
-    Opening reads no step. `data[i]`, `data[a:b]` and `data[indices]` give steps as a dict of NumPy arrays in their
-    stored dtypes, ordered by episode id and then by time; `data["obs"]` gives one field of all steps, and
-    `data["obs/state"]` one leaf. It pickles as a small handle, and is a map-style dataset for torch.
+    Opening reads no step. Steps are ordered by episode id, then by time, and `len(data)` counts them. Indexing copies,
+    and gives NumPy arrays in their stored dtypes:
+
+    - `data[i]` is one step: a dict of `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated` and the extras.
+    - `data[a:b]`, `data[indices]` and `data[mask]` are such dicts with a leading axis.
+    - `data["reward"]` is one field of all steps, and `data["obs/state"]` one leaf of a Dict or Tuple space.
+
+    It pickles as a small handle, and is a map-style dataset for torch's `DataLoader`, read in one native call a batch.
+    For training, use a [`Sampler`](sampling.md#rollstore.Sampler).
+
+    Args:
+        path: The dataset's folder.
 
     Attributes:
         path: The folder.
-        metadata: What the writer recorded: the env, the policies, the seed, the versions, and the user's own entries.
+        metadata: What the writer recorded: the env, the policies, the seed, the versions, and your own entries.
     """
 
     path: Path
@@ -181,10 +190,14 @@ class Dataset(Source):
         return [map_leaves(lambda column, row=row: column[row], steps) for row in range(len(indices))]
 
     def episode(self, index: int) -> Steps:
-        """The episode at a position: the keys of `data[a:b]` and the values of its line in `episodes`.
+        """Return one episode: a dict of its steps, as `data[a:b]` gives them, and of its row in `episodes`.
 
-        The arrays are read-only. Large ones are maps of the files, which are read only where they are used. `seed` is
-        None if it is not known. If infos are stored whole, `infos` has the reset's and then each step's.
+        The arrays are read-only. Large ones are memory-mapped, so only the parts that you use are read. `seed` is None
+        if it is not known. If infos are stored whole, `infos` has the reset's (`{}` if none was recorded) and then each
+        step's.
+
+        Args:
+            index: The episode's position in `episodes`, which may differ from its id. Negative ones count from the end.
         """
         position = position_in("episode", index, self._stored_source.episode_count())
         line = self._source.episodes(position)
@@ -219,7 +232,11 @@ class Dataset(Source):
         return _core.Reader(self._source, columns.columns, template)
 
     def select(self, episodes: ArrayLike | slice) -> Dataset:
-        """A view of some episodes, given by a mask, or by their positions in the order wanted. They keep their ids."""
+        """Return a view of some episodes. It copies nothing, keeps their ids, and works wherever a `Dataset` does.
+
+        Args:
+            episodes: A mask over the rows of `episodes`, a slice, or positions in the order wanted.
+        """
         count = self._stored_source.episode_count()
         wanted = np.arange(count)[episodes] if isinstance(episodes, slice) else episodes
         positions = _positions("episodes", wanted, count).reshape(-1).astype(np.uint32)
@@ -234,15 +251,15 @@ class Dataset(Source):
         return other
 
     def annotate(self, *, steps: Mapping[str, Any] | None = None, episodes: Mapping[str, Any] | None = None) -> Dataset:
-        """Add fields to the dataset on disk, without copying it, and return these episodes with them.
+        """Add fields to the dataset on disk, without copying it, and return a new snapshot of these episodes.
 
-        All names are committed at once, or none is. One that was annotated before is replaced, and None removes it.
-        Episodes that are added or go on later lack it, and so do those outside a view.
+        All names are committed at once: after a kill or an error, none is. A name that was annotated before is
+        replaced, and None removes it. A stored field's name is refused. See [Annotations](datasets.md#annotations).
 
         Args:
-            steps: Names, each with an array that has a row for each step, or a function that is called with each
-                episode and returns its rows. They then work as extras do. Values may be text, or dicts of arrays.
-            episodes: The same with one value for each episode. They become columns of `episodes`.
+            steps: New fields of steps, by name. Each is an array with a row for each step, or a function that takes an
+                episode and returns its rows. Values may be text, or dicts of arrays.
+            episodes: New columns of `episodes`, likewise, with one value for each episode.
         """
         annotate(self, steps, episodes)
         return self._derived(self._chosen, self._stored_source, Annotations(self.path, self._snapshot.uid()))
@@ -253,7 +270,12 @@ class Dataset(Source):
         return [values.loads(text) for text in self._annotations.tasks()]
 
     def split(self, fractions: Sequence[float], seed: int | None = None) -> list[Dataset]:
-        """Views that divide the episodes at random, in these fractions, which add up to 1."""
+        """Divide whole episodes at random among views, such as a training and a validation set.
+
+        Args:
+            fractions: Each view's fraction of the episodes. They must add up to 1.
+            seed: Fixes the division.
+        """
         shares = np.asarray(fractions)
         are_numbers = shares.ndim == 1 and shares.dtype.kind in "iuf"
         if not are_numbers or not (shares >= 0).all() or not math.isclose(shares.sum(), 1, abs_tol=1e-6):
@@ -269,23 +291,27 @@ class Dataset(Source):
         return [self.select(np.sort(part)) for part in parts]
 
     def statistics(self, keys: Sequence[str] | None = None, *, quantiles: ArrayLike | None = None) -> dict[str, Any]:
-        """For each field of numbers, its `mean`, `std`, `min` and `max` over all steps, element by element.
+        """Return the `mean`, `std`, `min` and `max` of each numeric field over all steps, element by element.
 
         `statistics()["obs"]["mean"]` is `data["obs"].mean(axis=0)` in float64, from one streaming pass. For a Dict or
         Tuple space, each of the four is nested as the space is.
 
         Args:
-            keys: The fields or leaves wanted, if not all.
-            quantiles: Adds `quantiles`, with a row for each of these numbers from 0 to 1. They are exact, as
-                `np.quantile`'s in float64, and take a few more passes but no more memory.
+            keys: The fields or leaves wanted. By default all.
+            quantiles: Numbers from 0 to 1. Adds `quantiles`, with a row for each. They are exact, as `np.quantile`'s in
+                float64, and take a few more passes but no more memory.
         """
         keys = ["obs", "action", "reward", "next_obs", *self._schema.extras] if keys is None else names("keys", keys)
         return field_statistics(self._source, self._schema, {key: self._part(key) for key in keys}, quantiles)
 
     def verify(self, *, progress: Callable[[int, int], object] | None = None) -> None:
-        """Check every byte of the dataset's files, and raise `FormatError`, naming the episodes, if any is damaged.
+        """Check every byte of the dataset's files against their checksums.
 
-        `progress` is called now and then with the bytes checked and their total.
+        Args:
+            progress: Called now and then with the number of bytes checked, and their total.
+
+        Raises:
+            FormatError: Something is damaged. The message names the episodes.
         """
         total = self._snapshot.size()
         self._snapshot.verify(lambda checked: progress and progress(checked, total))

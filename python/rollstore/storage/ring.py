@@ -55,11 +55,12 @@ class RingTarget(Target):
         self.num_envs = ring.num_envs and len(self._envs)
 
     def extend(self, batch: Mapping[str, Any]) -> None:
-        """Add a rollout: arrays or tensors of shape (steps, envs, ...), as `Collector.rollout` gives them.
+        """Add a rollout, such as `Collector.rollout` returns. Open episodes continue in the next call.
 
-        It needs the six keys of a step and the extras, and skips others. These three count if they are there: steps
-        whose `mask` is false are skipped, `is_first` starts an episode, and `has_final_obs` false ends one without its
-        `next_obs`. Open episodes go on in the next call.
+        Args:
+            batch: Arrays or tensors of shape (steps, envs, ...), for the six keys of a step and the extras. Three more
+                are used if they are there: steps whose `mask` is false are skipped, `is_first` starts an episode, and a
+                false `has_final_obs` ends one without its `next_obs`. Other keys are ignored.
         """
         extend(self, self._schema, self._envs, batch)
 
@@ -71,7 +72,7 @@ class RingTarget(Target):
         self.cut(self._lane(env))
 
     def close(self) -> None:
-        """Cut the open episodes and leave the envs to other writers, until the next `add`.
+        """Cut the open episodes and release the envs to other writers, until the next `add`.
 
         When the last writer of a buffer with a `path` closes, the file is synced and is safe from power loss.
         """
@@ -85,7 +86,10 @@ class RingTarget(Target):
 
 
 class Handle(RingTarget):
-    """Writes some envs of a replay buffer, from any thread or process. `ReplayBuffer.handle` makes one."""
+    """Writes some envs of a replay buffer, from any thread or process. `ReplayBuffer.handle` makes one.
+
+    It has the buffer's `add`, `add_episode`, `extend`, `cut` and `close`, and is a context manager.
+    """
 
     @property
     def envs(self) -> tuple[int, ...]:

@@ -41,24 +41,29 @@ def save(
     map: Map | None = None,
     metadata: Metadata = None,
 ) -> Dataset:
-    """Copy a dataset, a view or a buffer into a new dataset, or merge a list of them. Ids are renumbered from 0.
+    """Copy a dataset, a view or a buffer into a new dataset, or merge several, and return the new dataset.
 
-    The new dataset appears only when it is whole, so a failure changes nothing, even if `path` is a source's own.
-    Of a buffer that is being written, the steps that are overwritten before they are copied are left out.
-    A dataset's episodes are verified first, so that damage never gets new checksums. Annotations of steps become
-    extras.
+    It streams a few megabytes at a time. The new dataset appears only when it is complete, so a failure changes
+    nothing. A dataset's episodes are verified first, so that damage never gets new checksums. A buffer's writers may
+    continue meanwhile; steps that they overwrite before they are copied are left out.
+
+    Episode ids are renumbered from 0. The sources' policies and tasks stay distinct, and each source's metadata goes
+    under `saved_from`. Annotations of steps become extras.
 
     Args:
-        source: What to copy. All must have the same spaces and fields, but for bounds that `convert` has guessed.
+        source: What to copy, or a list to merge. Sources whose spaces or fields differ are refused before anything is
+            written. Bounds that `convert` has guessed may differ.
         path: The new dataset's folder.
-        extras: The names of the extras to keep, if not all. The sources may differ in the others.
-        overwrite: Replace a dataset that is at `path`. Other files in its folder are kept.
-        compress: As in `DatasetWriter`. Fields that it leaves out are stored as in the first source. JPEG and video
-            are copied as they are, unless they get another codec or False. What `map` returns is encoded only if asked.
+        extras: The names of the extras to keep. The sources may then differ in the others. By default all are kept.
+        overwrite: Replace the dataset at `path`. Other files in its folder stay. To drop episodes, save a view over its
+            own dataset; that is refused if the dataset has grown since it was opened.
+        compress: True compresses, False decompresses, and an `rs.Jpeg` or an `rs.Video`
+            [encodes images](datasets.md#jpeg-and-video). Fields that it leaves out are stored as in the first source.
         progress: Show a progress bar.
-        map: Is called with each episode, and returns an episode, a list of them, or None to drop it. Spaces and extras
-            follow what it returns, and a new key with a single value becomes a column of `episodes`. What it does not
-            return of an episode's infos, seed, policy, task and annotations is kept.
+        map: A function that takes each episode, and returns an episode, a list of episodes, or None to drop it. Spaces
+            and extras follow what it returns, and a new key with a single value becomes a column of `episodes`. The
+            metadata is kept, and so are an episode's infos, seed, policy, task and annotations unless it returns
+            others.
         metadata: Entries to add to the sources' metadata, or to replace.
     """
     sources: list[Any] = list(source) if isinstance(source, list | tuple) else [source]

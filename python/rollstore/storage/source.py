@@ -74,11 +74,10 @@ class Source(Described):
 
     @property
     def episodes(self) -> Table:
-        """A dict of arrays with an entry for each episode, in the order of ids.
+        """[The episode table](datasets.md#the-episode-table): a dict of arrays, with a row for each episode.
 
-        `id`, `length`, `return` (summed over agents too), `start` ("reset" or "unknown"), `end` ("terminated",
-        "truncated" or "cut"), `seed` (where `has_seed`), `policy`, `task` (-1 if none), `env` and `has_final_obs`.
-        If they are stored, also `cost`, and under `info` the keys of each episode's last step.
+        Its columns are `id`, `length`, `return`, `start`, `end`, `seed`, `has_seed`, `policy`, `task`, `env` and
+        `has_final_obs`, and `cost` and `info` if those are stored.
         """
         return self._episode_table()
 

@@ -48,11 +48,14 @@ class Target(_core.Target, Described):
     num_envs: int | None
 
     def add_episode(self, episode: Mapping[str, Any]) -> None:
-        """Store a whole episode, in the form that `source.episode(i)` gives. It gets a new id.
+        """Store a whole episode, under a new id. This is the inverse of `episode(i)`.
 
-        The six keys of a step and the extras are needed; `start`, `seed`, `policy`, `task`, `env` and
-        `has_final_obs` are kept if they are there. Without a flag at its last step, it ends as cut. Steps that do not
-        follow on from each other make several episodes, as they would in `add`, with a warning.
+        Without a flag at its last step, it ends as cut. Steps that do not follow on from each other make several
+        episodes, as they would in `add`, with a warning.
+
+        Args:
+            episode: A dict with `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated` and the extras.
+                `start`, `seed`, `policy`, `task`, `env` and `has_final_obs` are kept if they are there.
         """
         length = _episode_length(episode)
         extras = self._schema.extras

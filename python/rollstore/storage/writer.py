@@ -29,24 +29,31 @@ class _NeverClosed(Exception):
 class DatasetWriter(Target):
     """Writes steps into a dataset, a folder that may grow far beyond memory.
 
-    Ended episodes are committed in the background about twice a second; `flush()` and `close()` commit everything.
-    Several writers, in any processes, may append to one dataset at once.
+    Ended episodes are committed in the background about twice a second; `flush` and `close` commit everything. Use it
+    as a context manager, or call `close`. [Durability](datasets.md#durability) says what survives a failure.
 
     Args:
         path: The dataset's folder.
-        observation_space: One env's observations.
-        action_space: One env's actions.
-        num_envs: None takes one step a call; a number takes a leading axis with a step for each env.
-        extras: Further values of each step: a name with a Gymnasium space or `(shape, dtype)`.
-        reward_shape: The shape of one step's reward, such as `(agents,)`.
-        dtypes: Narrower dtypes to store fields in, such as `{"obs": "float32"}`.
-        info: The keys to keep of the infos given to `add`, or True to keep them whole.
-        metadata: Anything that JSON can hold.
-        compress: True stores fields of 1 KiB and more with LZ4, without loss. An `rs.Jpeg` or an `rs.Video` also
-            encodes every picture, on another thread. A dict has one of these for each field that it names.
-        append: Add to the dataset at `path`, or make it. Its spaces and fields must be the same.
-        overwrite: Replace the dataset at `path`, at `close()` and only if no exception came first. After one, the
-            new steps stay in a folder beside it. Other files in the dataset's folder are kept.
+        observation_space: One env's observation space. See [Spaces and values](datasets.md#spaces-and-values).
+        action_space: One env's action space.
+        num_envs: With None, `add` takes one step a call. With a number, it takes a leading axis with a step for each
+            env.
+        extras: Further fields of each step, by name: a Gymnasium space or `(shape, dtype)`, as in
+            `{"log_prob": ((), "float32")}`. An extra named `cost` is summed for each episode.
+        reward_shape: The shape of one step's reward: `(agents,)` for several agents.
+        dtypes: Narrower dtypes to store fields in: `{"obs": "float32"}`, or `{"obs/camera": "float16"}` for one leaf.
+        info: The [info keys](datasets.md#infos) to store, of the infos given to `add`, or True for whole infos.
+        metadata: A dict of anything that JSON can hold. It becomes part of `Dataset.metadata`.
+        compress: True for lossless LZ4, an `rs.Jpeg` or an `rs.Video` for images, or a dict of these by key. See
+            [Compression](datasets.md#compression).
+        append: Add to the dataset at `path`, or create it. Its spaces and fields must be the same. Several processes
+            may append at once, each with a writer of its own.
+        overwrite: Replace the dataset at `path`, at `close` and only if no exception came first. Other files in its
+            folder stay.
+
+    Attributes:
+        path: The dataset's folder.
+        num_envs: As it was given.
     """
 
     path: Path

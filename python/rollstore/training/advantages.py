@@ -24,21 +24,24 @@ def gae(
     lam: float = 0.95,
     reward: str = "reward",
 ) -> tuple[Any, Any]:
-    """The advantage of each step of a rollout, and the target for its value, which is their sum.
+    """Generalised advantage estimation: return each step's advantage, and its value target (advantage plus value).
 
-    Nothing is bootstrapped after a termination, and no sum crosses the end of an episode. A truncation whose final
-    observation is not known is bootstrapped from the step's own value. With several agents each has its own ends.
-    Masked steps and absent agents have the advantage 0. Both results are like `value`, without gradients.
+    Nothing is bootstrapped after a termination, and no sum crosses the end of an episode. A truncation without a final
+    observation is bootstrapped from the step's own value. With several agents, each has its own ends. Masked steps and
+    absent agents have the advantage 0.
+
+    Both results have the shape, dtype and device of `value`, and no gradients.
 
     Args:
         batch: What `Collector.rollout` returned, or any dict with a reward, `terminated` and `truncated` of shape
             (steps, envs).
         value: The value of each `obs`, in the shape of the reward.
-        next_value: The value of each `next_obs`. Or a function of a batch of observations, which is called once, with
-            those that have no value yet: after a truncation or a cut, and after the last step.
+        next_value: The value of each `next_obs`, in the same shape. Or a function of a batch of observations, such as
+            the critic. It is called once, on those that have no value yet: after a truncation or a cut, and after the
+            last step.
         gamma: The discount.
-        lam: 0 gives the one-step error, and 1 the whole return less the value.
-        reward: The key to sum, such as "cost".
+        lam: GAE's λ. 0 gives the one-step TD error, and 1 the whole return minus the value.
+        reward: The key to sum. "cost" gives the cost advantage of safe RL.
     """
     gamma, lam = real_number("gamma", gamma, most=1), real_number("lam", lam, most=1)
     if missing := [key for key in (reward, "terminated", "truncated") if key not in batch]:

@@ -18,15 +18,17 @@ _GATHERED_BYTES = 4 << 20
 def minibatches(
     batch: Mapping[str, Any], size: int, *, sequence_length: int | None = None, seed: int | None = None
 ) -> Iterator[dict[str, Any]]:
-    """Each step of a rollout once, in random order, without the masked ones. The last minibatch may be smaller.
+    """Iterate over a rollout once, in random order, without the masked steps. The last minibatch may be smaller.
 
     Args:
-        batch: Tensors or arrays of shape (steps, envs, ...), perhaps in dicts and tuples. They stay on their devices.
-        size: The steps, or the runs, in a minibatch.
-        sequence_length: Makes each item one env's run of this many steps, so that minibatches have the shape
-            (size, sequence_length, ...). Runs do not overlap. They keep their masked steps, and an env's last run is
-            filled up with masked ones.
-        seed: Fixes the order. By default it is drawn from torch's generator, if torch is in use.
+        batch: Tensors or arrays of shape (steps, envs, ...), which may be nested in dicts and tuples. They stay on
+            their devices.
+        size: The number of steps, or of sequences, in a minibatch.
+        sequence_length: Makes each item a sequence of this many steps from one env, so that minibatches have the shape
+            (size, sequence_length, ...). Sequences do not overlap. They keep their masked steps, and an env's last
+            sequence is padded with masked ones. For a recurrent policy, return its state as an extra, and start each
+            sequence from the state at its first step.
+        seed: Fixes the order. By default it is drawn from torch's RNG, if torch has been imported.
     """
     size, batch = whole_number("size", size, least=1), dict(batch)
     shapes = {name: tuple(np.shape(leaf)[:2]) for name, leaf in leaves(batch).items()}

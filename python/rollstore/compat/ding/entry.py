@@ -81,10 +81,18 @@ def collect_demo_data(
     state_dict: Mapping[str, Any] | None = None,
     state_dict_path: PathLike | None = None,
 ) -> None:
-    """Write exactly `collect_count` transitions, episode after episode, with the config's ``nstep`` and discount.
+    """Write a flat list of transitions, episode after episode, with the config's `nstep` and discount.
 
-    `expert_data_path` is by default the config's ``policy.collect.save_path``. If ``policy.collect.data_type`` is
-    "hdf5", the file's name is that path without ".pkl" and with "_demos.hdf5". For the other arguments see `eval`.
+    Args:
+        input_cfg: A config file's path, or the pair `(main_config, create_config)`.
+        seed: Determines the episodes' seeds.
+        collect_count: The exact number of transitions.
+        expert_data_path: The file to write. By default the config's `policy.collect.save_path`. If
+            `policy.collect.data_type` is "hdf5", the name loses ".pkl" and gains "_demos.hdf5".
+        env_setting: `[env_fn, collector_cfgs, evaluator_cfgs]`, for envs other than the config's.
+        model: The network, as in `eval`.
+        state_dict: A loaded checkpoint.
+        state_dict_path: A checkpoint's path, used if there is no `state_dict`. By default it is the config's.
     """
     config, count = _config(input_cfg), whole_number("collect_count", collect_count, least=1)
     path = expert_data_path or config.get("policy.collect.save_path")
@@ -108,10 +116,19 @@ def collect_episodic_demo_data(
     state_dict: Mapping[str, Any] | None = None,
     state_dict_path: PathLike | None = None,
 ) -> None:
-    """Write a list of exactly `collect_count` whole episodes of one-step transitions.
+    """Write a list of whole episodes of one-step transitions.
 
-    With ``policy.collect.collector.get_train_sample``, it is one flat list of n-step transitions instead. For the
-    other arguments see `eval`.
+    With `policy.collect.collector.get_train_sample`, it is one flat list of n-step transitions instead.
+
+    Args:
+        input_cfg: A config file's path, or the pair `(main_config, create_config)`.
+        seed: Determines the episodes' seeds.
+        collect_count: The exact number of episodes.
+        expert_data_path: The pickle to write.
+        env_setting: `[env_fn, collector_cfgs, evaluator_cfgs]`, for envs other than the config's.
+        model: The network, as in `eval`.
+        state_dict: A loaded checkpoint.
+        state_dict_path: A checkpoint's path, used if there is no `state_dict`. By default it is the config's.
     """
     config, count = _config(input_cfg), whole_number("collect_count", collect_count, least=1)
     if _is_hdf5(config):

@@ -24,10 +24,16 @@ Episode = Sequence[Mapping[str, Any]]
 
 
 def episode_to_transitions(data_path: PathLike, expert_data_path: PathLike, nstep: int, gamma: float = 0.99) -> None:
-    """Join the episodes in `data_path` into one list of n-step transitions at `expert_data_path`.
+    """Join a file's episodes into one list of n-step transitions.
 
-    With ``nstep > 1``, a row's `reward` is the vector of the m ≤ nstep rewards left in its episode, padded with zeros,
-    its `next_obs` and `done` are those of the last of these steps, and its `value_gamma` is ``gamma ** m``.
+    With `nstep > 1`, a row's `reward` is the vector of the m ≤ nstep rewards left in its episode, padded with zeros,
+    its `next_obs` and `done` are those of the last of these steps, and its `value_gamma` is `gamma ** m`.
+
+    Args:
+        data_path: A pickle of episodes, as `collect_episodic_demo_data` writes.
+        expert_data_path: The pickle to write.
+        nstep: The number of steps that a transition spans.
+        gamma: The discount.
     """
     _write(_read(data_path), expert_data_path, nstep, gamma)
 
@@ -35,7 +41,15 @@ def episode_to_transitions(data_path: PathLike, expert_data_path: PathLike, nste
 def episode_to_transitions_filter(
     data_path: PathLike, expert_data_path: PathLike, nstep: int, min_episode_return: float, gamma: float = 0.99
 ) -> None:
-    """Like `episode_to_transitions`, for the episodes whose undiscounted return is at least `min_episode_return`."""
+    """Like `episode_to_transitions`, for the episodes with a high enough return.
+
+    Args:
+        data_path: A pickle of episodes, as `collect_episodic_demo_data` writes.
+        expert_data_path: The pickle to write.
+        nstep: The number of steps that a transition spans.
+        min_episode_return: An episode is kept if its undiscounted return is at least this.
+        gamma: The discount.
+    """
     episodes = _read(data_path)
     # In the rewards' own dtype, as DI-engine has it, so that a return equal to the threshold is kept.
     returns = [torch.stack([torch.as_tensor(row["reward"]) for row in episode]).sum() for episode in episodes]

@@ -45,7 +45,13 @@ class OfflineDataCollector:
         self.agents: list[_Agent] = []
 
     def register_agent(self, save_dir: str | os.PathLike[str], model_name: str, size: int) -> None:
-        """Add the checkpoint `model_name` of the run in `save_dir`, to take `size` steps."""
+        """Add a trained agent.
+
+        Args:
+            save_dir: The folder of its OmniSafe run.
+            model_name: A checkpoint in that run's `torch_save/`, with or without ".pt".
+            size: The number of steps that it takes.
+        """
         size = whole_number("size", size)
         policy = load(Path(save_dir, "torch_save", model_name))
         policy.bind(*self._spaces)
@@ -54,7 +60,11 @@ class OfflineDataCollector:
         self.agents.append(_Agent(policy, size))
 
     def collect(self, save_dir: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Run the agents in order, with sampled actions, and write ``<save_dir>/<env_name>_data.npz``.
+        """Run the agents in order, with sampled actions, and write `<save_dir>/<env_name>_data.npz`.
+
+        Args:
+            save_dir: The folder to write into.
+            overwrite: Replace the file if it exists.
 
         Raises:
             ValueError: The agents' sizes do not add up to the collector's.

@@ -132,7 +132,7 @@ class OfflineDataset(torch.utils.data.Dataset[tuple[torch.Tensor, ...]]):
 class OfflineDatasetWithInit(OfflineDataset):
     """An `OfflineDataset` with a seventh field, `init_obs`: the first observation of the row's episode.
 
-    If the file has no `init_obs`, it is worked out from the episode boundaries.
+    It takes the same arguments. If the file has no `init_obs`, it is worked out from the episode boundaries.
     """
 
     _FIELDS = (*OfflineDataset._FIELDS, "init_obs")

@@ -47,7 +47,11 @@ class _Wrapper(ABC):
         return getattr(self.env, name)
 
     def reset(self, **kwargs: Any) -> Any:
-        """Reset the envs, and return what they return. Episodes that have ended are kept."""
+        """Reset the envs, and return what they return. Episodes that have ended are kept.
+
+        Args:
+            **kwargs: Passed to the env's `reset`.
+        """
         result = self.env.reset(**kwargs)
         self._relay.give_reset(result)
         self._was_reset = self._reset_is_news = True
@@ -55,7 +59,13 @@ class _Wrapper(ABC):
         return result
 
     def step(self, action: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, bool, Any]:
-        """Return ``(obs, reward, finished, info)``. `finished` says that the quota is met and the file written."""
+        """Return `(obs, reward, finished, info)`. `finished` says that the quota is met and the file written.
+
+        Args:
+            action: The envs' actions.
+            *args: Passed to the env's `step`.
+            **kwargs: Passed to it too.
+        """
         if not self._was_reset:
             raise RuntimeError("expected reset() before step()")
         sent = copy(to_numpy(action))
@@ -69,7 +79,11 @@ class _Wrapper(ABC):
         return obs, reward, not self._missing, info
 
     def close(self, **kwargs: Any) -> Any:
-        """Write the file, if the quota has not done so, and close the env. Safe to call twice."""
+        """Write the file, if meeting the quota has not done so, and close the env. Safe to call twice.
+
+        Args:
+            **kwargs: Passed to the env's `close`.
+        """
         try:
             self._save()
         finally:
@@ -138,7 +152,13 @@ class GenDataWrapper(_Wrapper):
 
 
 class GenDataWrapper_v1(_Wrapper):
-    """Like `GenDataWrapper`, but pickles whole vector steps, so the file also holds the other episodes of that time."""
+    """Like `GenDataWrapper`, but pickles whole vector steps, so the file also holds the episodes that ran meanwhile.
+
+    Args:
+        env: A vector env that resets itself, with an agent axis in its arrays.
+        data_save_path: The file to write, or to replace.
+        total_episode: How many episodes to wait for.
+    """
 
     def _export(self, data: Dataset) -> None:
         newest = {"last_obs": self._relay.obs, "last_infos": self._relay.infos}

@@ -23,24 +23,23 @@ def load(
     model: torch.nn.Module | None = None,
     vecnormalize: str | os.PathLike[str] | Literal[False] | None = None,
 ) -> Policy:
-    """Read a checkpoint as a policy that gives the env's actions.
+    """Read another library's checkpoint as a policy that gives the env's actions.
 
-    Its observation normalizer is frozen, and its output before scaling to the env's bounds is the
-    extra ``policy_action``. OmniSafe and DI-engine checkpoints and plain state dicts are read
-    weights-only. A ``torch.export`` program is code, and a Stable-Baselines3 zip is unpickled:
-    load those two only from a source that you trust.
+    The observation normalizer stays as it was saved. The network's output, before it is scaled or clipped to the env's
+    bounds, is the extra `policy_action`. Checkpoints load onto the CPU, whichever device saved them.
+
+    A `torch.export` program is code, and a Stable-Baselines3 zip is unpickled: load those two only from a source that
+    you trust. The other [checkpoint formats](policies.md#checkpoints) are read weights-only.
 
     Args:
-        path: An OmniSafe run folder (its last epoch) or one of its checkpoints, a DI-engine DQN
-            checkpoint or experiment folder, a ``torch.export`` program, a Stable-Baselines3 zip,
-            or, with ``model``, any state dict.
-        model: The network that a state dict or a DI-engine checkpoint belongs to. The weights go
-            into a copy of it.
-        vecnormalize: A Stable-Baselines3 model's ``VecNormalize`` file, or ``False`` for none.
-            By default it is looked for beside the zip.
+        path: The checkpoint. Its format is recognised from the content. The suffix may be left out, and a folder with
+            one checkpoint stands for that checkpoint.
+        model: The network that a state dict or a DI-engine checkpoint belongs to. The weights go into a copy of it.
+        vecnormalize: A Stable-Baselines3 model's `VecNormalize` file, or False for none. By default it is
+            [looked for beside the zip](policies.md#stable-baselines3).
 
     Raises:
-        FileNotFoundError: There is no checkpoint at ``path``, or a file that it needs is missing.
+        FileNotFoundError: There is no checkpoint at `path`, or a file that it needs is missing.
         FormatError: The file is damaged or of another kind. The message says what to pass instead.
     """
     file = locate(Path(path).expanduser())

@@ -79,7 +79,8 @@ class Collector:
         arrays (str): "numpy" (the default), or "torch" or "jax" for [tensor envs](collecting.md#tensor-envs).
         autoreset (str): "next_step", "same_step" or "disabled": how a vector env resets. By default it is
             [detected](collecting.md#autoreset).
-        info (list[str] | bool): The [info keys](datasets.md#infos) to store, or True for whole infos. None by default.
+        info (list[str] | bool): The [info keys](datasets.md#infos) to store, or True for whole infos. By default no
+            infos are stored.
         preprocess (Callable): A [hook](collecting.md#hooks), `preprocess(fields)`, that returns the fields to replace.
         on_step (Callable): A [hook](collecting.md#hooks), `on_step(fields, infos)`, that only watches.
         reward_metric (Callable): Reduces a vector return to one number in `Stats`. `np.sum` by default.

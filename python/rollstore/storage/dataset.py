@@ -235,7 +235,7 @@ class Dataset(Source):
         """Return a view of some episodes. It copies nothing, keeps their ids, and works wherever a `Dataset` does.
 
         Args:
-            episodes: A mask over the rows of `episodes`, a slice, or positions in the order wanted.
+            episodes: A mask over the rows of the episode table, a slice, or positions in the order wanted.
         """
         count = self._stored_source.episode_count()
         wanted = np.arange(count)[episodes] if isinstance(episodes, slice) else episodes

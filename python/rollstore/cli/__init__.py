@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -50,3 +52,5 @@ def main(traceback: bool) -> None:
     rollstore collect Pendulum-v1 data/pendulum --steps 100000 --workers 2
     rollstore info data/pendulum
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # On Windows a pipe has a code page, which lacks most characters.
+        sys.stdout.reconfigure(errors="backslashreplace")

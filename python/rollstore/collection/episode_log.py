@@ -15,6 +15,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from rollstore import system
 from rollstore.collection.intervals import Summary, merge, summarize_values
 from rollstore.collection.stats import Counters, Ended, joined, per_episode
 
@@ -33,15 +34,15 @@ class _File:
     def append(self, block: Ended) -> None:
         pickled = cloudpickle.dumps(block)
         record = len(pickled).to_bytes(8, "little") + pickled
-        if os.pwrite(self._descriptor, record, self.size) < len(record):
+        if system.write_at(self._descriptor, record, self.size) < len(record):
             raise OSError("the temporary folder is full")
         self.size += len(record)
 
     def read(self, end: int) -> Iterator[Ended]:
         offset = 0
         while offset < end:
-            size = int.from_bytes(os.pread(self._descriptor, 8, offset), "little")
-            yield pickle.loads(os.pread(self._descriptor, size, offset + 8))
+            size = int.from_bytes(system.read_at(self._descriptor, 8, offset), "little")
+            yield pickle.loads(system.read_at(self._descriptor, size, offset + 8))
             offset += 8 + size
 
 

@@ -97,11 +97,11 @@ def _check_target(target: Path, overwrite: bool, marker: str | None) -> None:
 def _replace(target: Path, draft: Path) -> None:
     """Make the draft durable, and only then give it the target's name."""
     for written in (draft, *draft.rglob("*")):
-        _sync(written)
+        _core.sync(written)
     with deferred():
         if not (draft.is_dir() and target.exists()):
             draft.replace(target)
-            _sync(target.parent)
+            _core.sync(target.parent)
             return
         is_lerobot = (draft / _MARKERS["lerobot"]).exists()
         old, new = (draft, target) if is_lerobot else (draft / "data", target / "data")
@@ -109,11 +109,3 @@ def _replace(target: Path, draft: Path) -> None:
         for entry in list(old.iterdir()) if old.exists() else ():
             if not (entry.name in OWN_FOLDERS if is_lerobot else minari.is_own_file(entry.name)):
                 entry.rename(new / entry.name)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

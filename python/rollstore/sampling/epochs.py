@@ -5,7 +5,6 @@ another. torch's own seed for them depends on its global generator. So all copie
 file, and each works out the same beginning from it.
 """
 
-import fcntl
 import os
 import secrets
 import struct
@@ -13,10 +12,10 @@ import sys
 from collections import Counter
 from enum import IntEnum
 from functools import cache
-from multiprocessing import parent_process, reduction
+from multiprocessing import parent_process
 from typing import Any, NamedTuple
 
-from rollstore.storage.scratch import anonymous_file
+from rollstore import system
 
 # The sampler, the process that iterates, the event, the moves that the writer knows of, the loader's seed, its number
 # of workers, the worker, and a start.
@@ -61,7 +60,7 @@ class Epochs:
 
     def __init__(self) -> None:
         self._file, self._sampler = _file_of(os.getpid()), secrets.randbits(64)
-        self._read = self._file.size()
+        self._read = self._size()
         self._forget(os.getpid())
 
     def _forget(self, owner: int) -> None:
@@ -110,10 +109,13 @@ class Epochs:
         self._catch_up()
         return who
 
+    def _size(self) -> int:
+        return os.fstat(self._file.descriptor).st_size // _ENTRY.size * _ENTRY.size
+
     def _catch_up(self) -> None:
         if self._owner != owner():
             self._forget(owner())
-        entries = self._file.read(self._read)
+        entries = system.read_at(self._file.descriptor, self._size() - self._read, self._read)
         self._read += len(entries)
         for sampler, pid, event, known_moves, seed, workers, number, *start in _ENTRY.iter_unpack(entries):
             if (sampler, pid) != (self._sampler, self._owner):
@@ -129,30 +131,7 @@ class Epochs:
                     self._next, self._running = self._starts[epoch].next_pass(), workers
 
 
-class _File:
-    """It is one object for all samplers, because a spawn takes each descriptor only once."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-
-    def __getstate__(self) -> Any:
-        return reduction.DupFd(self._descriptor)
-
-    def __setstate__(self, duplicate: Any) -> None:
-        self._descriptor = duplicate.detach()
-
-    def size(self) -> int:
-        return os.fstat(self._descriptor).st_size // _ENTRY.size * _ENTRY.size
-
-    def append(self, entry: bytes) -> None:
-        os.write(self._descriptor, entry)
-
-    def read(self, start: int) -> bytes:
-        return os.pread(self._descriptor, self.size() - start, start)
-
-
 @cache
-def _file_of(_pid: int) -> _File:
-    with anonymous_file() as file:
-        fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
-        return _File(os.dup(file.fileno()))
+def _file_of(_pid: int) -> system.AppendFile:
+    """One for all samplers, because a spawn takes each descriptor only once."""
+    return system.AppendFile()

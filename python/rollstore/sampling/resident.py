@@ -61,8 +61,9 @@ class Resident:
         while core.passes() == 0 and (batch := core.sample()):
             ids = batch.pop("step_id").to(device)
             self._tables = self._tables or map_leaves(make_table, batch)
+            # Not index_copy_, which MPS has only from torch 2.8 on.
             map_leaves(
-                lambda table, new, ids=ids: indexable(table).index_copy_(0, ids, indexable(new).to(device)),
+                lambda table, new, ids=ids: indexable(table).index_put_((ids,), indexable(new).to(device)),
                 self._tables,
                 batch,
             )

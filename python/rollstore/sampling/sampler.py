@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 import pickle
 import secrets
 import time
@@ -16,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from rollstore import _core
+from rollstore import _core, system
 from rollstore.arguments import real_number, whole_number
 from rollstore.arrays import to_numpy
 from rollstore.errors import NothingToSample
@@ -461,4 +460,4 @@ def _after_fork_in_parent() -> None:
         _after_fork()
 
 
-os.register_at_fork(after_in_child=_after_fork, after_in_parent=_after_fork_in_parent)
+system.register_at_fork(after_in_child=_after_fork, after_in_parent=_after_fork_in_parent)

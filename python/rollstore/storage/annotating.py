@@ -78,7 +78,9 @@ def _check_names(data: Dataset, kind: Kind, given: Any) -> dict[str, Any]:
         raise TypeError(f"{kind}: expected a dict from names to arrays or functions, got {type(given).__name__}")
     stored = data._stored_schema
     taken = {*RESERVED, *stored.tree, *((*LINE_KEYS, "cost") if kind == "episodes" else ())}
-    annotated = [entry.name for entry in manifest.read(data.path, data._snapshot.uid()) if entry.kind == kind]
+    annotated = [
+        entry.name for entry in manifest.read(data._snapshot.folder(), data._snapshot.uid()) if entry.kind == kind
+    ]
     for name, value in (given or {}).items():
         if not isinstance(name, str) or not name or "/" in name:
             raise ValueError(f"{kind}: expected names without a slash, got {name!r:.80}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import secrets
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rollstore import _core
+from rollstore import _core, system
 from rollstore.arguments import flag, names
 from rollstore.errors import NothingToSample
 from rollstore.storage import folder
@@ -220,8 +219,9 @@ class ReplayBuffer(RingTarget, Source):
             buffer._create(scratch and scratch / "buffer", *arguments)
             buffer._load(path)
             if file is not None and buffer.path is not None:
-                buffer.path.rename(folder.locate(file))
-                (buffer := cls.__new__(cls))._create(file, *arguments)
+                loaded, buffer = buffer.path, cls.__new__(cls)  # Windows renames it only once it is unmapped.
+                loaded.rename(folder.locate(file))
+                buffer._create(file, *arguments)
         return buffer
 
     def clear(self) -> None:
@@ -287,4 +287,4 @@ def _forget_hooks() -> None:
         buffer._close_hooks.clear()
 
 
-os.register_at_fork(after_in_child=_forget_hooks)
+system.register_at_fork(after_in_child=_forget_hooks)

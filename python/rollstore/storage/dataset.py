@@ -71,7 +71,7 @@ class Dataset(Source):
         self.path, self._snapshot = path, _core.Snapshot(path, pin)
         described = self._snapshot.describe()
         self._stored_schema, self.metadata = folder.interpret(path, *described, self._snapshot.cost_given())
-        self._annotations = Annotations(path, self._snapshot.uid(), entries)
+        self._annotations = Annotations(self._snapshot.folder(), self._snapshot.uid(), entries)
         # For a view, the positions of its episodes in the snapshot.
         self._chosen = chosen
 
@@ -262,7 +262,9 @@ class Dataset(Source):
             episodes: New columns of `episodes`, likewise, with one value for each episode.
         """
         annotate(self, steps, episodes)
-        return self._derived(self._chosen, self._stored_source, Annotations(self.path, self._snapshot.uid()))
+        return self._derived(
+            self._chosen, self._stored_source, Annotations(self._snapshot.folder(), self._snapshot.uid())
+        )
 
     @cached_property
     def tasks(self) -> list[Any]:

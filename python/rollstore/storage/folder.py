@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import platform
 import secrets
+import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,7 +43,11 @@ def is_dataset(path: PathLike) -> bool:
 
 
 def is_vacant(path: Path) -> bool:
-    return not path.exists() or (path.is_dir() and all(file.name.startswith(_LITTER) for file in path.iterdir()))
+    return not path.exists() or (path.is_dir() and all(_is_litter(file.name) for file in path.iterdir()))
+
+
+def _is_litter(name: str) -> bool:
+    return name.startswith(_LITTER) or (name.startswith("replacement-") and _core.is_own_file(name))
 
 
 def check_vacant(path: Path, overwrite: bool = False) -> None:
@@ -123,16 +127,16 @@ def given_schema(path: Path, cost_given: bool = True) -> Schema:
     return codecs.resized(stored, given)
 
 
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
+def awaited(attempt: Callable[[], _core.FileLock | None]) -> closing[_core.FileLock]:
+    """Wait for a lock, in a way that Ctrl-C can end."""
+    while (lock := attempt()) is None:
+        time.sleep(0.001)
+    return closing(lock)
+
+
+def locked(path: Path) -> closing[_core.FileLock]:
     """Those who change a dataset's description or its annotations take turns."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child that was forked meanwhile has the descriptor too.
-        os.close(descriptor)
+    return awaited(lambda: _core.FileLock.of_folder(path))
 
 
 def update_metadata(path: PathLike, changes: Mapping[str, Any]) -> None:
@@ -182,7 +186,7 @@ def staged(
         raise FileExistsError(f"{error}. That happened meanwhile, so the new data is in {draft}") from None
     with deferred():
         try:
-            _core.exchange(draft, target)
+            _core.replace_dataset(draft, target)
         except OSError as error:
             # A folder that is a mount point, as a container's volume is, cannot be renamed.
             raise OSError(error.errno, f"cannot replace {target} ({error.strerror}); see {draft}") from None

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -41,7 +40,7 @@ class Entry(NamedTuple):
 def read(path: Path, uid: int) -> list[Entry]:
     """What the dataset with this uid has now."""
     try:
-        content = _core.Annotation(path / NAME).content()
+        content = _core.Annotation.read(path / NAME)
     except FileNotFoundError:
         return []
     try:
@@ -60,6 +59,12 @@ def read(path: Path, uid: int) -> list[Entry]:
 
 def _files(entries: list[Entry]) -> set[str]:
     return {name for entry in entries for name in entry.files}
+
+
+def _discard(file: Path) -> None:
+    """Windows keeps a file that is mapped. A later change removes it."""
+    with suppress(FileNotFoundError, PermissionError):
+        file.unlink()
 
 
 class Change:
@@ -92,25 +97,23 @@ class Change:
                 self.pending = []
                 _core.Annotation.publish(self._path / NAME, json.dumps(content).encode())
             for name in _files(before) - _files(after):
-                (self._path / name).unlink(missing_ok=True)
+                _discard(self._path / name)
 
 
 @contextmanager
 def changing(path: Path, uid: int) -> Iterator[Change]:
     """Several changes may be under way at once. One that finds itself alone removes what killed ones have left."""
-    descriptor, change, pid = os.open(path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666), Change(path, uid), os.getpid()
-    try:
-        with suppress(BlockingIOError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    path, pid = _core.follow(path), os.getpid()
+    if alone := _core.FileLock.of_file(path / _LOCK, shared=False):
+        with closing(alone):
             needed = _files(read(path, _core.Snapshot(path).uid()))
             for file in path.glob(f"{_PREFIX}*"):
                 if _core.is_own_file(file.name) and file.name not in needed:
-                    file.unlink(missing_ok=True)
-        fcntl.flock(descriptor, fcntl.LOCK_SH)
-        yield change
-    finally:
-        if os.getpid() == pid:
-            for file in change.pending:
-                file.unlink(missing_ok=True)
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
+                    _discard(file)
+    with folder.awaited(lambda: _core.FileLock.of_file(path / _LOCK, shared=True)):
+        change = Change(path, uid)
+        try:
+            yield change
+        finally:
+            for file in change.pending if os.getpid() == pid else ():
+                _discard(file)

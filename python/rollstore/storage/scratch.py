@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
 
 # Folders that could not be removed yet, each with the process that is to try again.
 _LEFT: dict[Path, int] = {}
@@ -25,15 +24,10 @@ def scratch_folder(parent: Path | None = None, prefix: str = ".tmp-rollstore-") 
             remove_folder(path)
 
 
-def anonymous_file() -> IO[bytes]:
-    """A small file that other processes can share, and that nothing outlives. On Linux it needs no writable folder."""
-    return open(os.memfd_create("rollstore"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()
-
-
 def remove_folder(path: Path) -> None:
     """Remove a folder of rollstore's own, now or as soon as it can be. Never raises.
 
-    NFS keeps a deleted file under another name while it is mapped, so that its folder is not empty.
+    Windows does not delete a file while it is mapped, and NFS keeps it under another name.
     """
     _LEFT[path] = os.getpid()
     _remove_what_is_left()

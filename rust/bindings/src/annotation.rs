@@ -27,6 +27,12 @@ impl Annotation {
         py.detach(|| annotation::Annotation::publish(&path, content)).or_raise()
     }
 
+    /// What was published, verified, without a map.
+    #[staticmethod]
+    fn read(path: PathBuf) -> PyResult<Vec<u8>> {
+        annotation::Annotation::read(&path).or_raise()
+    }
+
     fn verify(&self, py: Python<'_>) -> PyResult<()> {
         py.detach(|| self.0.verify()).or_raise()
     }

@@ -1,6 +1,6 @@
 //! NumPy arrays through the C API. rust-numpy's own borrows take a process-wide lock, and accept Fortran order.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::{c_char, c_int, c_long};
 use std::ptr::null_mut;
 
 use numpy::npyffi::{self, NPY_TYPES, NpyTypes, PY_ARRAY_API, PyArrayObject, npy_intp};
@@ -8,21 +8,25 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use rollstore_core::dtype::Dtype;
 
-/// NumPy's type numbers on a 64-bit Unix. Where two name one dtype, new arrays get the first.
+/// C's `long` has 32 bits on Windows.
+const LONG: (Dtype, Dtype) =
+    if size_of::<c_long>() == 8 { (Dtype::Int64, Dtype::Uint64) } else { (Dtype::Int32, Dtype::Uint32) };
+
+/// NumPy's type numbers. Where two name one dtype, new arrays get the first, as `np.int64` and the like do.
 const TYPES: [(NPY_TYPES, Dtype); 14] = [
     (NPY_TYPES::NPY_FLOAT, Dtype::Float32),
     (NPY_TYPES::NPY_DOUBLE, Dtype::Float64),
     (NPY_TYPES::NPY_BOOL, Dtype::Bool),
-    (NPY_TYPES::NPY_LONG, Dtype::Int64),
+    (NPY_TYPES::NPY_LONG, LONG.0),
+    (NPY_TYPES::NPY_LONGLONG, Dtype::Int64),
     (NPY_TYPES::NPY_UBYTE, Dtype::Uint8),
     (NPY_TYPES::NPY_INT, Dtype::Int32),
     (NPY_TYPES::NPY_BYTE, Dtype::Int8),
     (NPY_TYPES::NPY_SHORT, Dtype::Int16),
     (NPY_TYPES::NPY_USHORT, Dtype::Uint16),
+    (NPY_TYPES::NPY_ULONG, LONG.1),
     (NPY_TYPES::NPY_UINT, Dtype::Uint32),
-    (NPY_TYPES::NPY_ULONG, Dtype::Uint64),
     (NPY_TYPES::NPY_HALF, Dtype::Float16),
-    (NPY_TYPES::NPY_LONGLONG, Dtype::Int64),
     (NPY_TYPES::NPY_ULONGLONG, Dtype::Uint64),
 ];
 

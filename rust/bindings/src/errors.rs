@@ -36,7 +36,9 @@ fn exception(error: Error) -> PyErr {
         Error::Io { path, source } => match source.raw_os_error() {
             Some(code) => {
                 let text = source.to_string();
-                PyOSError::new_err((code, text.split(" (os error").next().map(String::from), path.into_os_string()))
+                let (text, path) = (text.split(" (os error").next().map(String::from), path.into_os_string());
+                // On Windows the fourth argument is the system's code, from which Python finds the errno and the class.
+                PyOSError::new_err((code, text, path, code))
             }
             None => io::Error::new(source.kind(), format!("{}: {source}", path.display())).into(),
         },

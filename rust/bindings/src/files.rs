@@ -7,11 +7,30 @@ use numpy::PyReadonlyArray1;
 use pyo3::prelude::*;
 use rollstore_core::dataset::{self, Dataset, Description};
 use rollstore_core::layout::{Codec, Field, Layout, Medium, Place};
-use rollstore_core::{Error, os, source};
+use rollstore_core::{Error, source};
 
 use crate::errors::{FormatError, OrRaise};
 use crate::source::Source;
 use crate::spec;
+
+/// A dataset's path as an argument: the folder that has its files.
+pub struct Folder(pub PathBuf);
+
+impl FromPyObject<'_, '_> for Folder {
+    type Error = PyErr;
+
+    fn extract(path: Borrowed<PyAny>) -> PyResult<Folder> {
+        Ok(Folder(dataset::follow(&path.extract::<PathBuf>()?)))
+    }
+}
+
+impl std::ops::Deref for Folder {
+    type Target = std::path::Path;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
 
 /// Writes the description of an empty dataset into a folder that it makes if need be.
 ///
@@ -49,7 +68,7 @@ fn contents(description: &Description) -> Contents {
 }
 
 #[pyfunction]
-pub fn describe(path: PathBuf) -> PyResult<Contents> {
+pub fn describe(path: Folder) -> PyResult<Contents> {
     Ok(contents(&Description::read(&path).or_raise()?))
 }
 
@@ -60,13 +79,13 @@ fn codecs_of(description: &Description) -> Vec<String> {
 
 /// Each field's, as the description spells it.
 #[pyfunction]
-pub fn codecs(path: PathBuf) -> PyResult<Vec<String>> {
+pub fn codecs(path: Folder) -> PyResult<Vec<String>> {
     Ok(codecs_of(&Description::read(&path).or_raise()?))
 }
 
 /// The variable fields take their limits from `fields`, which has no bearing on where anything is stored.
 #[pyfunction]
-pub fn set_about(py: Python<'_>, path: PathBuf, fields: Vec<spec::Field>, about: String) -> PyResult<()> {
+pub fn set_about(py: Python<'_>, path: Folder, fields: Vec<spec::Field>, about: String) -> PyResult<()> {
     let limits = spec::fields(fields)?;
     let replace = || {
         let Description { uid, layout, .. } = Description::read(&path)?;
@@ -84,7 +103,7 @@ pub fn set_about(py: Python<'_>, path: PathBuf, fields: Vec<spec::Field>, about:
 
 /// Whether some step came with a cost, from the indexes' headers alone.
 #[pyfunction]
-pub fn cost_given(py: Python<'_>, path: PathBuf) -> PyResult<bool> {
+pub fn cost_given(py: Python<'_>, path: Folder) -> PyResult<bool> {
     py.detach(|| dataset::cost_given(&path)).or_raise()
 }
 
@@ -93,14 +112,15 @@ pub fn is_own_file(name: PathBuf) -> bool {
     name.to_str().is_some_and(dataset::is_own_file)
 }
 
-/// Durably swaps two paths, or moves the first to the second if there is nothing there.
 #[pyfunction]
-pub fn exchange(py: Python<'_>, first: PathBuf, second: PathBuf) -> PyResult<()> {
-    let swap = || {
-        if second.exists() { os::exchange(&first, &second) } else { std::fs::rename(&first, &second) }?;
-        os::sync_name(&second)
-    };
-    py.detach(swap).map_err(|source| Error::Io { path: second, source }).or_raise()
+pub fn follow(path: Folder) -> PathBuf {
+    path.0
+}
+
+/// Afterwards `draft` is gone, or is the old folder.
+#[pyfunction]
+pub fn replace_dataset(py: Python<'_>, draft: PathBuf, target: PathBuf) -> PyResult<()> {
+    py.detach(|| dataset::replace(&draft, &target)).or_raise()
 }
 
 #[pyclass(frozen, module = "rollstore._core")]
@@ -111,7 +131,7 @@ impl Snapshot {
     /// What is committed now, or what was when `pin` was taken.
     #[new]
     #[pyo3(signature = (path, pin=None))]
-    fn new(py: Python<'_>, path: PathBuf, pin: Option<&str>) -> PyResult<Snapshot> {
+    fn new(py: Python<'_>, path: Folder, pin: Option<&str>) -> PyResult<Snapshot> {
         let pin = pin.map(serde_json::from_str).transpose().map_err(|error| FormatError::new_err(error.to_string()))?;
         let open = || pin.map_or_else(|| dataset::Snapshot::open(&path), |pin| dataset::Snapshot::reopen(&path, pin));
         Ok(Snapshot(Arc::new(py.detach(open).or_raise()?)))
@@ -124,6 +144,11 @@ impl Snapshot {
     /// Text that only `Snapshot` reads. Pickled datasets hold it.
     fn pin(&self) -> String {
         serde_json::json!(self.0.pin()).to_string()
+    }
+
+    /// Where its files are.
+    fn folder(&self) -> PathBuf {
+        self.0.folder.clone()
     }
 
     fn uid(&self) -> u64 {

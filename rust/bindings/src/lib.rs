@@ -18,6 +18,7 @@ mod rollout;
 mod sampler;
 mod source;
 mod spec;
+mod system;
 mod tags;
 mod target;
 mod tree;
@@ -32,7 +33,9 @@ mod _core {
     #[pymodule_export]
     use super::annotation::{Annotation, AnnotationWriter};
     #[pymodule_export]
-    use super::files::{Snapshot, codecs, cost_given, create_dataset, describe, exchange, is_own_file, set_about};
+    use super::files::{
+        Snapshot, codecs, cost_given, create_dataset, describe, follow, is_own_file, replace_dataset, set_about,
+    };
     #[pymodule_export]
     use super::replica::{Receiver, Replica, committed_steps};
     #[pymodule_export]
@@ -42,6 +45,8 @@ mod _core {
     #[pymodule_export]
     use super::source::{Reader, Source, saved_arguments};
     #[pymodule_export]
+    use super::system::{FileLock, exchange, sync};
+    #[pymodule_export]
     use super::target::Target;
     #[pymodule_export]
     use super::video::stop_decoding;
@@ -49,6 +54,10 @@ mod _core {
     #[pymodule_export]
     #[allow(non_upper_case_globals)]
     const __version__: &str = env!("CARGO_PKG_VERSION");
+
+    /// Whether workers may be started by a fork. Apple's frameworks do not survive one.
+    #[pymodule_export]
+    const MAY_FORK: bool = cfg!(all(target_os = "linux", not(feature = "portable")));
 
     #[pymodule_init]
     fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {

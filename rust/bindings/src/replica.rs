@@ -1,17 +1,16 @@
 //! Streaming a share of a dataset between machines. Pieces are arrays, which pass through an object store uncopied.
 
-use std::path::PathBuf;
-
 use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 use rollstore_core::dataset::replica::{self, History};
 
 use crate::errors::OrRaise;
+use crate::files::Folder;
 use crate::lock::Lock;
 
 /// The steps of a share that a reader would find now.
 #[pyfunction]
-pub fn committed_steps(py: Python<'_>, folder: PathBuf, share: u32) -> PyResult<i64> {
+pub fn committed_steps(py: Python<'_>, folder: Folder, share: u32) -> PyResult<i64> {
     py.detach(|| replica::committed_steps(&folder, share)).or_raise()
 }
 
@@ -22,7 +21,7 @@ pub struct Receiver(Lock<replica::Receiver>);
 #[pymethods]
 impl Receiver {
     #[new]
-    fn new(py: Python<'_>, folder: PathBuf, share: u32) -> PyResult<Receiver> {
+    fn new(py: Python<'_>, folder: Folder, share: u32) -> PyResult<Receiver> {
         Ok(Receiver(Lock::new("receiver", py.detach(|| replica::Receiver::open(&folder, share)).or_raise()?)))
     }
 
@@ -45,7 +44,7 @@ pub struct Replica(Lock<replica::Replica>);
 #[pymethods]
 impl Replica {
     #[new]
-    fn new(py: Python<'_>, folder: PathBuf, share: u32, history: (Vec<u8>, Vec<Vec<u8>>)) -> PyResult<Replica> {
+    fn new(py: Python<'_>, folder: Folder, share: u32, history: (Vec<u8>, Vec<Vec<u8>>)) -> PyResult<Replica> {
         let history = History { description: history.0, indexes: history.1 };
         Ok(Replica(Lock::new("replica", py.detach(|| replica::Replica::create(&folder, share, &history)).or_raise()?)))
     }

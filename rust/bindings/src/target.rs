@@ -1,6 +1,5 @@
 //! The native base of `DatasetWriter`, `ReplayBuffer` and its handles, so that `add` runs no Python.
 
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
@@ -16,6 +15,7 @@ use rollstore_core::{ring, source};
 use crate::array::Array;
 use crate::envs::Envs;
 use crate::errors::OrRaise;
+use crate::files::Folder;
 use crate::input::{Arguments, Given, Template};
 use crate::lock::Lock;
 use crate::source::Source;
@@ -236,7 +236,7 @@ impl Target {
     fn _open_files(
         &self,
         py: Python<'_>,
-        path: PathBuf,
+        path: Folder,
         template: Template,
         num_envs: Option<usize>,
         first_env: u32,

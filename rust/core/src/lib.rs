@@ -5,8 +5,8 @@
 
 #![deny(unsafe_code)]
 
-#[cfg(not(all(unix, target_endian = "little", target_pointer_width = "64")))]
-compile_error!("rollstore needs a 64-bit little-endian Unix");
+#[cfg(not(all(any(unix, windows), target_endian = "little", target_pointer_width = "64")))]
+compile_error!("rollstore needs a 64-bit little-endian Unix or Windows");
 
 pub mod advantages;
 pub mod codec;

@@ -1,8 +1,8 @@
 //! Copies to and from memory that another thread or process may be overwriting.
 //!
 //! A racing plain copy is undefined behaviour in Rust even if its result is thrown away. So writers store relaxed
-//! atomic words, and readers load them, or on x86-64 use assembly loads, which act like relaxed loads of each byte
-//! and are wider. Either way a reader may get a mix of old and new bytes, which the ring's protocol then detects.
+//! atomic words, and readers load them, or use assembly loads, which act like relaxed loads of each byte and are
+//! wider. Either way a reader may get a mix of old and new bytes, which the ring's protocol then detects.
 //!
 //! All the memory that is passed here lies in regions that start and end on a multiple of 8 bytes.
 
@@ -68,19 +68,43 @@ pub unsafe fn read(source: *const u8, target: &mut [u8]) {
 }
 
 /// As `read`, and without a loop if `BLOCKS` is not 0: the length is then above `16 * BLOCKS` by 1 to 16.
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 #[inline(always)]
 unsafe fn read_in<const BLOCKS: usize>(source: *const u8, target: &mut [u8]) {
     // SAFETY: the caller's promise.
     unsafe { read_words(source, target) }
 }
 
-/// As `read`, and without a loop if `BLOCKS` is not 0: the length is then above `16 * BLOCKS` by 1 to 16.
+/// One load of so many bytes: the instruction, the class of its register, and the types of that and of the value.
 #[cfg(target_arch = "x86_64")]
+#[rustfmt::skip]
+macro_rules! with_load {
+    (1, $then:ident, $at:expr) => { $then!("movzx {:e}, byte ptr [{}]", reg, u32, u8, $at) };
+    (2, $then:ident, $at:expr) => { $then!("movzx {:e}, word ptr [{}]", reg, u32, u16, $at) };
+    (4, $then:ident, $at:expr) => { $then!("mov {:e}, dword ptr [{}]", reg, u32, u32, $at) };
+    (8, $then:ident, $at:expr) => { $then!("mov {}, qword ptr [{}]", reg, u64, u64, $at) };
+    (16, $then:ident, $at:expr) => { $then!("movdqu {}, [{}]", xmm_reg, Vector, Vector, $at) };
+}
+#[cfg(target_arch = "x86_64")]
+type Vector = std::arch::x86_64::__m128i;
+
+#[cfg(target_arch = "aarch64")]
+#[rustfmt::skip]
+macro_rules! with_load {
+    (1, $then:ident, $at:expr) => { $then!("ldrb {:w}, [{}]", reg, u32, u8, $at) };
+    (2, $then:ident, $at:expr) => { $then!("ldrh {:w}, [{}]", reg, u32, u16, $at) };
+    (4, $then:ident, $at:expr) => { $then!("ldr {:w}, [{}]", reg, u32, u32, $at) };
+    (8, $then:ident, $at:expr) => { $then!("ldr {}, [{}]", reg, u64, u64, $at) };
+    (16, $then:ident, $at:expr) => { $then!("ldr {:q}, [{}]", vreg, Vector, Vector, $at) };
+}
+#[cfg(target_arch = "aarch64")]
+type Vector = std::arch::aarch64::uint8x16_t;
+
+/// As `read`, and without a loop if `BLOCKS` is not 0: the length is then above `16 * BLOCKS` by 1 to 16.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 #[inline(always)]
 unsafe fn read_in<const BLOCKS: usize>(source: *const u8, target: &mut [u8]) {
     use std::arch::asm;
-    use std::arch::x86_64::__m128i;
 
     let (size, to) = (target.len(), target.as_mut_ptr());
     /// Copies the `$type` at `$offset`, which the caller keeps within both slices.
@@ -93,34 +117,35 @@ unsafe fn read_in<const BLOCKS: usize>(source: *const u8, target: &mut [u8]) {
     }
     // SAFETY: each copy lies within `size` bytes; the last may overlap the one before.
     unsafe {
-        match size {
-            _ if BLOCKS > 0 || (16..1024).contains(&size) => {
-                for block in 0..if BLOCKS > 0 { BLOCKS } else { (size - 1) / 16 } {
-                    copy!("movdqu {}, [{}]", xmm_reg, __m128i, __m128i, block * 16);
-                }
-                copy!("movdqu {}, [{}]", xmm_reg, __m128i, __m128i, size - 16);
-            }
+        match if BLOCKS > 0 { 16 } else { size } {
             0 => {}
-            1 => copy!("movzx {:e}, byte ptr [{}]", reg, u32, u8, 0),
+            1 => with_load!(1, copy, 0),
             2..4 => {
-                copy!("movzx {:e}, word ptr [{}]", reg, u32, u16, 0);
-                copy!("movzx {:e}, word ptr [{}]", reg, u32, u16, size - 2);
+                with_load!(2, copy, 0);
+                with_load!(2, copy, size - 2);
             }
-            4 => copy!("mov {:e}, dword ptr [{}]", reg, u32, u32, 0),
+            4 => with_load!(4, copy, 0),
             5..8 => {
-                copy!("mov {:e}, dword ptr [{}]", reg, u32, u32, 0);
-                copy!("mov {:e}, dword ptr [{}]", reg, u32, u32, size - 4);
+                with_load!(4, copy, 0);
+                with_load!(4, copy, size - 4);
             }
-            8 => copy!("mov {}, qword ptr [{}]", reg, u64, u64, 0),
+            8 => with_load!(8, copy, 0),
             9..16 => {
-                copy!("mov {}, qword ptr [{}]", reg, u64, u64, 0);
-                copy!("mov {}, qword ptr [{}]", reg, u64, u64, size - 8);
+                with_load!(8, copy, 0);
+                with_load!(8, copy, size - 8);
             }
-            _ => asm!(
+            #[cfg(target_arch = "x86_64")]
+            1024.. => asm!(
                 "rep movsb",
                 inout("rsi") source => _, inout("rdi") to => _, inout("rcx") size => _,
                 options(nostack, preserves_flags),
             ),
+            _ => {
+                for block in 0..if BLOCKS > 0 { BLOCKS } else { (size - 1) / 16 } {
+                    with_load!(16, copy, block * 16);
+                }
+                with_load!(16, copy, size - 16);
+            }
         }
     }
 }
@@ -238,6 +263,11 @@ fn ask(_address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
+    // SAFETY: as above.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
     }
 }
 

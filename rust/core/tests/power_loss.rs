@@ -12,6 +12,8 @@ use rollstore_core::dataset::committer::{Disk, Files};
 use rollstore_core::dataset::{Claim, Writer};
 use rollstore_core::layout::Codec;
 
+const NO_SPACE: i32 = if cfg!(windows) { 112 } else { 28 };
+
 #[derive(Clone)]
 enum Event {
     Write {
@@ -120,7 +122,7 @@ struct Failing(Files, usize);
 
 impl Failing {
     fn spend(&mut self) -> io::Result<()> {
-        self.1 = self.1.checked_sub(1).ok_or(io::Error::from_raw_os_error(libc::ENOSPC))?;
+        self.1 = self.1.checked_sub(1).ok_or(io::Error::from_raw_os_error(NO_SPACE))?;
         Ok(())
     }
 }
@@ -146,7 +148,7 @@ fn a_failure_at_any_call_is_reported_and_keeps_what_was_committed() {
             .take_while(|&number| support::add(&mut intake, number).is_ok() && intake.sink.flush().is_ok())
             .count();
         let refused = support::add(&mut intake, 99);
-        assert!(matches!(refused, Err(Error::Io { source, .. }) if source.raw_os_error() == Some(libc::ENOSPC)));
+        assert!(matches!(refused, Err(Error::Io { source, .. }) if source.raw_os_error() == Some(NO_SPACE)));
         drop(intake);
         assert!((flushed..=flushed + 1).contains(&support::intact_steps(folder.path())));
     }

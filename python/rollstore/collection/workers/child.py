@@ -7,6 +7,7 @@ import faulthandler
 import mmap
 import os
 import pickle
+import selectors
 import signal
 import sys
 import threading
@@ -16,6 +17,7 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
+from rollstore import system
 from rollstore.collection.envs.status import HEARTBEAT, IDLE, SIZE, STORING, WHERE, WorkerStatus
 from rollstore.collection.workers.server import Server
 from rollstore.collection.workers.shared_arrays import SharedArrays
@@ -36,11 +38,10 @@ def map_statuses(descriptor: int) -> list[WorkerStatus]:
 def main(link: int, shared: int, trace: int, arrays: int, number: int, parent: int) -> NoReturn:
     """Serve the parent.
 
-    The first four are descriptors: of the connection, the statuses, a pipe for a crash, and memory for large arrays.
+    The first four are handles: of the connection, the statuses, a file for a crash, and memory for large arrays.
     """
     try:
-        for descriptor in (link, shared, trace, arrays):
-            os.set_inheritable(descriptor, False)
+        link, shared, trace, arrays = system.adopt((link, shared, trace, arrays))
         connection, statuses, sending = Connection(link), map_statuses(shared), threading.Lock()
         rollouts = SharedArrays(arrays)
         faulthandler.enable(trace, all_threads=False)
@@ -54,16 +55,16 @@ def main(link: int, shared: int, trace: int, arrays: int, number: int, parent: i
         server = Server(statuses[number], send, lambda worker: setattr(worker, "peers", statuses))
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends its workers.
-        signal.signal(signal.SIGTERM, _terminate)
+        signal.signal(system.END_SIGNAL, _terminate)
         threading.Thread(target=_listen, args=(connection, server, send, parent), daemon=True).start()
         try:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT, signal.SIGTERM})
+            system.unblock_signals()
             server.serve()
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            signal.signal(system.END_SIGNAL, signal.SIG_IGN)
         except _Terminated:  # The steps are safe. If the signal came from outside, the parent should hear of it.
             flush_streams()
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            signal.raise_signal(signal.SIGTERM)
+            signal.signal(system.END_SIGNAL, signal.SIG_DFL)
+            signal.raise_signal(system.END_SIGNAL)
         flush_streams()
     finally:
         os._exit(0)
@@ -76,16 +77,17 @@ def flush_streams() -> None:
 
 
 def _terminate(number: int, frame: Any) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(system.END_SIGNAL, signal.SIG_IGN)
     raise _Terminated
 
 
 def _listen(connection: Connection, server: Server, send: Any, parent: int) -> None:
     """Pass messages on until the parent hangs up or dies, and then see to it that the process ends."""
-    with contextlib.suppress(EOFError, OSError):
-        while os.getppid() == parent:
+    with contextlib.suppress(EOFError, OSError), system.Selector() as selector:
+        selector.register(connection, selectors.EVENT_READ)
+        while system.is_parent(parent):
             server.status[HEARTBEAT] += 1
-            if connection.poll(0.1):
+            if selector.select(0.1):
                 kind, *arguments = pickle.loads(connection.recv_bytes())
                 if kind == "poll":
                     send(None, stack=arguments[0], polled=True)
@@ -96,5 +98,5 @@ def _listen(connection: Connection, server: Server, send: Any, parent: int) -> N
     while time.monotonic() < deadline:
         time.sleep(0.2)
         if server.status[WHERE] not in (STORING, IDLE):  # It is stuck in a step, and has steps to commit.
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+            system.signal_main_thread()
     os._exit(1)

@@ -16,11 +16,11 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from threadpoolctl import ThreadpoolController
 
-from rollstore import _core
+from rollstore import _core, system
 from rollstore.collection.workers import child
 
 # The first import comes only after the path is the parent's, so that nothing in the working folder is run.
@@ -35,23 +35,17 @@ _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri")
 class Process:
     """A process that runs `child.main`."""
 
-    def __init__(self, descriptors: tuple[int, ...], number: int, *, fork: bool) -> None:
-        arguments = (*descriptors, number, os.getpid())
+    def __init__(self, handles: Sequence[int], number: int, *, fork: bool) -> None:
+        arguments = (*handles, number, os.getpid())
         self._process: subprocess.Popen[bytes] | None = None
         self._code: int | None = None
-        # Ctrl-C goes to the whole process group. The child starts deaf to it, and leaves it to the parent.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
-        try:
+        with system.signals_blocked():
             if fork:
                 self.pid = _fork(arguments)
             else:
-                command = [sys.executable, "-c", _BOOT, *map(str, arguments), *map(str, sys.path)]
-                self._process = subprocess.Popen(
-                    command, stdin=subprocess.DEVNULL, pass_fds=descriptors, env=os.environ | _ONE_THREAD
-                )
+                command = ["-c", _BOOT, *map(str, arguments), *map(str, sys.path)]
+                self._process = system.start_python(command, handles, os.environ | _ONE_THREAD)
                 self.pid = self._process.pid
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def exit_code(self, wait: float = 0.0) -> int | None:
         """Return the exit code, which is minus the signal for a killed process, or None if it still runs."""
@@ -71,7 +65,9 @@ class Process:
         return self._code
 
     def kill(self) -> None:
-        if self.exit_code() is None:
+        if self._process is not None:
+            self._process.kill()
+        elif self.exit_code() is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)
 
@@ -79,7 +75,7 @@ class Process:
 @contextlib.contextmanager
 def forking() -> Iterator[bool]:
     """Yield whether this process can fork now. If so, its children inherit thread pools of one thread."""
-    if sys.platform != "linux" or threading.active_count() > 1 or _has_used_a_gpu():
+    if not _core.MAY_FORK or threading.active_count() > 1 or _has_used_a_gpu():
         yield False
         return
     pools = ThreadpoolController()

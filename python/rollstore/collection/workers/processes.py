@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import pickle
 import selectors
-import signal
 import socket
 import struct
 import time
@@ -16,6 +14,7 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
+from rollstore import system
 from rollstore.collection.envs.make import EnvSource
 from rollstore.collection.envs.status import SIZE, STOP, new_status, place
 from rollstore.collection.seeds import Seeds
@@ -30,7 +29,6 @@ from rollstore.collection.workers.remote import RemoteGroup
 from rollstore.collection.workers.shared_arrays import Shared, SharedArrays
 from rollstore.collection.workers.watchdog import SLOW_START_SECONDS, Watchdog
 from rollstore.interrupts import deferred
-from rollstore.storage.scratch import anonymous_file
 
 _REPORT_SECONDS = 1.0  # How often running workers are asked for their warnings and counters.
 
@@ -43,37 +41,30 @@ class _Link:
     """
 
     def __init__(self, shared: int, number: int, timeout: float | None, *, fork: bool) -> None:
-        self._socket, theirs = socket.socketpair()
-        self._trace, trace = os.pipe()
-        self._file = anonymous_file()
+        self._socket, theirs = system.socket_pair()
+        self._trace, self._file = system.anonymous_file(), system.anonymous_file()
         self.rollouts = SharedArrays(self._file.fileno())
-        with theirs, open(trace, "wb"):
-            for end in (self._socket, theirs):
-                end.setblocking(True)  # Whatever default timeout the program has set.
-            self.process = Process((theirs.fileno(), shared, trace, self._file.fileno()), number, fork=fork)
-        os.set_blocking(self._trace, False)
-        self.connection = Connection(os.dup(self._socket.fileno()))
+        with theirs:
+            handles = system.handles_of(theirs, (shared, self._trace.fileno(), self._file.fileno()))
+            self.process = Process(handles, number, fork=fork)
+        self.connection = Connection(socket.dup(self._socket.fileno()))
         self.watchdog, self.is_polled = Watchdog(timeout), False
         self.limit_waits(timeout and timeout + SLOW_START_SECONDS)
 
     def limit_waits(self, seconds: float | None) -> None:
         """A worker may be stopped in the middle of a message."""
-        whole = struct.pack("ll", math.ceil(min(seconds or 0, 1e8)), 0)
-        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
-            self._socket.setsockopt(socket.SOL_SOCKET, option, whole)
+        system.limit_waits(self._socket, seconds)
 
     def crash(self) -> str:
         """The stack at which the process crashed, if it did."""
-        with contextlib.suppress(OSError):
-            return "\n\n" + os.read(self._trace, 1 << 16).decode(errors="replace")
-        return ""
+        return system.read_at(self._trace.fileno(), 1 << 16, 0).decode(errors="replace")
 
     def hang_up(self) -> None:
         with contextlib.suppress(OSError):  # Closing would not do, as later children have the descriptor too.
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
         self.connection.close()
-        os.close(self._trace)
+        self._trace.close()
         self._file.close()
 
 
@@ -93,8 +84,8 @@ class ProcessGroup(RemoteGroup):
         config, into = self._pickled_config(), dumps(self._destination())
         assignments = [dumps(Assignment(number, envs)) for number, envs in enumerate(self._envs)]
         self._end = weakref.finalize(self, _end, os.getpid(), self._links)
-        self._selector, self._counted = selectors.PollSelector(), 0
-        with deferred(), anonymous_file() as file, forking() as fork:
+        self._selector, self._counted = system.Selector(), 0
+        with deferred(), system.anonymous_file() as file, forking() as fork:
             file.write(struct.pack(f"{SIZE}q", *new_status()) * len(self._envs))
             file.flush()
             self.statuses = map_statuses(file.fileno())
@@ -122,7 +113,7 @@ class ProcessGroup(RemoteGroup):
             self._handle(POLL_SECONDS)
         try:
             link.connection.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
-        except BlockingIOError:
+        except system.TIMEOUTS:
             raise self._hang(number) from None
         except OSError:
             while True:  # Its last words, or else its silence, will raise.
@@ -151,16 +142,19 @@ class ProcessGroup(RemoteGroup):
                 if number in self._done:
                     continue
                 # A child of its own may be holding the connection open.
-                if link.process.exit_code() is not None and not link.connection.poll():
+                if link.process.exit_code() is not None and not self._has_message(number):
                     raise self._death(number)
                 if link.watchdog.is_hung(self.statuses[number]):
                     raise self._hang(number)
+
+    def _has_message(self, number: int) -> bool:
+        return any(key.data == number for key, _ in self._selector.select(0))
 
     def _read(self, number: int) -> Report:
         link = self._links[number]
         try:
             polled, report = pickle.loads(link.connection.recv_bytes())
-        except BlockingIOError:
+        except system.TIMEOUTS:
             raise link.watchdog.error(self._name(number), self.statuses[number], "") from None
         except (EOFError, OSError):
             raise self._death(number) from None
@@ -195,16 +189,10 @@ class ProcessGroup(RemoteGroup):
 
     def _death(self, number: int) -> WorkerError:
         code = self._links[number].process.exit_code(wait=2.0)
-        if code is None:
-            how = "closed its connection"
-        elif code >= 0:
-            how = f"exited with code {code}"
-        else:
-            name = next((known.name for known in signal.Signals if known == -code), "unnamed")
-            how = f"was killed by signal {-code} ({name})"
-        hint = ", perhaps for want of memory" if code == -signal.SIGKILL else ""
+        how, may_lack_memory = ("closed its connection", False) if code is None else system.how_it_ended(code)
+        hint = ", perhaps for want of memory" if may_lack_memory else ""
         crash = self._links[number].crash()
-        return WorkerError(f"{self._name(number)} {how} {place(self.statuses[number])}{hint}.{crash}".rstrip())
+        return WorkerError(f"{self._name(number)} {how} {place(self.statuses[number])}{hint}.\n\n{crash}".rstrip())
 
     def _name(self, number: int) -> str:
         return name_of(number, self.statuses[number])

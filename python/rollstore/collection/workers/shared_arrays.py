@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import mmap
-import os
 import pickle
 from typing import Any, NamedTuple
+
+from rollstore import system
 
 _ALIGNMENT = 64
 
@@ -31,18 +31,18 @@ class SharedArrays:
         for buffer in buffers:
             places.append(slice(end, end + buffer.raw().nbytes))
             end = -(-places[-1].stop // _ALIGNMENT) * _ALIGNMENT
-        if end > len(self._memory):
-            os.ftruncate(self._descriptor, end)
+        self._map(places)
         for buffer, place in zip(buffers, places, strict=True):
             self._view(place)[:] = buffer.raw()
         return Shared(pickled, places)
 
     def loads(self, shared: Shared) -> Any:
+        self._map(shared.places)
         return pickle.loads(shared.pickled, buffers=[self._view(place) for place in shared.places])
 
+    def _map(self, places: list[slice]) -> None:
+        if places and places[-1].stop > len(self._memory):
+            self._memory = memoryview(system.map_file(self._descriptor, places[-1].stop))
+
     def _view(self, place: slice) -> memoryview:
-        if place.start == place.stop:
-            return memoryview(bytearray())
-        if place.stop > len(self._memory):
-            self._memory = memoryview(mmap.mmap(self._descriptor, 0))
-        return self._memory[place]
+        return self._memory[place] if place.start < place.stop else memoryview(bytearray())

@@ -1,7 +1,6 @@
 """Tables with a row for each step. They are parsed once, a batch at a time, into a file that can be read anywhere."""
 
 import json
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -10,6 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from rollstore import system
 from rollstore.errors import FormatError
 from rollstore.formats.steps import names
 from rollstore.formats.steps.columns import Array, Column, Lazy, joined
@@ -110,8 +110,8 @@ def _column(spilled: _Spilled, file: IO[bytes]) -> Column:
 
         def read(start: int, stop: int) -> Array:
             if own.kind == "U":
-                return np.array(json.loads(os.pread(file.fileno(), size, offset))[start:stop], object)
-            content = os.pread(file.fileno(), (stop - start) * size // rows, offset + start * size // rows)
+                return np.array(json.loads(system.read_at(file.fileno(), size, offset))[start:stop], object)
+            content = system.read_at(file.fileno(), (stop - start) * size // rows, offset + start * size // rows)
             return np.frombuffer(content, own).reshape(stop - start, *spilled.shape).astype(dtype, copy=False)
 
         return Lazy((rows, *spilled.shape), dtype, read)

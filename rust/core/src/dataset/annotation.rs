@@ -58,6 +58,8 @@ pub struct Annotation {
     heap: Range<usize>,
 }
 
+const HEAP_ONLY: Header = Header { magic: MAGIC, slot_size: 0, segments: 0 };
+
 impl Annotation {
     pub fn open(path: &Path) -> Result<Annotation> {
         let file = File::open(path).at(path)?;
@@ -100,11 +102,21 @@ impl Annotation {
         Ok(())
     }
 
+    /// What `publish` wrote. It is not mapped, since Windows would not let another process replace it meanwhile.
+    pub fn read(path: &Path) -> Result<Vec<u8>> {
+        let bytes = std::fs::read(path).at(path)?;
+        let checked = bytes.split_last_chunk().filter(|&(content, crc)| crc32fast::hash(content).to_le_bytes() == *crc);
+        match checked.and_then(|(content, _)| content.strip_prefix(bytes_of(&HEAP_ONLY))) {
+            Some(heap) => Ok(heap.into()),
+            None => fail!(Format, "{} is damaged, or was cut short: it fails its checksum", path.display()),
+        }
+    }
+
     /// Writes a file that is just a heap. It appears whole or not at all, in the place of any other.
     pub fn publish(path: &Path, heap: &[u8]) -> Result<()> {
-        let mut bytes = [bytes_of(&Header { magic: MAGIC, slot_size: 0, segments: 0 }), heap].concat();
+        let mut bytes = [bytes_of(&HEAP_ONLY), heap].concat();
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
-        os::publish(path, &bytes, true).and_then(|()| os::sync_name(path)).at(path)
+        os::publish(path, &bytes, true).at(path)
     }
 }
 

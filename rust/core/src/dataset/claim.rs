@@ -47,8 +47,12 @@ impl Claim {
     }
 }
 
-/// Fails if a later attempt at this segment's share has begun.
+/// Fails if a later attempt at this segment's share has begun, or another dataset has taken this one's place.
 pub(super) fn check_not_fenced(folder: &Path, name: Name) -> Result<()> {
+    // The segment's own files outlast a replacement if Windows has them mapped.
+    if !folder.join(roster::FILE).exists() {
+        return Err(os::deleted()).at(&folder.join(roster::FILE));
+    }
     if (Name { attempt: name.attempt + 1, ..name }).index(folder).exists() {
         fail!(Fenced, "another run has taken over writing {}; this one's later steps are ignored", folder.display());
     }

@@ -10,6 +10,7 @@ pub mod index;
 pub mod name;
 #[allow(unsafe_code)]
 mod reader;
+mod replace;
 pub mod replica;
 mod roster;
 mod segment;
@@ -22,5 +23,6 @@ pub use claim::Claim;
 pub use description::Description;
 pub use name::is_own_file;
 pub use reader::Dataset;
+pub use replace::{follow, replace};
 pub use snapshot::{Pin, Snapshot, cost_given};
 pub use writer::Writer;

@@ -62,9 +62,15 @@ pub fn is_own_file(file_name: &str) -> bool {
     };
     let is_draft = |rest: &str| rest.len() == 6 && rest.bytes().all(|byte| byte.is_ascii_alphanumeric());
     ["dataset.json", "roster", "annotations", "annotations.lock"].contains(&file_name)
-        || file_name
-            .strip_prefix("annotation-")
-            .is_some_and(|rest| rest.len() == 16 && u64::from_str_radix(rest, 16).is_ok())
+        || is_numbered(file_name, "annotation-")
+        || is_numbered(file_name, REPLACEMENT)
         || file_name.strip_prefix(".tmp").is_some_and(is_draft)
         || (Name::of_file(file_name).is_some() && file_name.split_once('.').is_some_and(|(_, end)| is_ending(end)))
+}
+
+/// How the name begins of a folder that a [link](super::replace) leads to.
+pub(super) const REPLACEMENT: &str = "replacement-";
+
+pub(super) fn is_numbered(file_name: &str, prefix: &str) -> bool {
+    file_name.strip_prefix(prefix).is_some_and(|rest| rest.len() == 16 && rest.bytes().all(|it| it.is_ascii_hexdigit()))
 }

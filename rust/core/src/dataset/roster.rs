@@ -9,7 +9,7 @@ use super::name::Name;
 use crate::error::{At, fail};
 use crate::{Result, os};
 
-const FILE: &str = "roster";
+pub const FILE: &str = "roster";
 const ENTRY_BYTES: usize = 16;
 /// Each segment takes a few of the roughly 65,000 mappings that a process may have.
 pub const MAX_SEGMENTS: usize = 16_384;
@@ -23,11 +23,13 @@ pub fn enrol(folder: &Path, name: Name) -> Result<()> {
     let path = folder.join(FILE);
     // In a copy that is made of links, this is the one file that would be changed in place.
     if os::is_linked(&path) {
-        let unlink = || if os::is_linked(&path) { os::publish(&path, &fs::read(&path)?, true) } else { Ok(()) };
-        os::in_turn(folder, unlink).at(&path)?;
+        let _turn = os::lock_folder(folder).at(folder)?;
+        if os::is_linked(&path) {
+            fs::read(&path).and_then(|bytes| os::publish(&path, &bytes, true)).at(&path)?;
+        }
     }
     let mut file = OpenOptions::new().create(true).append(true).open(&path).at(&path)?;
-    file.write_all(&entry(name)).and_then(|()| file.sync_all()).and_then(|()| os::sync_name(&path)).at(&path)
+    file.write_all(&entry(name)).and_then(|()| os::sync(&file)).and_then(|()| os::sync_name(&path)).at(&path)
 }
 
 /// Each entry's name, or `None` if it is damaged. Zeros, which power loss can leave, are no entry.

@@ -20,7 +20,7 @@ pub struct Segment {
     pub id_base: u64,
     index: Map,
     /// The index's path and identity. While they agree, the other paths are still this segment's too.
-    anchor: (PathBuf, (u64, u64)),
+    anchor: (PathBuf, os::Identity),
     /// The rows, each plane and the heap.
     pub parts: Vec<Part>,
 }
@@ -87,13 +87,13 @@ impl Segment {
         let (path, layout) = (name.index(folder), &description.layout);
         let index_size = index::header_size(name.attempt) as u64 + commit.records * RECORD_BYTES as u64;
         let (file, size) = open_with(&path, Some(index_size))?;
-        let (index, identity) = (Map::new(&file, size).at(&path)?, os::identity(&path).at(&path)?);
+        let (index, identity) = (Map::new(&file, size).at(&path)?, os::identity(&file).at(&path)?);
         let part = |(part, path): (usize, PathBuf)| {
             let (file, size) = open_with(&path, part_size(layout, part, commit.rows, commit.heap))?;
             let wanted = map_planes || !(1..=layout.planes.len()).contains(&part);
             let map = wanted.then(|| Map::new(&file, size)).transpose().at(&path)?;
             // Read-ahead around a random row is nearly all waste. Readers that want more ask for it.
-            map.iter().try_for_each(Map::expect_random_access).at(&path)?;
+            map.iter().for_each(Map::expect_random_access);
             Ok(Part { path, size, map })
         };
         let parts = name.parts(folder, layout).into_iter().enumerate().map(part).collect::<Result<_>>()?;
@@ -104,7 +104,7 @@ impl Segment {
     pub fn reopen(&self, part: usize) -> Result<File> {
         let (Part { path, size, .. }, (index, identity)) = (&self.parts[part], &self.anchor);
         let opened = open_with(path, Some(*size as u64));
-        if os::identity(index).ok() != Some(*identity) {
+        if !os::names(index, *identity) {
             fail!(Format, "{} was replaced or removed after it was opened", os::folder_of(path).display());
         }
         opened.map(|(file, _)| file)

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::index::Commit;
 use super::name::Name;
+use super::replace::LastReader;
 use super::segment::{Segment, read_header};
 use super::{Description, roster};
 use crate::error::fail;
@@ -16,6 +17,7 @@ pub struct Snapshot {
     pub folder: PathBuf,
     pub description: Description,
     pub(super) segments: Vec<Segment>,
+    _last: LastReader,
 }
 
 /// Enough to open the same snapshot again, however the dataset has grown.
@@ -71,7 +73,8 @@ impl Snapshot {
             }
             id_base = id_base.saturating_add(series.iter().map(|(_, commit)| commit.next_id).max().unwrap_or(0));
         }
-        let snapshot = Snapshot { folder: folder.to_owned(), description, segments };
+        let snapshot =
+            Snapshot { folder: folder.to_owned(), description, segments, _last: LastReader(folder.to_owned()) };
         let rows: u64 = snapshot.segments.iter().map(|segment| segment.commit.rows).sum();
         if snapshot.steps() > rows {
             fail!(

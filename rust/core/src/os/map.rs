@@ -2,14 +2,11 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
-use std::ptr::null_mut;
-
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use memmap2::{MmapOptions, MmapRaw};
 
-use super::{HUGE_PAGE, check};
+use super::system::WritableView;
 
 static MAPS: AtomicUsize = AtomicUsize::new(0);
 
@@ -43,8 +40,8 @@ impl Map {
     }
 
     /// Has a fault read one page, not its neighbours too.
-    pub fn expect_random_access(&self) -> io::Result<()> {
-        self.0.advise(Advice::Random)
+    pub fn expect_random_access(&self) {
+        super::expect_random_access(self.0.as_ptr(), self.0.len());
     }
 }
 
@@ -64,12 +61,11 @@ impl Drop for Map {
     }
 }
 
-/// A shared, writable map that starts on a huge page, which the kernel needs before it will use any.
+/// A shared, writable map of a file's first bytes.
 pub struct SharedMap {
-    /// The address space that was taken, a huge page more than is mapped.
-    reserved: *mut libc::c_void,
     start: *mut u8,
     size: usize,
+    view: WritableView,
 }
 
 // SAFETY: it only gives out its address.
@@ -79,16 +75,7 @@ unsafe impl Sync for SharedMap {}
 
 impl SharedMap {
     pub fn new(file: &File, size: usize) -> io::Result<SharedMap> {
-        let mapped = |address| if address == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(address) };
-        let (nothing, access) = (libc::MAP_PRIVATE | libc::MAP_ANON, libc::PROT_READ | libc::PROT_WRITE);
-        // SAFETY: the second map replaces only part of the first, which is ours.
-        unsafe {
-            let reserved = mapped(libc::mmap(null_mut(), size + HUGE_PAGE, libc::PROT_NONE, nothing, -1, 0))?;
-            let start = reserved.cast::<u8>().map_addr(|address| address.next_multiple_of(HUGE_PAGE));
-            let map = SharedMap { reserved, start, size };
-            mapped(libc::mmap(start.cast(), size, access, libc::MAP_SHARED | libc::MAP_FIXED, file.as_raw_fd(), 0))?;
-            Ok(map)
-        }
+        WritableView::new(file, size).map(|view| SharedMap { start: view.start(), size, view })
     }
 
     #[inline]
@@ -109,19 +96,11 @@ impl SharedMap {
 
     /// Has a fault read one page, not its neighbours too.
     pub fn expect_random_access(&self) {
-        super::advise(self.start, self.size, libc::MADV_RANDOM);
+        super::expect_random_access(self.start, self.size);
     }
 
-    /// Makes the first `size` bytes durable.
-    pub fn flush(&self, size: usize) -> io::Result<()> {
-        // SAFETY: the range is within the map.
-        check(unsafe { libc::msync(self.start.cast(), size.min(self.size), libc::MS_SYNC) }).map(drop)
-    }
-}
-
-impl Drop for SharedMap {
-    fn drop(&mut self) {
-        // SAFETY: nothing borrows the map any more.
-        unsafe { libc::munmap(self.reserved, self.size + HUGE_PAGE) };
+    /// Makes the first `size` bytes durable. On macOS and Windows, only syncing `file` empties the drive's cache.
+    pub fn flush(&self, file: &File, size: usize) -> io::Result<()> {
+        self.view.write_back(size.min(self.size)).and_then(|()| super::sync(file))
     }
 }

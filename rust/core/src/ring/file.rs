@@ -72,14 +72,14 @@ fn write_header(file: &File, uid: u64, description: &[u8], in_file: bool) -> io:
 /// Makes the file appear whole, with all its blocks, unless someone else just did.
 fn create(path: &Path, uid: u64, description: &[u8], size: usize) -> Result<()> {
     let draft = os::draft(path).at(path)?;
-    let free = os::free_space(draft.as_file()).at(path)?;
+    let free = os::free_space(os::folder_of(path)).at(path)?;
     let reserved =
         if size as u64 > free { Err(ErrorKind::StorageFull.into()) } else { os::reserve(draft.as_file(), size as u64) };
     let explain = |error: io::Error| {
         io::Error::new(error.kind(), format!("the buffer needs {size} bytes and {free} are free ({error})"))
     };
     reserved.map_err(explain).at(path)?;
-    write_header(draft.as_file(), uid, description, true).and_then(|()| draft.as_file().sync_all()).at(path)?;
+    write_header(draft.as_file(), uid, description, true).and_then(|()| os::sync(draft.as_file())).at(path)?;
     match draft.persist_noclobber(path).map_err(io::Error::from) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
         persisted => persisted.and_then(|_| os::sync_name(path)).at(path),
@@ -156,7 +156,8 @@ impl Backing {
             Home::File(path) if !path.exists() => {
                 (create(path, uid, description, size).map(|()| path.to_owned())?, None)
             }
-            Home::File(path) | Home::Existing { path, .. } => (path.to_owned(), None),
+            Home::File(path) => (path.to_owned(), None),
+            Home::Existing { path, .. } => (path.to_owned(), SharedMemory::open(path).ok()),
         };
         let opened = match &memory {
             Some(memory) => memory.file.try_clone(),
@@ -239,14 +240,14 @@ impl Backing {
     }
 
     pub fn locks(&self) -> Result<ByteLocks> {
-        ByteLocks::open(&os::path_again(&self.file, &self.path)).at(&self.path)
+        ByteLocks::open(&self.file, &self.path).at(&self.path)
     }
 
     /// Records on the disk, before any row changes, that only this boot's page cache has the truth.
     pub fn mark_dirty(&self) -> io::Result<()> {
         if self.in_file() && self.word(word::DIRTY_IN).load(Relaxed) == 0 {
             self.word(word::DIRTY_IN).store(1 + os::boot_id()?, Relaxed);
-            self.map.flush(HEADER_BYTES)?;
+            self.map.flush(&self.file, HEADER_BYTES)?;
         }
         Ok(())
     }
@@ -254,9 +255,9 @@ impl Backing {
     /// Puts everything on the disk, and records that. No writer may be at work.
     pub fn mark_clean(&self) -> io::Result<()> {
         if self.word(word::DIRTY_IN).load(Relaxed) != 0 {
-            self.map.flush(usize::MAX)?;
+            self.map.flush(&self.file, usize::MAX)?;
             self.word(word::DIRTY_IN).store(0, Relaxed);
-            self.map.flush(HEADER_BYTES)?;
+            self.map.flush(&self.file, HEADER_BYTES)?;
         }
         Ok(())
     }

@@ -1,10 +1,8 @@
 //! The calls that only Linux has.
 
-use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::{DiskReads, advise, check};
@@ -23,10 +21,15 @@ impl SharedMemory {
         let path = fs::canonicalize("/proc/self")?.join(format!("fd/{}", file.as_raw_fd()));
         Ok(SharedMemory { file, path })
     }
+
+    /// Opens what another has made. It lasts for as long as anyone has it open.
+    pub fn open(path: &Path) -> io::Result<SharedMemory> {
+        Ok(SharedMemory { file: File::options().read(true).write(true).open(path)?, path: path.into() })
+    }
 }
 
 /// A path that opens `file` anew, even if `path` no longer does.
-pub fn path_again(file: &File, _path: &Path) -> PathBuf {
+pub(super) fn path_again(file: &File, _path: &Path) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
@@ -85,17 +88,6 @@ pub fn disk_reads() -> DiskReads {
     super::disk_reads_of(libc::RUSAGE_THREAD)
 }
 
-/// Swaps two paths, in one step where the file system can.
-pub fn exchange(first: &Path, second: &Path) -> io::Result<()> {
-    let (from, to) = (CString::new(first.as_os_str().as_bytes())?, CString::new(second.as_os_str().as_bytes())?);
-    let here = libc::AT_FDCWD;
-    // SAFETY: both are C strings. This is the raw call because glibc before 2.28 has no wrapper.
-    let result =
-        unsafe { libc::syscall(libc::SYS_renameat2, here, from.as_ptr(), here, to.as_ptr(), libc::RENAME_EXCHANGE) };
-    match check(result as libc::c_int) {
-        Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::ENOSYS)) => {
-            super::exchange_in_steps(first, second)
-        }
-        other => other.map(drop),
-    }
+pub fn sync(file: &File) -> io::Result<()> {
+    file.sync_data()
 }

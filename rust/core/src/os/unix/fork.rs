@@ -1,7 +1,7 @@
 //! Noticing a fork, and file locks that a forked child does not keep.
 
 use std::cell::RefCell;
-use std::fs::OpenOptions;
+use std::fs::{File, OpenOptions};
 use std::io;
 use std::ops::Range;
 use std::os::fd::{IntoRawFd, RawFd};
@@ -42,33 +42,6 @@ pub fn generation() -> u64 {
     GENERATION.load(Relaxed)
 }
 
-/// A value that involves a thread. A forked child has no such thread, so it neither gets the value nor drops it.
-pub struct Owned<T> {
-    value: Option<T>,
-    generation: u64,
-}
-
-impl<T> Owned<T> {
-    pub fn new(value: T) -> Owned<T> {
-        Owned { value: Some(value), generation: generation() }
-    }
-
-    #[inline]
-    pub fn get(&self) -> Option<&T> {
-        self.value.as_ref().filter(|_| self.generation == generation())
-    }
-
-    pub fn into_inner(mut self) -> Option<T> {
-        self.value.take_if(|_| self.generation == generation())
-    }
-}
-
-impl<T> Drop for Owned<T> {
-    fn drop(&mut self) {
-        std::mem::forget(self.value.take_if(|_| self.generation != generation()));
-    }
-}
-
 /// Exclusive locks on bytes of a file, which end when this is dropped or the process dies.
 ///
 /// They belong to a descriptor of their own that is never mapped, and a forked child closes it at once: otherwise
@@ -79,8 +52,9 @@ pub struct ByteLocks {
 }
 
 impl ByteLocks {
-    pub fn open(path: &Path) -> io::Result<ByteLocks> {
-        let generation = generation();
+    /// `path` is where `file` was opened.
+    pub fn open(file: &File, path: &Path) -> io::Result<ByteLocks> {
+        let (path, generation) = (super::path_again(file, path), generation());
         let mut files = lock_files();
         let descriptor = OpenOptions::new().read(true).write(true).open(path)?.into_raw_fd();
         files.push(descriptor);

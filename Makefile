@@ -13,10 +13,23 @@ UV := $(MAIN)/bin/uv
 INSTALL = $(UV) pip install --quiet --compile-bytecode --python
 export PYO3_PYTHON := $(MAIN)/bin/python
 
-.PHONY: demo test lint build dist test-dist test-lowest test-safety test-mjlab test-lerobot bench bench-core fuzz
+.PHONY: demo docs test lint build dist test-dist test-lowest test-safety test-mjlab test-lerobot bench bench-core fuzz
 
-demo: build
-	$(MAIN)/bin/python examples/quickstart.py
+# Installs only rollstore, its dependencies and matplotlib.
+demo: $(UV)
+	$(UV) venv --quiet --allow-existing --python $(MAIN)/bin/python $(ENVS)/demo
+	@echo "Installing torch and compiling rollstore. The first time, this takes several minutes."
+	$(INSTALL) $(ENVS)/demo --reinstall-package rollstore '.[plot]'
+	$(ENVS)/demo/bin/python examples/quickstart.py
+	$(ENVS)/demo/bin/rollstore info data/quickstart
+	$(ENVS)/demo/bin/rollstore plot data/quickstart data/quickstart.png
+	@echo "Open $(CURDIR)/data/quickstart.png to compare the policies."
+
+# mkdocstrings reads the source without importing it, so this needs neither torch nor Rust.
+docs: $(UV)
+	$(UV) venv --quiet --allow-existing --python $(MAIN)/bin/python $(ENVS)/docs
+	$(INSTALL) $(ENVS)/docs --group docs
+	PATH=$(abspath $(ENVS))/docs/bin:$$PATH NO_MKDOCS_2_WARNING=1 mkdocs build --strict
 
 test: build
 	cargo test -p rollstore-core

@@ -42,6 +42,7 @@ plugins:
         python:
           paths: [python]
           options:
+            docstring_section_style: list
             docstring_style: google
             filters: ["!^_"]
             inherited_members: true
@@ -79,8 +80,8 @@ nav:
       - Errors: reference/errors.md
       - Compatibility: reference/compat.md
       - Command line: command-line.md
-  - Troubleshooting: troubleshooting.md
-  - Background:
+  - More:
+      - Troubleshooting: troubleshooting.md
       - Other libraries' formats: formats.md
       - The file format: format.md
       - Design: design.md

@@ -17,7 +17,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from multiprocessing import reduction
-from typing import IO, Any
+from typing import IO, Any, cast
 
 # A wait on a socket that reaches its limit raises one of these.
 TIMEOUTS = (BlockingIOError, TimeoutError)
@@ -105,34 +105,40 @@ if sys.platform == "win32":
                 return False
             return True
 
-    def handles_of(link: socket.socket, files: Sequence[int]) -> list[int]:
-        """The numbers under which a child knows a socket and some files."""
-        return [link.fileno(), *map(msvcrt.get_osfhandle, files)]
-
-    def adopt(handles: Sequence[int]) -> list[int]:
-        """In the child: the socket's number and the files' descriptors, which its own children do not inherit."""
-        for handle in handles:
-            os.set_handle_inheritable(handle, False)
-        return [handles[0], *(msvcrt.open_osfhandle(handle, os.O_NOINHERIT) for handle in handles[1:])]
+    def handle_of(descriptor: int) -> int:
+        """The number under which a child knows a file."""
+        return msvcrt.get_osfhandle(descriptor)
 
     def start_python(
-        arguments: Sequence[str], handles: Sequence[int], env: Mapping[str, str]
+        arguments: Sequence[str], link: socket.socket, handles: Sequence[int], env: Mapping[str, str]
     ) -> subprocess.Popen[bytes]:
-        """A virtual environment's python.exe only starts the real one, and is left out, as multiprocessing does."""
-        startup = subprocess.STARTUPINFO(lpAttributeList={"handle_list": list(handles)})
+        """A socket cannot be inherited, so it comes through standard input.
+
+        A virtual environment's python.exe only starts the real one, and is left out, as multiprocessing does.
+        """
         for handle in handles:
             os.set_handle_inheritable(handle, True)
         try:
-            return subprocess.Popen(
+            process = subprocess.Popen(
                 [getattr(sys, "_base_executable", sys.executable), *arguments],
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 env={**env, "__PYVENV_LAUNCHER__": sys.executable},
-                startupinfo=startup,
+                startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": list(handles)}),
                 creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,
             )
         finally:
             for handle in handles:
                 os.set_handle_inheritable(handle, False)
+        with cast(IO[bytes], process.stdin) as pipe:
+            pipe.write(link.share(process.pid))
+        return process
+
+    def adopt(link: int, handles: Sequence[int]) -> list[int]:
+        """In the child: the socket's number and the files' descriptors, which its own children do not inherit."""
+        link = socket.fromshare(sys.stdin.buffer.read()).detach()
+        for handle in (link, *handles):
+            os.set_handle_inheritable(handle, False)
+        return [link, *(msvcrt.open_osfhandle(handle, os.O_NOINHERIT) for handle in handles)]
 
     @contextmanager
     def signals_blocked() -> Iterator[None]:
@@ -179,18 +185,19 @@ else:
         def append(self, content: bytes) -> None:
             os.write(self.descriptor, content)
 
-    def handles_of(link: socket.socket, files: Sequence[int]) -> list[int]:
-        return [link.fileno(), *files]
-
-    def adopt(handles: Sequence[int]) -> list[int]:
-        for descriptor in handles:
-            os.set_inheritable(descriptor, False)
-        return list(handles)
+    def handle_of(descriptor: int) -> int:
+        return descriptor
 
     def start_python(
-        arguments: Sequence[str], handles: Sequence[int], env: Mapping[str, str]
+        arguments: Sequence[str], link: socket.socket, handles: Sequence[int], env: Mapping[str, str]
     ) -> subprocess.Popen[bytes]:
-        return subprocess.Popen([sys.executable, *arguments], stdin=subprocess.DEVNULL, pass_fds=handles, env=env)
+        inherited = link.fileno(), *handles
+        return subprocess.Popen([sys.executable, *arguments], stdin=subprocess.DEVNULL, pass_fds=inherited, env=env)
+
+    def adopt(link: int, handles: Sequence[int]) -> list[int]:
+        for descriptor in (link, *handles):
+            os.set_inheritable(descriptor, False)
+        return [link, *handles]
 
     @contextmanager
     def signals_blocked() -> Iterator[None]:

@@ -52,6 +52,13 @@ def indexable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
 
 
+def put_rows(table: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> None:
+    if table.device.type == "mps":  # It has index_copy_ only from torch 2.8 on.
+        indexable(table)[rows] = indexable(values)
+    else:
+        indexable(table).index_copy_(0, rows, indexable(values))
+
+
 def changes(values: torch.Tensor, cast: torch.Tensor) -> torch.Tensor:
     """A flag, on the device, for whether a cast has changed a value by more than rounding."""
     if cast.is_floating_point():

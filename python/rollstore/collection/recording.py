@@ -45,7 +45,7 @@ class Recording(ABC):
         check_space("action", action_space)
         self._observations = batcher("obs", observation_space, self._arrays)
         self._actions = batcher("action", action_space, self._arrays)
-        self._all = np.arange(n)
+        self._all = np.arange(n, dtype=np.int64)
         self._recording = np.zeros(n, np.bool_)
         self._obs: Any = None
         self._to_start = self._to_end = math.inf if episodes is None else episodes

@@ -14,7 +14,7 @@ from rollstore.sampling.options import Options, Source, Spec
 from rollstore.storage.access import core_source, schema_of
 from rollstore.storage.columns import Column
 from rollstore.storage.dataset import Dataset
-from rollstore.tensors import indexable
+from rollstore.tensors import indexable, put_rows
 
 # What depends on the window and not on the step, and so comes from the core with each batch.
 _DRAWN_KEYS = ("step_id", "mask", "is_first", "weight")
@@ -61,12 +61,7 @@ class Resident:
         while core.passes() == 0 and (batch := core.sample()):
             ids = batch.pop("step_id").to(device)
             self._tables = self._tables or map_leaves(make_table, batch)
-            # Not index_copy_, which MPS has only from torch 2.8 on.
-            map_leaves(
-                lambda table, new, ids=ids: indexable(table).index_put_((ids,), indexable(new).to(device)),
-                self._tables,
-                batch,
-            )
+            map_leaves(lambda table, new, ids=ids: put_rows(table, ids, new.to(device)), self._tables, batch)
         columns.spoiled += columns.changed(core)
 
     def complete(self, drawn: Batch) -> Batch:

@@ -21,7 +21,7 @@ import torch
 
 from rollstore.arrays import Array, checked_cast, kind_of, to_numpy
 from rollstore.storage.schema import Schema
-from rollstore.tensors import Checks, indexable, to_tensor, torch_dtype
+from rollstore.tensors import Checks, indexable, put_rows, to_tensor, torch_dtype
 
 Fields = Mapping[int, torch.Tensor]  # By their numbers in the schema.
 _PIECE_BYTES = 16 << 20
@@ -103,7 +103,7 @@ class DeviceValues:
 
     def write(self, slots: torch.Tensor, fields: Fields) -> None:
         for number, values in fields.items():
-            indexable(self.tables[number]).index_copy_(0, slots, indexable(values))
+            put_rows(self.tables[number], slots, values)
 
     def pieces(self) -> Iterator[torch.Tensor]:
         """The bytes of all that is in use, in the order in which they are saved. Each may be filled in turn."""

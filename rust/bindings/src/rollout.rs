@@ -105,7 +105,11 @@ pub fn count_step<'py>(
     lengths: &Bound<'py, PyAny>,
     returns: &Bound<'py, PyAny>,
 ) -> PyResult<Option<Bound<'py, PyArray1<i64>>>> {
-    let (py, envs, reward) = (envs.py(), Array::of(envs)?, Array::of(reward)?);
+    let (py, mut envs, reward) = (envs.py(), Array::of(envs)?, Array::of(reward)?);
+    if envs.dtype() != Some(Dtype::Int64) {
+        // NumPy 1 counts in 32 bits on Windows.
+        envs = Array::of(&envs.object().call_method1("astype", ("int64",))?)?;
+    }
     let (mut lengths, mut returns) = (Array::of(lengths)?, Array::of(returns)?);
     if reward.shape().get(1..) != returns.shape().get(1..) || reward.dtype() != Some(Dtype::Float64) {
         let shape = |array: &Array| PyTuple::new(py, array.shape().get(1..).unwrap_or_default());

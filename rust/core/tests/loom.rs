@@ -1,5 +1,8 @@
 //! The ring's protocol under every interleaving and every reordering that loom models.
 
+// Under MinGW, a panic cannot unwind the stacks that loom makes.
+#![cfg(not(all(windows, target_env = "gnu")))]
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{self, Relaxed};
 

@@ -45,7 +45,7 @@ class Actor:
             else stacked_space(envs.observation_space, options.frame_stack)
         )
         self.own_action: Any = None
-        self._numbers = np.array(env_range(envs.status))
+        self._numbers = np.array(env_range(envs.status), np.int64)
         self._deterministic, self._clip = options.deterministic, options.clip_actions
         self._draw = uniform(envs.action_space)
         self.masks = ActionMasks(envs, stored=True) if options.action_mask else None

@@ -63,7 +63,7 @@ class Ids:
         """Return the next `n`."""
         reused, self._gaps = self._gaps[:n], self._gaps[n:]
         start, self.next = self.next, self.next + (n - len(reused)) * self._stride
-        new = np.arange(start, self.next, self._stride)
+        new = np.arange(start, self.next, self._stride, dtype=np.int64)
         return np.concatenate([reused, new]) if len(reused) else new
 
 

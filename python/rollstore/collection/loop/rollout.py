@@ -59,7 +59,7 @@ class Rollout:
         # Unless every episode is seeded, the envs that have not been yet.
         self._unseeded = None if options.seed_episodes else np.ones(envs.num_envs, np.bool_)
         self._seeds, self._status = seeds, envs.status
-        self._all = np.arange(envs.num_envs)
+        self._all = np.arange(envs.num_envs, dtype=np.int64)
         self._obs: Any = None
         self._ended_by_env: Any = None  # The flags of the held step, before `preprocess` changed them.
         self._turn = self._rounds = 0
@@ -200,7 +200,7 @@ class Rollout:
                 return
             is_seeded, self._unseeded[envs] = is_seeded and is_first[0], False
         seeds = [self._seeds.episode(k) for k in ids.tolist()] if is_seeded else None
-        positions = None if tasks is None else np.array([position for position, _ in tasks])
+        positions = None if tasks is None else np.array([position for position, _ in tasks], np.int64)
         before = perf_counter()
         obs, infos = self.envs.reset(envs, seeds, None if tasks is None else [item for _, item in tasks])
         self._reset_seconds += perf_counter() - before

@@ -41,7 +41,7 @@ def main(link: int, shared: int, trace: int, arrays: int, number: int, parent: i
     The first four are handles: of the connection, the statuses, a file for a crash, and memory for large arrays.
     """
     try:
-        link, shared, trace, arrays = system.adopt((link, shared, trace, arrays))
+        link, shared, trace, arrays = system.adopt(link, (shared, trace, arrays))
         connection, statuses, sending = Connection(link), map_statuses(shared), threading.Lock()
         rollouts = SharedArrays(arrays)
         faulthandler.enable(trace, all_threads=False)

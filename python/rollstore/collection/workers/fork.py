@@ -12,6 +12,7 @@ import ctypes
 import gc
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -35,8 +36,9 @@ _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri")
 class Process:
     """A process that runs `child.main`."""
 
-    def __init__(self, handles: Sequence[int], number: int, *, fork: bool) -> None:
-        arguments = (*handles, number, os.getpid())
+    def __init__(self, link: socket.socket, files: Sequence[int], number: int, *, fork: bool) -> None:
+        handles = [system.handle_of(file) for file in files]
+        arguments = (link.fileno(), *handles, number, os.getpid())
         self._process: subprocess.Popen[bytes] | None = None
         self._code: int | None = None
         with system.signals_blocked():
@@ -44,7 +46,7 @@ class Process:
                 self.pid = _fork(arguments)
             else:
                 command = ["-c", _BOOT, *map(str, arguments), *map(str, sys.path)]
-                self._process = system.start_python(command, handles, os.environ | _ONE_THREAD)
+                self._process = system.start_python(command, link, handles, os.environ | _ONE_THREAD)
                 self.pid = self._process.pid
 
     def exit_code(self, wait: float = 0.0) -> int | None:

@@ -45,8 +45,7 @@ class _Link:
         self._trace, self._file = system.anonymous_file(), system.anonymous_file()
         self.rollouts = SharedArrays(self._file.fileno())
         with theirs:
-            handles = system.handles_of(theirs, (shared, self._trace.fileno(), self._file.fileno()))
-            self.process = Process(handles, number, fork=fork)
+            self.process = Process(theirs, (shared, self._trace.fileno(), self._file.fileno()), number, fork=fork)
         self.connection = Connection(socket.dup(self._socket.fileno()))
         self.watchdog, self.is_polled = Watchdog(timeout), False
         self.limit_waits(timeout and timeout + SLOW_START_SECONDS)

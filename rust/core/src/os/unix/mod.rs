@@ -6,6 +6,7 @@ mod flavour;
 mod fork;
 mod view;
 
+use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -13,8 +14,6 @@ use std::path::Path;
 
 pub use flavour::*;
 pub use fork::{ByteLocks, generation};
-use rustix::fs::{CWD, RenameFlags};
-use rustix::io::Errno;
 pub use view::WritableView;
 
 use super::{DiskReads, FileLock, Identity};
@@ -102,8 +101,22 @@ pub fn free_space(folder: &Path) -> io::Result<u64> {
 
 /// Swaps two paths in one step, or returns false if the file system cannot.
 pub fn try_exchange(first: &Path, second: &Path) -> io::Result<bool> {
-    match rustix::fs::renameat_with(CWD, first, CWD, second, RenameFlags::EXCHANGE) {
-        Err(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) => Ok(false),
-        swapped => Ok(swapped.map(|()| true)?),
+    let (first, second) = (c_string(first)?, c_string(second)?);
+    // SAFETY: both are C strings. This is the raw call because glibc before 2.28 has no wrapper.
+    #[cfg(target_os = "linux")]
+    let result = unsafe {
+        let here = libc::AT_FDCWD;
+        libc::syscall(libc::SYS_renameat2, here, first.as_ptr(), here, second.as_ptr(), libc::RENAME_EXCHANGE) as _
+    };
+    // SAFETY: both are C strings.
+    #[cfg(not(target_os = "linux"))]
+    let result = unsafe { libc::renamex_np(first.as_ptr(), second.as_ptr(), libc::RENAME_SWAP) };
+    match check(result) {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::ENOSYS | libc::ENOTSUP)) => Ok(false),
+        swapped => swapped.map(|_| true),
     }
+}
+
+fn c_string(path: &Path) -> io::Result<CString> {
+    Ok(CString::new(path.as_os_str().as_encoded_bytes())?)
 }

@@ -44,7 +44,7 @@ impl SharedMemory {
     pub fn new() -> io::Result<SharedMemory> {
         let temporary = tempfile::Builder::new().prefix("rollstore-").tempfile()?;
         let fifo = users(temporary.path());
-        let name = std::ffi::CString::new(fifo.as_os_str().as_encoded_bytes())?;
+        let name = super::c_string(&fifo)?;
         // SAFETY: the name is a C string.
         super::check(unsafe { libc::mkfifo(name.as_ptr(), 0o600) })?;
         let (_first_reader, user) = (open_fifo(&fifo, false)?, open_fifo(&fifo, true)?);

@@ -4,8 +4,10 @@ import pytest
 
 from interpreter import run_script
 from optional import need
+from systems import linux_only, unix_only
 
 
+@unix_only
 def test_a_write_that_fails_is_an_os_error_in_every_format(tmp_path):
     need("h5py")
     run_script(
@@ -30,11 +32,11 @@ def test_ctrl_c_ends_an_hdf5_export_whenever_it_comes(tmp_path):
     run_script(
         tmp_path,
         """
-        import os, pytest, signal, threading, rollstore as rs
+        import os, pytest, systems, threading, rollstore as rs
         data = rs.collect("CartPole-v1", None, "data", steps=30_000, seed=0)
         rs.export(data.select([0]), "first-v0", "minari")
         for delay in range(20, 200, 12):
-            threading.Timer(delay / 1e3, os.kill, (os.getpid(), signal.SIGINT)).start()
+            threading.Timer(delay / 1e3, systems.ctrl_c).start()
             with pytest.raises(KeyboardInterrupt):
                 rs.export(data, "out-v0", "minari")
         assert not os.path.exists("out-v0")
@@ -42,6 +44,7 @@ def test_ctrl_c_ends_an_hdf5_export_whenever_it_comes(tmp_path):
     )
 
 
+@unix_only
 def test_ctrl_c_ends_the_making_of_a_sampler(tmp_path):
     run_script(
         tmp_path,
@@ -71,6 +74,7 @@ def test_ctrl_c_ends_the_making_of_a_sampler(tmp_path):
         'rs.save(data, "copy")',
     ],
 )
+@linux_only
 def test_too_little_memory_is_an_exception(tmp_path, call):
     run_script(
         tmp_path,

@@ -14,6 +14,7 @@ import rollstore as rs
 from optional import need
 from rollstore.compat.omnisafe import OfflineDataCollector
 from rollstore.formats.registry import WRITABLE
+from systems import linux_only, unix_only
 
 OMNISAFE = Path(__file__).parent / "data/omnisafe/ppolag_pendulum"
 
@@ -80,7 +81,7 @@ def test_a_dataset_that_appears_while_envs_are_made_is_left_alone(tmp_path, quot
     assert contents(path) == before
 
 
-@pytest.mark.parametrize("link", [os.link, os.symlink])
+@pytest.mark.parametrize("link", [os.link, pytest.param(os.symlink, marks=unix_only)])
 def test_adding_to_a_copy_made_of_links_leaves_the_original(tmp_path, link):
     before = contents(collect(tmp_path / "original").path)
     for name, add in (
@@ -130,8 +131,7 @@ def test_a_closed_buffers_file_says_that_it_is_whole(tmp_path, workers):
         collector.collect(steps=20)
         buffer.close()
         content = (tmp_path / "ring").read_bytes()
-    boot = bytes.fromhex(Path("/proc/sys/kernel/random/boot_id").read_text().strip().replace("-", ""))
-    assert boot[:8] not in content and boot[:8][::-1] not in content
+    assert content[40:48] == bytes(8), "the header names a boot in which it is being written"
     (tmp_path / "copy").write_bytes(content)
     assert len(rs.ReplayBuffer(100, *spaces, num_envs=2, path=tmp_path / "copy")) == 20
 
@@ -151,6 +151,7 @@ def nfs(monkeypatch):
     monkeypatch.setattr(os, "unlink", rename_if_mapped)
 
 
+@linux_only
 def test_files_that_are_still_mapped_fail_no_call(tmp_path, nfs):
     old = collect(tmp_path / "data")
     first = old[:]

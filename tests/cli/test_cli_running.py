@@ -11,6 +11,7 @@ from shell import OMNISAFE, error_of, invoke, run, run_json
 
 import rollstore as rs
 from optional import need
+from systems import unix_only
 
 OWN_CODE = """
 import gymnasium as gym
@@ -215,6 +216,7 @@ def test_traceback_on_request():
         invoke("--traceback", "evaluate", "own_code:make", "--policy", "own_code:broken")
 
 
+@unix_only
 def test_ctrl_c_keeps_the_steps_and_says_how_to_go_on(tmp_path):
     command = [sys.executable, "-m", "rollstore", "collect", "CartPole-v1", "data", "--steps=1e12", "--workers=1"]
     with subprocess.Popen(

@@ -1,7 +1,6 @@
 """Actors that fill a buffer while the learner samples."""
 
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -131,7 +130,7 @@ def test_actors_end_when_the_learner_dies(tmp_path):
     with subprocess.Popen([sys.executable, "-c", LEARNER], **options) as learner:
         learner.stdout.readline()
         actors = [child.pid for child in psutil.Process(learner.pid).children()]
-        learner.send_signal(signal.SIGKILL)
+        learner.kill()
     assert len(actors) == 2
     wait_until(lambda: all(map(is_gone, actors)))
     assert not list(tmp_path.iterdir())

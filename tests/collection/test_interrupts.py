@@ -1,7 +1,5 @@
 """Ctrl-C or an error, at any moment, leaves a usable collector and true data."""
 
-import os
-import signal
 import threading
 import time
 import warnings
@@ -12,6 +10,7 @@ import pytest
 from toy_envs import Count, check_episodes, children, varied_env
 
 import rollstore as rs
+from systems import ctrl_c
 
 
 class Interrupted(gym.vector.VectorWrapper):
@@ -42,7 +41,7 @@ def test_inside_a_vector_envs_step(tmp_path, mode, at):
 
 def interrupt(seconds, call):
     """Calls it again and again, until Ctrl-C comes after so many seconds."""
-    timer = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT))
+    timer = threading.Timer(seconds, ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         timer.start()
         deadline = time.monotonic() + 10

@@ -1,5 +1,6 @@
 """Interrupted runs, and resume=True."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -16,6 +17,7 @@ import rollstore as rs
 from rollstore.collection.loop.output import TargetOutput
 from rollstore.collection.resume import split_steps
 from rollstore.storage.folder import is_dataset
+from systems import unix_only
 
 
 def run(path, env=varied_env, policy=zeros, **options):
@@ -123,7 +125,12 @@ rs.collect(slow_env, zeros, sys.argv[1], num_envs=4, workers=int(sys.argv[2]), s
 
 @pytest.mark.parametrize(
     ("workers", "unit", "how"),
-    [(2, "steps", "kill all"), (2, "episodes", "kill parent"), (0, "steps", "kill all"), (2, "steps", "ctrl-c")],
+    [
+        (2, "steps", "kill all"),
+        (2, "episodes", "kill parent"),
+        (0, "steps", "kill all"),
+        pytest.param(2, "steps", "ctrl-c", marks=unix_only),
+    ],
 )
 def test_a_killed_run_is_completed(tmp_path, workers, unit, how):
     path, kept = tmp_path / "data", set()
@@ -136,8 +143,13 @@ def test_a_killed_run_is_completed(tmp_path, workers, unit, how):
             pids = [child.pid for child in psutil.Process(process.pid).children()]
             time.sleep(delay)
         finally:
-            send = os.kill if how == "kill parent" else os.killpg
-            send(process.pid, signal.SIGINT if how == "ctrl-c" else signal.SIGKILL)
+            if how == "ctrl-c":
+                os.killpg(process.pid, signal.SIGINT)
+            else:
+                parent = psutil.Process(process.pid)
+                for victim in (parent, *(parent.children() if how == "kill all" else ())):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        victim.kill()
         errors = process.communicate()[1].decode()
         assert errors.count("Traceback") == (how == "ctrl-c"), errors
         wait_until(lambda pids=pids: all(map(is_gone, pids)))

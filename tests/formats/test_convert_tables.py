@@ -13,6 +13,7 @@ import rollstore as rs
 from interpreter import run_script
 from optional import need, shared_fixture
 from rollstore.formats.containers import cells, csv, json_lines
+from systems import linux_only
 
 pa, pq, pd = need("pyarrow"), need("pyarrow.parquet"), need("pandas")
 
@@ -174,6 +175,7 @@ def test_a_packed_cell_runs_no_code(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["csv", "parquet"])
+@linux_only
 def test_a_large_table_streams(tmp_path, kind):
     rows = 2_000_000
     table = pa.table({f"obs_{i}": np.arange(rows) + 0.5 for i in range(12)} | {"action": np.arange(rows) % 2})

@@ -144,9 +144,7 @@ def test_a_kill_before_any_change_of_a_name_leaves_the_old_dataset_or_the_new(ru
         (tmp_path / "armed").unlink(missing_ok=True)
         try:
             # Each round begins by replacing what the last kill left.
-            run(
-                f'{keep} write("data", 3, overwrite=True); open("armed", "w"); write("data", 5, overwrite=True)'.strip()
-            )
+            run(f'{keep}write("data", 3, overwrite=True); open("armed", "w"); write("data", 5, overwrite=True)')
             break
         except AssertionError as error:
             assert f"exit code {-signal.SIGKILL}" in str(error)

@@ -17,7 +17,7 @@ def main(folder, rank):
     torch.distributed.init_process_group("gloo", init_method=(folder / "meeting").as_uri(), rank=rank, world_size=2)
     resumed = rs.Sampler(data, 10, order="epoch")
     resumed.load_state_dict(json.loads((folder / "state.json").read_text()))
-    in_workers = {"batch_size": None, "num_workers": 2, "multiprocessing_context": "fork"}
+    in_workers = {"batch_size": None, "num_workers": 2}
     in_spawned = {"batch_size": None, "num_workers": 1, "multiprocessing_context": "spawn", "persistent_workers": True}
     iterables = {
         "epoch": rs.Sampler(data, 10, order="epoch", seed=0),

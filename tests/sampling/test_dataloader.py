@@ -10,6 +10,7 @@ from counting import buffer_of, long_buffer, play, seen
 from torch.utils.data import ChainDataset, DataLoader
 
 import rollstore as rs
+from systems import METHOD, METHODS, unix_only
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork", "ignore:This DataLoader will create")
 
@@ -19,7 +20,7 @@ def data(tmp_path_factory):
     return rs.save(long_buffer(101), tmp_path_factory.mktemp("loader") / "data")
 
 
-def loader(dataset, method="fork", **options):
+def loader(dataset, method=METHOD, **options):
     options = {"batch_size": None, "num_workers": 2, "timeout": 120} | options
     return DataLoader(dataset, multiprocessing_context=method, **options)
 
@@ -31,7 +32,7 @@ def test_handles_are_tiny(tmp_path):
         assert len(pickle.dumps(item)) < 2000
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("method", METHODS)
 def test_a_dataset_is_map_style(data, method):
     batches = loader(data, method, batch_size=16, shuffle=True, persistent_workers=True)
     first, second = list(batches), list(batches)
@@ -65,7 +66,8 @@ def two_epochs(data, method, persistent, seed=0):
 
 
 @pytest.mark.parametrize(
-    ("method", "persistent"), [("fork", False), ("fork", True), ("spawn", True), ("forkserver", False)]
+    ("method", "persistent"),
+    [(METHOD, False), (METHOD, True), ("spawn", True), pytest.param("forkserver", False, marks=unix_only)],
 )
 def test_no_batch_repeats_and_the_seed_repeats_the_run(data, method, persistent):
     epochs = two_epochs(data, method, persistent)
@@ -74,7 +76,7 @@ def test_no_batch_repeats_and_the_seed_repeats_the_run(data, method, persistent)
         assert passes == [*range(101), *range(1000, 1040)]
     full = [batch for batches in epochs for batch in batches if len(batch) == 10]
     assert len(set(full)) == len(full) > 50
-    assert epochs == two_epochs(data, "fork", False) != two_epochs(data, "fork", False, seed=1)
+    assert epochs == two_epochs(data, METHOD, False) != two_epochs(data, METHOD, False, seed=1)
 
 
 def test_more_workers_than_steps():

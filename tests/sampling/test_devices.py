@@ -12,6 +12,7 @@ from replay_model import ACTIONS, KINDS, History, random_window, windows
 import rollstore as rs
 from rollstore.sampling import resident
 from rollstore.sampling.device import Staging
+from systems import linux_only
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too short for sequence_length")
 
@@ -187,6 +188,7 @@ def test_another_default_device_changes_nothing(tmp_path, device):
 
 @pytest.mark.filterwarnings("ignore:.*use of fork")
 @pytest.mark.parametrize("device", DEVICES)
+@linux_only
 def test_a_forked_worker_hears_what_to_do(device):
     draw = staged(buffer_of(9), device)
     with pytest.raises(RuntimeError, match="Use prefetch= in place of workers"):

@@ -11,6 +11,7 @@ from counting import NUMBERS, assert_frequencies, buffer_of, long_buffer, plain,
 from gymnasium import spaces
 
 import rollstore as rs
+from systems import linux_only
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too short for sequence_length", "ignore:.*use of fork")
 
@@ -111,6 +112,7 @@ def test_the_parts_of_a_large_batch_are_uniform_and_differ(either):
     assert len(np.unique(np.reshape(drawn, (-1, 256)), axis=0)) == 5 * 32
 
 
+@linux_only
 def test_large_batches_are_whole_while_another_process_overwrites_the_buffer():
     buffer = rs.ReplayBuffer(300, NUMBERS, NUMBERS)
     play(buffer, 0, 200).close()
@@ -129,6 +131,7 @@ def test_large_batches_are_whole_while_another_process_overwrites_the_buffer():
         writer.join()
 
 
+@linux_only
 def test_a_child_that_is_forked_during_another_threads_draw_does_not_hang():
     sampler, done = rs.Sampler(long_buffer(1000), 200_000, device=None), threading.Event()
     thread = threading.Thread(target=lambda: [sampler.sample() and None for _ in iter(done.is_set, True)])

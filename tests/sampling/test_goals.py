@@ -1,7 +1,5 @@
 """Goals: their values against the model, and their frequencies."""
 
-import multiprocessing
-
 import numpy as np
 import pytest
 from counting import NUMBERS, assert_frequencies, buffer_of, play, take
@@ -10,6 +8,7 @@ from replay_model import ACTIONS, KINDS, History, check_batch, random_window, wi
 import rollstore as rs
 from optional import need
 from rollstore.nested import leaves
+from systems import PROCESSES
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too short for sequence_length", "ignore:.*use of fork")
 
@@ -123,7 +122,7 @@ def write_for_ever(handle):
 
 def test_goals_and_offsets_are_never_torn_while_a_writer_laps_the_buffer():
     buffer = rs.ReplayBuffer(64, NUMBERS, NUMBERS)
-    writer = multiprocessing.get_context("fork").Process(target=write_for_ever, args=(buffer,))
+    writer = PROCESSES.Process(target=write_for_ever, args=(buffer,))
     writer.start()
     options = {"goals": {"goal": rs.Goals(future=3, final=1, random=1)}, "offsets": {"action": [-2, 0, 3]}}
     sampler = rs.Sampler(buffer, 64, device=None, **options)

@@ -16,6 +16,7 @@ import torch
 from counting import buffer_of, long_buffer, plain, play, seen, take
 
 import rollstore as rs
+from systems import linux_only
 
 PLANS = [
     {},
@@ -107,6 +108,7 @@ def test_prefetching_forgets_what_was_cleared():
 
 @pytest.mark.filterwarnings("ignore:.*use of fork")
 @pytest.mark.parametrize("options", PLANS[:3], ids=range(3))
+@linux_only
 def test_prefetching_survives_a_fork(either, options):
     source, context = either(buffer_of(9, 4, 20)), multiprocessing.get_context("fork")
     expected, sampler = take(make(source, options), 12), make(source, options, prefetch=2)

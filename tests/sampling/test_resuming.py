@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 import rollstore as rs
 from optional import need
+from systems import METHODS
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*use of fork", "ignore:This DataLoader will create", "ignore:'set_vital'"
@@ -145,7 +146,7 @@ def draw_into(sampler, queue):
     queue.put(sampler.sample()["obs"].tolist())
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", METHODS[:2])
 @pytest.mark.parametrize(("seed", "distinct"), [(None, 3), (0, 1)])
 def test_copies_in_other_processes_part_unless_they_have_a_seed(data, method, seed, distinct):
     context, sampler = multiprocessing.get_context(method), rs.Sampler(data, 16, seed=seed, device=None)

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 import rollstore as rs
+from systems import METHOD
 
 STAMPS = spaces.Discrete(1 << 62)
 SPACE = spaces.Dict(image=spaces.Box(0, 255, (64, 64), np.uint8), state=spaces.Box(0, 1 << 62, (16,), np.int64))
@@ -91,7 +92,7 @@ def check(batch, n_step=1, frame_stack=1):
 
 
 @contextmanager
-def running(function, *arguments, method="fork", **options):
+def running(function, *arguments, method=METHOD, **options):
     """A process that is killed when the block ends."""
     process = multiprocessing.get_context(method).Process(target=function, args=arguments, kwargs=options)
     process.start()
@@ -103,7 +104,7 @@ def running(function, *arguments, method="fork", **options):
 
 
 @contextmanager
-def holding(target, *stamps, method="fork"):
+def holding(target, *stamps, method=METHOD):
     """A live writer that has added these steps, and is killed when the block ends."""
     ours, theirs = multiprocessing.Pipe()
     with running(hold, target, *stamps, method=method, ready=theirs):

@@ -65,13 +65,13 @@ def check(data):
 
 
 def write_for_ever(path, run, flush_every, pipe, **options):
-    """After each flush, sends the number of rounds as 4 bytes; 0 comes first."""
-    os.write(pipe, bytes(4))
+    """After each flush, sends the number of rounds; 0 comes first."""
+    pipe.send(0)
     with open_writer(path, compress=run % 2 == 1, **options) as writer:
         for count in rounds(writer, run):
             if count % flush_every == 0:
                 writer.flush()
-                os.write(pipe, count.to_bytes(4, "little"))
+                pipe.send(count)
 
 
 def fill_the_disk(path):

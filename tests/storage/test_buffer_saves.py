@@ -1,9 +1,7 @@
 """`buffer.save` and `load`, compressed buffers, and values that are written again."""
 
-import multiprocessing
 import os
 import pickle
-import resource
 import signal
 import time
 from pathlib import Path
@@ -16,9 +14,9 @@ from gymnasium import spaces
 
 import rollstore as rs
 from interpreter import run_script
+from systems import PROCESSES, WINDOWS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
-FORK = multiprocessing.get_context("fork")
 SAMPLE = Path(__file__).parents[1] / "data" / "rollstore" / "saved-buffer-v1"
 NUMBERS, NOISE = spaces.Discrete(1 << 40), np.random.default_rng(0).integers(256, size=2048, dtype=np.uint8)
 SPACE = spaces.Dict(frame=spaces.Box(0, 255, (2048,), np.uint8), number=NUMBERS, word=spaces.Text(13))
@@ -111,7 +109,7 @@ def test_nothing_is_torn_while_writers_and_updaters_run_and_are_killed(tmp_path,
     sampler = rs.Sampler(buffer, 64, device=None)
     for attempt in range(6):
         jobs = [(play_for_ever, (buffer, attempt * 10**6)), (update_for_ever, (buffer,)), (update_for_ever, (buffer,))]
-        processes = [FORK.Process(target=job, args=arguments) for job, arguments in jobs]
+        processes = [PROCESSES.Process(target=job, args=arguments) for job, arguments in jobs]
         try:
             for process in processes:
                 process.start()
@@ -177,6 +175,8 @@ def save_for_ever(buffer, path):
 
 
 def save_on_a_small_disk(buffer, path):
+    import resource
+
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
     with pytest.raises(OSError, match="too large"):
@@ -187,12 +187,18 @@ def test_a_save_that_is_killed_or_fails_leaves_the_one_before(tmp_path):
     play(buffer := buffer_of(2000), range(500))
     buffer.save(path := tmp_path / "saved")
     for delay in np.linspace(0.01, 0.08, 6):
-        processes = [FORK.Process(target=save_for_ever, args=(buffer, path)) for _ in range(2)]
-        [process.start() for process in processes], time.sleep(delay)
+        processes = [PROCESSES.Process(target=save_for_ever, args=(buffer, path)) for _ in range(2)]
+        saved = path.stat().st_mtime_ns
+        [process.start() for process in processes]
+        while path.stat().st_mtime_ns == saved:
+            time.sleep(0.001)
+        time.sleep(delay)
         for process in processes:
             process.kill(), process.join()
         assert len(rs.ReplayBuffer.load(path)) == 1000 and len(list(tmp_path.iterdir())) <= 2
-    (process := FORK.Process(target=save_on_a_small_disk, args=(buffer, path))).start(), process.join()
+    if WINDOWS:  # It has no limit on a file's size.
+        return
+    (process := PROCESSES.Process(target=save_on_a_small_disk, args=(buffer, path))).start(), process.join()
     assert process.exitcode == 0 and len(rs.ReplayBuffer.load(path)) == 1000 and list(tmp_path.iterdir()) == [path]
 
 

@@ -8,10 +8,12 @@ import signal
 import time
 
 import numpy as np
+import psutil
 import pytest
 from stamped import EPISODE, WRITER, add, check, holding, make, running, write
 
 import rollstore as rs
+from systems import METHODS, linux_only
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 
@@ -33,7 +35,7 @@ def count_and_write(buffer, handle):
     write(handle, 1, episodes=4)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("method", METHODS)
 def test_another_process_reads_and_writes(buffer, method):
     add(buffer, LONG, LONG, envs=[0, 1])
     with running(count_and_write, buffer, buffer.handle([2]), method=method) as process:
@@ -77,6 +79,7 @@ def test_closing_or_dropping_a_writer_frees_its_envs(buffer):
     assert table(buffer, "length") == [(1,), (1,), (1,)]
 
 
+@linux_only
 def test_a_forked_child_can_neither_write_nor_end_its_parents_episode(buffer):
     handle = buffer.handle([0])
 
@@ -98,6 +101,7 @@ def test_a_forked_child_can_neither_write_nor_end_its_parents_episode(buffer):
     assert table(buffer, "length") == [(2,)]
 
 
+@linux_only
 def test_a_forked_child_does_not_keep_a_dead_parents_claim(buffer):
     ours, theirs = multiprocessing.Pipe()
 
@@ -121,7 +125,7 @@ def test_a_stopped_writer_blocks_nobody(buffer):
     sampler = rs.Sampler(buffer, 64, sequence_length=2, boundary="cross", device=None)
     with running(write, buffer.handle([0]), 1) as process:
         sampler.sample(timeout=60)
-        os.kill(process.pid, signal.SIGSTOP)
+        psutil.Process(process.pid).suspend()
         write(buffer.handle([1]), 2, episodes=50)
         batch = sampler.sample()
     check(batch)

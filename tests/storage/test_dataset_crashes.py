@@ -5,12 +5,11 @@ import itertools
 import multiprocessing
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
@@ -21,6 +20,7 @@ from steady_writer import ENVS, check, open_writer, rounds, write_for_ever
 import rollstore as rs
 from optional import unavailable
 from rollstore.storage.folder import is_dataset
+from systems import KILLED, PROCESSES, die, linux_only
 
 KILLS = int(os.environ.get("ROLLSTORE_KILLS", "24"))
 KILLS_PER_DATASET = 4
@@ -28,9 +28,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 
 @contextmanager
-def forked(function, *arguments, **options):
+def child_process(function, *arguments, **options):
     """A child that is killed at the end, if it is still there."""
-    child = multiprocessing.get_context("fork").Process(target=function, args=arguments, kwargs=options)
+    child = PROCESSES.Process(target=function, args=arguments, kwargs=options)
     child.start()
     try:
         yield child
@@ -42,18 +42,19 @@ def forked(function, *arguments, **options):
 @contextmanager
 def writing(path, run, flush_every, **options):
     """A child that writes until it is killed at the end. Gives its messages, and all of them in a list afterwards."""
-    theirs, heard = os.pipe(), []
-    with open(theirs[0], "rb") as pipe:
+    (pipe, theirs), heard = multiprocessing.Pipe(duplex=False), []
+    with pipe:
 
         def messages():
-            while message := pipe.read(4):
-                heard.append(int.from_bytes(message, "little"))
-                yield heard[-1]
+            with suppress(EOFError, BrokenPipeError):
+                while True:
+                    heard.append(pipe.recv())
+                    yield heard[-1]
 
-        with forked(write_for_ever, path, run, flush_every, theirs[1], **options) as child:
-            os.close(theirs[1])
+        with child_process(write_for_ever, path, run, flush_every, theirs, **options) as child:
+            theirs.close()
             yield messages(), heard
-        assert child.exitcode == -signal.SIGKILL
+        assert child.exitcode in KILLED
         list(messages())
 
 
@@ -83,14 +84,14 @@ def die_in_the_sixth_episode(path, steps, flush):
         writer.flush()
     while len(rs.Dataset(path)) < 15:
         time.sleep(0.02)
-    os.kill(os.getpid(), signal.SIGKILL)
+    die()
 
 
 @pytest.mark.parametrize(("steps", "flush"), [(2, False), (0, True), (2, True)])
 def test_ended_episodes_are_committed_unasked_and_a_flushed_one_reads_as_cut(tmp_path, steps, flush):
-    with forked(die_in_the_sixth_episode, tmp_path, steps, flush) as child:
+    with child_process(die_in_the_sixth_episode, tmp_path, steps, flush) as child:
         child.join(60)
-        assert child.exitcode == -signal.SIGKILL
+        assert child.exitcode in KILLED
     table, cut = counting_dataset(tmp_path, [4], append=True).episodes, bool(steps and flush)
     assert table["length"].tolist() == [3] * 5 + [2] * cut + [4]
     assert table["end"].tolist() == ["terminated"] * 5 + ["cut"] * cut + ["terminated"]
@@ -119,7 +120,7 @@ def append_after(barrier, path, run):
 
 @pytest.mark.parametrize("kind", ["processes", "threads"])
 def test_writers_that_start_at_once_share_one_new_dataset(tmp_path, kind):
-    context = multiprocessing.get_context("fork")
+    context = PROCESSES
     barrier, path = context.Barrier(6), tmp_path / "new" / "data"
     if kind == "threads":
         with ThreadPoolExecutor(6) as pool:
@@ -145,6 +146,7 @@ def test_threads_share_one_writer(tmp_path):
     assert all(steps["obs"][steps["action"] == env].tolist() == list(range(500)) for env in range(4))
 
 
+@linux_only
 def test_a_forked_child_leaves_its_parents_writer_alone(tmp_path):
     def meddle():
         with pytest.raises(RuntimeError, match="append=True"):
@@ -154,7 +156,7 @@ def test_a_forked_child_leaves_its_parents_writer_alone(tmp_path):
     counting_dataset(tmp_path / "data", [9])
     with rs.DatasetWriter(tmp_path / "data", NUMBER, CHOICE, overwrite=True) as writer:
         add_counting(writer, 0, 2, end=None)
-        with forked(meddle) as child:
+        with child_process(meddle) as child:
             child.join(60)
             assert child.exitcode == 0
         add_counting(writer, 2, 1)

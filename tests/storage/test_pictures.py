@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -21,6 +20,7 @@ from pictures import ACTIONS, check, heap_of, numbers_in, picture, record
 import rollstore as rs
 from optional import need
 from rollstore.storage.access import field_codecs
+from systems import ctrl_c
 
 need("av")
 from rollstore.storage import video  # noqa: E402
@@ -182,7 +182,7 @@ def test_a_killed_writer_leaves_whole_episodes(tmp_path, codec):
         while not (tmp_path / "data/dataset.json").exists() or len(rs.Dataset(tmp_path / "data")) < 30:
             assert process.poll() is None
             time.sleep(0.05)
-        process.send_signal(signal.SIGKILL)
+        process.kill()
     (data := rs.Dataset(tmp_path / "data")).verify()
     assert set(data.episodes["length"]) == {9}
     check(data[:90])
@@ -226,7 +226,7 @@ def test_in_dataloader_workers_and_at_exit(tmp_path):
 
 def test_ctrl_c_is_not_taken_for_damage(tmp_path, monkeypatch):
     data = record(tmp_path / "data", rs.Video())
-    monkeypatch.setattr(video, "decode", lambda *arguments: os.kill(os.getpid(), signal.SIGINT) or time.sleep(9))
+    monkeypatch.setattr(video, "decode", lambda *arguments: ctrl_c() or time.sleep(9))
     with pytest.raises(KeyboardInterrupt):
         rs.Sampler(data, 1, fields=["obs"]).sample()
 

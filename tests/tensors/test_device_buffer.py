@@ -13,6 +13,7 @@ from replay_model import ACTIONS, KINDS, History, random_window
 import rollstore as rs
 from rollstore.nested import leaves, map_leaves
 from rollstore.sampling import lookup
+from systems import linux_only
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too short for sequence_length")
 ORDERS = ["uniform", "epoch", "blocks", "sequential", rs.Prioritized()]
@@ -186,6 +187,7 @@ def test_the_usual_mistakes_draw_the_usual_warnings():
             buffer.add(7, 0, 1.0, 8, False, False)
 
 
+@linux_only
 def test_what_a_device_cannot_do_is_refused(tmp_path):
     for options, message in [({"path": tmp_path / "file"}, "has no file"), ({"compress": True}, "not compressed")]:
         with pytest.raises(ValueError, match=message):

@@ -3,13 +3,15 @@
 Ray listens on every interface and looks for cloud services, so the tests never start it anywhere else.
 """
 
-import fcntl
 import os
 import shutil
 import socket
 import struct
 import subprocess
 import sys
+
+if sys.platform == "linux":
+    import fcntl
 
 SIOCGIFFLAGS, SIOCSIFFLAGS, IFF_UP = 0x8913, 0x8914, 1
 

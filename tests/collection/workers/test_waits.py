@@ -1,9 +1,7 @@
 """Every wait has an end, and a child never acts as its parent."""
 
 import itertools
-import os
 import pickle
-import signal
 import time
 
 import psutil
@@ -35,7 +33,7 @@ def test_a_worker_that_is_stopped_between_calls_is_found_hung():
     with rs.Collector(Count, None, workers=1, step_timeout=1) as collector:
         collector.collect(steps=10)
         (worker,) = children() - before
-        os.kill(worker, signal.SIGSTOP)
+        psutil.Process(worker).suspend()
         with pytest.raises(rs.WorkerError, match="timed out"):
             collector.collect(steps=10)
         assert is_gone(worker) and collector.collect(steps=10).steps == 10

@@ -3,7 +3,6 @@
 import errno
 import os
 import signal
-import sys
 import threading
 import time
 import warnings
@@ -15,8 +14,10 @@ from toy_envs import Count, check_episodes, children, same_steps, varied_env, ze
 
 import rollstore as rs
 from interpreter import run_script
+from rollstore import _core, system
 from rollstore.collection import WorkerError
 from rollstore.collection.workers import fork, processes
+from systems import WINDOWS, die, unix_only
 
 
 @pytest.fixture(autouse=True)
@@ -79,8 +80,8 @@ def test_an_os_error_stays_one(tmp_path):
 @pytest.mark.parametrize(
     ("fail", "message"),
     [
-        (lambda: os.kill(os.getpid(), signal.SIGKILL), r"signal 9 \(SIGKILL\) in env 3"),
-        (lambda: os.kill(os.getpid(), signal.SIGTERM), r"signal 15 \(SIGTERM\) in env 3"),
+        (die, "code 15 in env 3" if WINDOWS else r"signal 9 \(SIGKILL\) in env 3"),
+        pytest.param(lambda: os.kill(os.getpid(), signal.SIGTERM), r"signal 15 \(SIGTERM\) in env 3", marks=unix_only),
         (lambda: os._exit(7), "exited with code 7 in env 3"),
         (lambda: time.sleep(1000), r"(?s)timed out in env 3.*in on_step"),
     ],
@@ -93,7 +94,7 @@ def test_a_worker_that_dies_or_hangs(tmp_path, fail, message):
 
 def test_a_worker_that_ignores_the_request_to_end_is_killed(tmp_path, monkeypatch):
     def deaf():
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        signal.signal(system.END_SIGNAL, signal.SIG_IGN)
         time.sleep(1000)
 
     monkeypatch.setattr(processes, "GRACE_SECONDS", 0.5)
@@ -219,12 +220,12 @@ for _ in range(2):
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+@pytest.mark.skipif(not _core.MAY_FORK, reason="only Linux forks")
 def test_the_threads_that_share_large_batches_do_not_keep_a_parent_from_forking(tmp_path):
     assert run_script(tmp_path, AFTER_SAMPLING) == "True True\nTrue True\n"
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+@pytest.mark.skipif(not _core.MAY_FORK, reason="only Linux forks")
 def test_a_parent_that_has_used_its_thread_pools_forks_safely(tmp_path):
     lines = run_script(tmp_path, AFTER_TRAINING).splitlines()
     assert (lines[0], lines[-1]) == ("True", "0.25 0.25 600.0")

@@ -1,0 +1,28 @@
+"""How tests start, kill and interrupt processes on each system, and which tests a system cannot run."""
+
+import multiprocessing
+import os
+import signal
+import sys
+
+import psutil
+import pytest
+
+WINDOWS = sys.platform == "win32"
+METHOD = "fork" if sys.platform == "linux" else "spawn"
+PROCESSES = multiprocessing.get_context(METHOD)
+# The exit codes of a process that was killed: on Windows, by multiprocessing or by psutil.
+KILLED = (-signal.SIGTERM, signal.SIGTERM) if WINDOWS else (-signal.SIGKILL,)
+
+unix_only = pytest.mark.skipif(WINDOWS, reason="it needs a fork, a signal or a resource limit")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc or a namespace")
+METHODS = [pytest.param("fork", marks=linux_only), "spawn", pytest.param("forkserver", marks=unix_only)]
+
+
+def die():
+    psutil.Process().kill()
+
+
+def ctrl_c():
+    """On Windows, os.kill would end the process."""
+    signal.raise_signal(signal.SIGINT) if WINDOWS else os.kill(os.getpid(), signal.SIGINT)

@@ -7,13 +7,15 @@ PYTHON_3_12 ?= 3.12
 FUZZ_SECONDS ?= 60
 # The others need envs and peers that ask for newer versions.
 LOWEST_TESTS ?= tests/storage tests/sampling tests/formats tests/cli tests/collection/test_collect.py tests/collection/test_collector.py
+PORTABLE_TESTS ?= tests/storage tests/platforms tests/collection/workers/test_workers.py
 
 MAIN := $(abspath $(ENVS))/main
 UV := $(MAIN)/bin/uv
 INSTALL = $(UV) pip install --quiet --compile-bytecode --python
 export PYO3_PYTHON := $(MAIN)/bin/python
 
-.PHONY: demo docs test lint build dist test-dist test-lowest test-safety test-mjlab test-lerobot bench bench-core fuzz
+.PHONY: demo docs test lint build dist test-dist test-lowest test-safety test-mjlab test-lerobot \
+	test-portable test-windows test-aarch64 bench bench-core fuzz
 
 # Installs only rollstore, its dependencies and matplotlib.
 demo: $(UV)
@@ -44,6 +46,7 @@ lint: build
 	$(MAIN)/bin/ruff format --check
 	$(MAIN)/bin/lint-imports --no-cache
 	$(MAIN)/bin/mypy
+	$(MAIN)/bin/mypy --platform win32 --cache-dir .mypy_cache/win32 python/rollstore/system.py
 	$(MAIN)/bin/python -m mypy.stubtest rollstore._core --mypy-config-file pyproject.toml
 
 $(UV):
@@ -76,6 +79,20 @@ test-lowest: $(UV)
 	$(INSTALL) $(ENVS)/lowest --resolution lowest-direct -r pyproject.toml --extra formats --extra plot
 	$(INSTALL) $(ENVS)/lowest --reinstall-package rollstore psutil pytest pytest-timeout target/lowest/*.whl
 	$(ENVS)/lowest/bin/python -m pytest $(LOWEST_TESTS)
+
+# The code for macOS, on Linux.
+test-portable: build
+	cargo clippy --workspace --all-targets --features portable -- -D warnings
+	cargo test -p rollstore-core --lib --features portable
+	$(MAIN)/bin/maturin build --release --features portable --compatibility off --out $(ENVS)/portable/dist
+	$(INSTALL) $(MAIN) --no-deps --reinstall --target $(ENVS)/portable $(ENVS)/portable/dist/*.whl
+	PYTHONPATH=$(abspath $(ENVS))/portable $(MAIN)/bin/python -m pytest -n 2 --dist loadfile $(PORTABLE_TESTS)
+
+test-windows: build
+	ENVS=$(abspath $(ENVS)) UV=$(UV) .ci/cross/windows $(or $(ARGS),@tests/platforms/core.txt)
+
+test-aarch64: build
+	ENVS=$(abspath $(ENVS)) UV=$(UV) .ci/cross/aarch64 $(or $(ARGS),tests/release)
 
 test-safety: $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON_3_10) $(ENVS)/safety

@@ -14,7 +14,9 @@ PROCESSES = multiprocessing.get_context(METHOD)
 # The exit codes of a process that was killed: on Windows, by multiprocessing or by psutil.
 KILLED = (-signal.SIGTERM, signal.SIGTERM) if WINDOWS else (-signal.SIGKILL,)
 
-unix_only = pytest.mark.skipif(WINDOWS, reason="it needs a fork, a signal or a resource limit")
+unix_only = pytest.mark.skipif(
+    WINDOWS, reason="it needs what Windows lacks, such as signals, or deleting a mapped file"
+)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc or a namespace")
 METHODS = [pytest.param("fork", marks=linux_only), "spawn", pytest.param("forkserver", marks=unix_only)]
 
@@ -26,3 +28,9 @@ def die():
 def ctrl_c():
     """On Windows, os.kill would end the process."""
     signal.raise_signal(signal.SIGINT) if WINDOWS else os.kill(os.getpid(), signal.SIGINT)
+
+
+def overwrite(file, content):
+    """Changes a file's bytes without shortening it first, which Windows refuses while it is mapped."""
+    with open(file, "r+b") as opened:
+        opened.write(content)

@@ -11,6 +11,7 @@ from scenarios import ORDERS, draw, sampler_of
 
 import rollstore as rs
 from rollstore import policies
+from systems import unix_only
 
 FOLDER = Path(__file__).parent.parent / "data/rollstore/release-0fd1771"
 RECORDED = json.loads((FOLDER / "recorded.json").read_text())
@@ -65,6 +66,7 @@ def test_pickled_objects_load():
     )
 
 
+@unix_only  # It holds a PosixPath.
 def test_a_pickled_sampler_goes_on(monkeypatch):
     monkeypatch.chdir(FOLDER)
     assert draw(pickle.loads(Path("sampler.pkl").read_bytes()), 3) == RECORDED["unpickled"]

@@ -221,6 +221,9 @@ def episode(schema, number, rows, record, trimmed):
 
 
 def read(folder):
+    link = rb'\{"format":"rollstore","version":2,"folder":"(replacement-[0-9a-f]{16})"\}'
+    if found := re.fullmatch(link, (folder / "dataset.json").read_bytes()):
+        folder /= found[1].decode()
     """The metadata and the episodes."""
     folder = Path(folder)
     body = description(folder)

@@ -37,7 +37,7 @@ def steps_of(stamps):
 
 
 def add(target, *stamps, **options):
-    target.add(*steps_of(np.array(stamps)).values(), **options)
+    target.add(*steps_of(np.array(stamps, np.int64)).values(), **options)
 
 
 def write(handle, writer, episodes=None):

@@ -1,5 +1,6 @@
 """`Dataset.annotate`: its values, what lacks them, and what a kill or damage does."""
 
+import gc
 import json
 import pickle
 import shutil
@@ -84,9 +85,13 @@ def test_a_name_is_replaced_or_removed_and_older_snapshots_keep_theirs(data):
     second = data.annotate(steps={"x": np.ones((24, 2), np.float16)}, episodes={"y": None})
     assert first["x"].tolist() == list(range(24)) and second["x"].shape == (24, 2)
     assert "y" in first.episodes and "y" not in second.episodes and "x" in second.episodes
+    assert "x" not in second.annotate(steps={"x": None}, episodes={"x": None})
+    if WINDOWS:  # The files stay while they are mapped, and until the next change.
+        del first, second
+        gc.collect()
+        data.annotate()
     with pytest.raises(KeyError, match="was replaced since"):
         pickle.loads(handle)["x"]
-    assert "x" not in second.annotate(steps={"x": None}, episodes={"x": None})
     assert not list(data.path.glob("annotation-*"))
 
 
@@ -161,6 +166,7 @@ def test_a_cost_can_be_added_to_what_collect_made(tmp_path):
     assert np.array_equal(rs.save(data, tmp_path / "copy").episodes["cost"], data.episodes["cost"])
 
 
+@unix_only
 def test_every_damaged_byte_is_found_and_the_steps_stay_readable(data):
     data.annotate(steps={"x": np.arange(24, dtype=np.uint8)}, episodes={"y": np.ones(6)})
     for file in [data.path / "annotations", *data.path.glob("annotation-*")]:
@@ -190,10 +196,11 @@ def test_a_dataset_that_was_replaced_is_not_annotated(data):
     rs.save(annotated(data).select([0]), data.path, overwrite=True, extras=[])
     with pytest.raises(FileNotFoundError, match="was replaced"):
         data.annotate(steps={"x": np.ones(24)})
-    assert len(list(data.path.glob("annotation-*"))) == 2 and not rs.Dataset(data.path).extras
+    assert len(list(data.path.rglob("annotation-*"))) == 2 and not rs.Dataset(data.path).extras
 
 
 ANNOTATE_FOR_EVER = """
+from systems import WINDOWS, unix_only
 import itertools, sys, numpy as np, rollstore as rs
 data = rs.Dataset(sys.argv[1])
 for n in itertools.count():

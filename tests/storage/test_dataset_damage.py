@@ -14,6 +14,8 @@ from dataset_model import CHOICE, NUMBER, assert_same, box, checksums, counting_
 from gymnasium import spaces
 
 import rollstore as rs
+from rollstore import system
+from systems import WINDOWS
 
 SPACE = spaces.Dict({"image": box("uint8", (1025,)), "word": spaces.Text(9)})
 
@@ -58,9 +60,9 @@ def flips(file, offsets):
     with open(file, "r+b", buffering=0) as opened:
         original = opened.read()
         for at in offsets:
-            os.pwrite(opened.fileno(), bytes([original[at] ^ 1 << (at + at // 8) % 8]), at)
+            system.write_at(opened.fileno(), bytes([original[at] ^ 1 << (at + at // 8) % 8]), at)
             yield at
-            os.pwrite(opened.fileno(), original[at : at + 1], at)
+            system.write_at(opened.fileno(), original[at : at + 1], at)
 
 
 def test_verify_finds_every_flipped_byte_and_names_the_episode(folder):
@@ -213,16 +215,18 @@ def test_what_a_crash_or_a_file_manager_leaves_is_ignored(folder):
     assert_same(episodes_of(rs.Dataset(folder)), expected)
 
 
-@pytest.mark.parametrize("name", ["my données 1.0", "数据/nested/deep", "100% [a]*"])
+@pytest.mark.parametrize("name", ["my données 1.0", "数据/nested/deep", "100% [a]" if WINDOWS else "100% [a]*"])
 def test_a_dataset_may_be_made_at_moved_to_and_copied_to_any_path(tmp_path, name):
     made = write(tmp_path / "made" / name, True)
     expected = episodes_of(rs.Dataset(made))
     (tmp_path / "made").rename(tmp_path / "moved")
     shutil.copytree(tmp_path / "moved", tmp_path / "copied")
-    (tmp_path / "linked").symlink_to(tmp_path / "copied")
-    for place in "moved", "copied", "linked":
+    linked = "copied" if WINDOWS else "linked"  # There, a symbolic link needs a privilege.
+    if not WINDOWS:
+        (tmp_path / linked).symlink_to(tmp_path / "copied")
+    for place in "moved", "copied", linked:
         data = rs.Dataset(f"{tmp_path}/{place}/{name}/")
         data.verify()
         assert_same(episodes_of(data), expected)
-    write(tmp_path / "linked" / name, True)
+    write(tmp_path / linked / name, True)
     assert [len(rs.Dataset(tmp_path / place / name)) for place in ("moved", "copied")] == [5, 10]

@@ -159,7 +159,7 @@ def test_a_failed_edit_leaves_the_source_as_it_was(tmp_path, monkeypatch):
 def test_saving_does_not_launder_damage(tmp_path):
     data = counting_dataset(tmp_path / "data", [2, 2])
     rows = next(data.path.glob("*.rows"))
-    rows.write_bytes(rows.read_bytes().replace(np.float64(101).tobytes(), np.float64(-1).tobytes()))
+    overwrite(rows, rows.read_bytes().replace(np.float64(101).tobytes(), np.float64(-1).tobytes()))
     with pytest.raises(rs.FormatError, match="episode 1 "):
         rs.save(rs.Dataset(data.path), data.path, overwrite=True)
     assert rs.save(rs.Dataset(data.path).select([0]), tmp_path / "rescued")["obs"].tolist() == [0, 1]
@@ -219,6 +219,7 @@ def test_reprs_say_what_is_there(tmp_path):
 def test_torch_is_not_imported_to_write_read_save_or_sample(tmp_path):
     counting_dataset(tmp_path / "data", [3])
     script = """
+from systems import overwrite
 import sys, rollstore as rs
 data = rs.Dataset("data")
 data.verify(), data[:], data.episode(0), data.statistics(), repr(data)

@@ -20,7 +20,7 @@ from pictures import ACTIONS, check, heap_of, numbers_in, picture, record
 import rollstore as rs
 from optional import need
 from rollstore.storage.access import field_codecs
-from systems import ctrl_c
+from systems import ctrl_c, overwrite
 
 need("av")
 from rollstore.storage import video  # noqa: E402
@@ -194,7 +194,7 @@ def test_damage_names_the_episode_and_the_file(tmp_path, codec):
     data = record(tmp_path / "data", {"obs/top": codec})
     heap = next(data.path.glob("*.heap"))
     whole = heap.read_bytes()
-    heap.write_bytes(whole[:-60] + b"\xff" * 60)
+    overwrite(heap, whole[:-60] + b"\xff" * 60)
     with pytest.raises(
         rs.FormatError, match=r"obs/top: the picture at step \d of episode 2, in .*\.heap does not decode"
     ):
@@ -205,8 +205,7 @@ def test_damage_names_the_episode_and_the_file(tmp_path, codec):
     for _ in range(40):  # Whatever the bytes are, it ends in values or in this error.
         changed = np.frombuffer(whole, np.uint8).copy()
         changed[rng.integers(len(whole), size=3)] = rng.integers(256, size=3)
-        with heap.open("r+b") as file:
-            file.write(changed)
+        overwrite(heap, changed)
         try:
             assert rs.Dataset(data.path)["obs/top"].shape == (22, 48, 80, 3)
         except rs.FormatError as error:

@@ -18,6 +18,7 @@ from rollstore.storage.spaces import Json, leaf_layout
 
 _MOST_SOURCES = 5
 _USUAL = (("clip_actions", True), ("shares", 1))
+_SHOWN_AS = {"shares": "workers"}
 
 
 def describe(data: Dataset) -> dict[str, Any]:
@@ -168,7 +169,7 @@ def _provenance_rows(metadata: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             case (("collect" | "filter"), dict(arguments)):
                 given = {name: item for name, item in arguments.items() if item or (item == 0 and item is not False)}
                 given = {name: item for name, item in given.items() if (name, item) not in _USUAL}
-                yield key, ", ".join(f"{name}={item}" for name, item in given.items())
+                yield key, ", ".join(f"{_SHOWN_AS.get(name, name)}={item}" for name, item in given.items())
             case _:
                 text = " ".join(str(value).split())
                 yield key, text if len(text) <= 100 else f"{text[:97]}..."

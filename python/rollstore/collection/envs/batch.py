@@ -129,9 +129,11 @@ class Batcher:
             is_array = not is_on_host and kind_of(batch) != "numpy"
             batch = self._arrays.take_in(batch) if is_array else np.asarray(to_numpy(batch))
         if batch.shape != (n, *self.shape):
+            are_scores = isinstance(self._space, spaces.Discrete) and batch.shape == (n, self._space.n)
+            hint = ". If those are Q-values or logits, return their argmax, or a Categorical" if are_scores else ""
             raise ValueError(
                 f"{self.name}: expected shape {(n, *self.shape)}, that is {self.shape} for each of {n} envs, "
-                f"got {tuple(batch.shape)}"
+                f"got {tuple(batch.shape)}{hint}"
             )
         if type(batch) is not np.ndarray:
             warn = functools.partial(self._warn_of_rounding, batch.dtype) if self._warn else None

@@ -67,6 +67,9 @@ impl Description {
             let version = envelope.version;
             return Err(format!("has format version {version}, newer than the {VERSION} read here: upgrade rollstore"));
         }
+        if bytes.starts_with(super::replace::BEFORE_NAME.as_bytes()) {
+            return Err("was replaced after the dataset was opened, or is a damaged link".into());
+        }
         let body = envelope.dataset.map_or("", RawValue::get);
         if enclose(body, envelope.version).as_bytes() != bytes {
             return Err("fails its checksum: it was damaged, edited or reformatted after it was written".into());

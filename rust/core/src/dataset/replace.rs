@@ -13,7 +13,7 @@ use super::name::{REPLACEMENT, is_numbered, is_own_file};
 use crate::error::At;
 use crate::{Result, os};
 
-const BEFORE_NAME: &str = r#"{"format":"rollstore","version":2,"folder":""#;
+pub(super) const BEFORE_NAME: &str = r#"{"format":"rollstore","version":2,"folder":""#;
 const AFTER_NAME: &str = r#""}"#;
 
 /// The name of the folder that this one's `dataset.json` leads to, if that is a link.

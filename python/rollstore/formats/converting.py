@@ -63,7 +63,8 @@ def convert(
         format: The name of [the source's format](../formats.md#converting). By default it is recognised from the
             content.
         done: "terminated" or "truncated": what a bare `done` flag means. By default terminated, with a warning.
-        episode_length: The time limit: an episode that reaches this many steps ends there, truncated.
+        episode_length: The time limit: an episode that reaches this many steps ends there, truncated. So does one
+            with a bare `done` flag on that step, unless `done` is given.
         last_row: In a source with `is_last`, whether that row is the "final" observation alone, or a real "step".
         split: The split to take, of a source that has splits. By default all are taken.
         observation_space: The observation space, if you know it. Values get its shapes and dtypes.

@@ -107,3 +107,42 @@ def test_an_episodes_arrays_can_be_written_to_and_the_dataset_stays(tmp_path):
             data.verify()
         """,
     )
+
+
+@unix_only
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_a_signal_during_an_add_of_tensors_is_raised_and_leaves_only_true_steps(tmp_path, device):
+    run_script(
+        tmp_path,
+        f"""
+        import pytest, signal, torch, rollstore as rs
+        from gymnasium.spaces import Box
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        numbers = list(torch.arange(20_000.0)[:, None])
+        for trial in range(150):
+            buffer = rs.ReplayBuffer(8, Box(0, 1e5, (1,)), Box(0, 1e5, (1,)), device={device!r})
+            with pytest.raises(KeyboardInterrupt):
+                for step, (now, then) in enumerate(zip(numbers, numbers[1:])):
+                    if step == 10:
+                        signal.setitimer(signal.ITIMER_REAL, 1e-4 + trial * 7e-6)
+                    buffer.add(now, now, 0.0, then, False, False)
+            kept = rs.Sampler(buffer, 8, order="sequential").sample()
+            assert kept["action"].equal(kept["obs"]) and kept["next_obs"].equal(kept["obs"] + 1)
+        """,
+    )
+
+
+@unix_only
+def test_a_full_disk_under_an_encoder_is_an_os_error(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import pytest, resource, rollstore as rs
+        from gymnasium.spaces import Box, Discrete
+        space = Box(0, 255, (64, 64, 3), "uint8")
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, resource.RLIM_INFINITY))
+        with pytest.raises(OSError), rs.DatasetWriter("data", space, Discrete(2), compress=rs.Jpeg()) as writer:
+            for _ in range(2000):
+                writer.add(space.sample(), 0, 1.0, space.sample(), True, False)
+        """,
+    )

@@ -22,7 +22,8 @@ def to_numpy(value: Any) -> Any:
     if isinstance(value, tuple):
         return map_leaves(to_numpy, value)
     if not hasattr(value, "detach"):
-        return np.asarray(value)
+        array = np.asarray(value)
+        return array.astype(np.float32) if array.dtype.kind == "V" and array.dtype.name == "bfloat16" else array
     try:
         return value.numpy()
     except (TypeError, RuntimeError):  # It is on another device, needs gradients, or has a dtype that NumPy lacks.

@@ -1,6 +1,6 @@
 """Values of Dict and Tuple spaces: dicts and tuples with anything else at their leaves."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 
@@ -69,3 +69,22 @@ def matched(function: Callable[[str, Any, Any], Any], tree: Any, given: Any, nam
             raise ValueError(f"{name}: expected a tuple of {len(tree)}, got {given!r:.80}")
         return tuple(matched(function, part, given[key], f"{name}/{key}") for key, part in enumerate(tree))
     return function(name, tree, given)
+
+
+class OnDemand(Mapping[str, Any]):
+    """A dict in which a function stands for its result."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._values = values
+
+    def __getitem__(self, key: str) -> Any:
+        return value() if callable(value := self._values[key]) else value
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)

@@ -47,6 +47,7 @@ def limit_waits(end: socket.socket, seconds: float | None) -> None:
 
 
 if sys.platform == "win32":
+    import ctypes
     import msvcrt
 
     Selector = selectors.SelectSelector
@@ -85,7 +86,13 @@ if sys.platform == "win32":
             return self._name
 
         def __setstate__(self, name: Any) -> None:
-            self._name, self.descriptor = name, os.open(name, os.O_RDWR | os.O_BINARY | os.O_APPEND | os.O_TEMPORARY)
+            """Python shares the right to delete only with O_TEMPORARY, whose first close bars all later opens."""
+            create = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
+            create.restype = ctypes.c_ssize_t
+            read_and_write, share_all, open_existing = ctypes.c_uint32(0xC000_0000), 7, 3
+            if (handle := create(name, read_and_write, share_all, None, open_existing, 0, None)) == -1:
+                raise ctypes.WinError(ctypes.get_last_error())
+            self._name, self.descriptor = name, msvcrt.open_osfhandle(handle, os.O_APPEND | os.O_NOINHERIT)
 
         def append(self, content: bytes) -> None:
             """The C library seeks and then writes, so processes take turns."""

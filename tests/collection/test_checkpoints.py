@@ -163,3 +163,33 @@ def test_in_another_dataset_the_rest_of_an_open_episode_has_an_unknown_start(tmp
         assert collector.collect(tasks=tasks).episodes["length"].tolist() == [4, 2] and env.steps == 9
     table = rs.Dataset(tmp_path / "second").episodes
     assert table["start"].tolist() == ["unknown", "reset"] and table["length"].tolist() == [2, 2]
+
+
+class Shared:
+    """A simulator that writes an array, and gives out a tensor over it. It has no `close`."""
+
+    num_envs, metadata = 2, {"autoreset_mode": "SameStep"}
+    single_observation_space = single_action_space = gym.spaces.Box(-99, 99, (1,))
+
+    def __init__(self, owner):
+        self.tensor, self.array = torch.zeros(2, 1), np.zeros((2, 3), np.float32)
+        if owner == "numpy":
+            self.tensor = torch.from_numpy(self.array)[:, 1:2]
+        else:
+            self.array = self.tensor.numpy()
+
+    def reset(self, seed=None):
+        return self.tensor, {}
+
+    def step(self, action):
+        self.array += 1
+        return self.tensor, torch.zeros(2), torch.zeros(2, dtype=bool), torch.zeros(2, dtype=bool), {}
+
+
+@pytest.mark.parametrize("owner", ["numpy", "torch"])
+def test_an_array_and_a_tensor_go_on_sharing_their_memory(owner):
+    first, second = (rs.Collector(lambda: Shared(owner), None, arrays="torch") for _ in range(2))
+    with first, second:
+        first.rollout(2)
+        second.load_state_dict(state := first.state_dict())
+        assert state["exact"] and second.rollout(3)["next_obs"][:, 0, 0].tolist() == [3, 4, 5]

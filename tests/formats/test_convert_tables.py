@@ -111,7 +111,7 @@ def test_other_tables_do_too(tmp_path, monkeypatch, kind, vector):
     ids=range(15),
 )
 def test_what_cannot_be_read_names_the_line_and_the_cause(tmp_path, text, message):
-    (tmp_path / "steps").write_text(text)
+    (tmp_path / "steps").write_text(text, newline="")
     with pytest.raises(rs.FormatError, match=message):
         convert(tmp_path / "steps", tmp_path / "data")
     assert [path.name for path in tmp_path.iterdir()] == ["steps"]

@@ -168,3 +168,22 @@ def test_videos_in_another_folder_than_the_metadata_says(tmp_path):
     (source / "meta/info.json").write_text(json.dumps(info | {"data_path": "../{episode_index}"}))
     with pytest.raises(rs.FormatError, match="within its folder"):
         convert(source, tmp_path, "lerobot")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("spare", [0, 4])
+def test_a_pause_in_the_video_shifts_no_episode(tmp_path, spare):
+    shape = 64, 96, 3
+    folder = rs.export(record(tmp_path / "ours", rs.Video("h264"), (5, 5, 5), shape), tmp_path / "theirs", "lerobot")
+    with av.open(str(next(folder.rglob("*.mp4"))), "w") as container:
+        stream = container.add_stream("libx264", 30, {"g": "2"}, width=96, height=64, pix_fmt="yuv420p")
+        for number in range(15 + spare):
+            frame = av.VideoFrame.from_ndarray(picture(number, shape), "rgb24")
+            frame.pts = number + 2 * (number >= 5)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    lines = parquet.read_table(file := next(folder.glob("meta/episodes/*/*"))).to_pydict()
+    lines["videos/observation.top/from_timestamp"] = [0, 7 / 30, 12 / 30]
+    parquet.write_table(need("pyarrow").table(lines), file)
+    data = rs.convert(folder, tmp_path / "data")
+    assert numbers_in(data["obs/top"]).tolist() == list(range(15)) and "unevenly timed" in notes(data)

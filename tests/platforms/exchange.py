@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-sys.path.extend(str(Path(__file__).parents[1] / name) for name in ("release", "storage"))
+sys.path.extend(str(Path(__file__).parents[1] / name) for name in ("", "release", "storage"))
 
 import numpy as np
 import pictures

@@ -19,6 +19,7 @@ import torch
 from dataset_model import CHOICE, NUMBER, add_counting, assert_same, checksums, counting_dataset
 
 import rollstore as rs
+from systems import WINDOWS, unix_only
 
 SAMPLE = Path(__file__).parents[1] / "data" / "rollstore" / "annotated"
 
@@ -200,7 +201,6 @@ def test_a_dataset_that_was_replaced_is_not_annotated(data):
 
 
 ANNOTATE_FOR_EVER = """
-from systems import WINDOWS, unix_only
 import itertools, sys, numpy as np, rollstore as rs
 data = rs.Dataset(sys.argv[1])
 for n in itertools.count():
@@ -239,3 +239,12 @@ def test_the_kept_sample_opens_and_is_as_the_format_page_says(tmp_path):
 
     entry = next(entry for entry in json.loads(after_header("annotations")[1])["entries"] if entry["name"] == "x")
     assert after_header(entry["files"][1]) == (2, struct.pack("<5h", 0, 10, 11, 0, 12))
+
+
+def test_no_change_drops_annotations_that_its_caller_did_not_ask_about(data):
+    data.annotate(episodes={"label": np.arange(6)})
+    with pytest.raises(FileExistsError, match="has changed since it was opened"):
+        rs.save(data.select([0]), data.path, overwrite=True)
+    with pytest.raises(ValueError, match=r"label: expected a view with all .* without 5 of them"):
+        data.select([0]).annotate(episodes={"label": [9]})
+    assert rs.Dataset(data.path).episodes["label"].tolist() == list(range(6))

@@ -23,6 +23,7 @@ from dataset_model import (
 from gymnasium import spaces
 
 import rollstore as rs
+from systems import overwrite
 
 
 @pytest.mark.parametrize("seed", range(300, 320))
@@ -219,7 +220,6 @@ def test_reprs_say_what_is_there(tmp_path):
 def test_torch_is_not_imported_to_write_read_save_or_sample(tmp_path):
     counting_dataset(tmp_path / "data", [3])
     script = """
-from systems import overwrite
 import sys, rollstore as rs
 data = rs.Dataset("data")
 data.verify(), data[:], data.episode(0), data.statistics(), repr(data)

@@ -253,3 +253,19 @@ def test_the_samples_of_version_2_open(name):
     (data := rs.Dataset(SAMPLE / name)).verify()
     assert version(data) == 2 and data.episodes["length"].tolist() == [7, 12, 3]
     check(data[:])
+
+
+def test_an_annotation_decodes_only_the_pictures_that_it_reads(tmp_path, monkeypatch):
+    data, decoded = record(tmp_path / "data", rs.Video()), []
+    from rollstore.storage.video import _Decoder
+
+    monkeypatch.setattr(_Decoder, "pixels", lambda *given, usual=_Decoder.pixels: decoded.append(1) or usual(*given))
+    data = data.annotate(steps={"sum": lambda episode: episode["action"] + episode["obs"]["depth"][:, 0, 0]})
+    assert not decoded and np.array_equal(data["sum"], 2 * data["action"])
+    data = data.annotate(steps={"seen": lambda episode: numbers_in(episode["next_obs"]["top"])})
+    assert decoded and np.array_equal(data["seen"], (data["action"] + 1) % 25)
+
+
+def test_a_map_warns_that_pictures_grow(tmp_path):
+    with pytest.warns(UserWarning, match="obs/top.*many times the size"):
+        check(rs.save(record(tmp_path / "data", rs.Jpeg()), tmp_path / "mapped", map=lambda episode: episode)[:])

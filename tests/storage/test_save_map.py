@@ -158,3 +158,9 @@ def test_tasks_outlast_a_failure_and_a_resume(tmp_path):
     assert tasks_of(rs.Dataset(tmp_path / "data")) == [{"tag": 0, "length": 2}, {"tag": 0, "length": 3}]
     data = run(tmp_path / "data", iter(lambda: {"tag": 0, "length": 5}, None), episodes=4, resume=True)
     assert [task["length"] for task in tasks_of(data)] == data.episodes["length"].tolist() == [2, 3, 5, 5]
+
+
+def test_a_map_that_returns_nothing_replaces_nothing(data):
+    with pytest.raises(ValueError, match="expected it to return some episode"):
+        rs.save(data, data.path, map=lambda episode: None, overwrite=True)
+    assert len(rs.Dataset(data.path)) == len(data)

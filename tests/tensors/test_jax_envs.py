@@ -110,3 +110,14 @@ def test_brax_stores_nothing_false(tmp_path):
     assert np.array_equal(done, data["terminated"]) and not data["next_obs"][is_last].any()
     np.testing.assert_allclose(data["next_obs"][~is_last], next_obs[~is_last], atol=1e-6)
     assert len(rs.Sampler(data, 999, order="epoch").sample()["obs"]) == len(data) - data["truncated"].sum()
+
+
+def test_a_module_that_works_in_place_leaves_the_envs_arrays_alone():
+    policy = torch.nn.Sequential(torch.nn.ReLU(inplace=True), torch.nn.Linear(3, 1))
+    given = rs.Collector(gymnax_pendulums(8), policy, arrays="jax", seed=0).rollout(14)
+    check_pendulum_steps({key: np.asarray(rows).reshape(-1, *rows.shape[2:]) for key, rows in given.items()})
+
+
+def test_actions_may_be_bfloat16():
+    collector = rs.Collector(gymnax_pendulums(8), lambda obs: jnp.full((8, 1), 0.5, jnp.bfloat16), arrays="jax")
+    assert np.asarray(collector.rollout(2)["action"]).tolist() == [[[0.5]] * 8] * 2

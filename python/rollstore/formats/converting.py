@@ -110,7 +110,9 @@ def convert(
             with blaming(file):
                 zipped.unpack(file, folder, scratch)
                 sent = Dataset(scratch)
-            return save(sent, path, overwrite=overwrite, compress=compress or None, progress=progress)
+            saved = save(sent, path, overwrite=overwrite, compress=compress or None, progress=progress)
+            del sent  # Windows cannot remove it while it is mapped.
+        return saved
 
     with staged(path, overwrite=overwrite) as draft:
         if entry is not None:

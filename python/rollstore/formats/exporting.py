@@ -50,7 +50,7 @@ def export(
         raise ValueError(f"format must be one of {', '.join(registry.WRITABLE)}, got {format!r}")
     known = list(inspect.signature(write).parameters)[2:]
     if unknown := [name for name in options if name not in known]:
-        raise TypeError(f"format {format!r} has no option {unknown[0]!r}; its options are {', '.join(known)}")
+        raise TypeError(f"format {format!r} has no option {unknown[0]!r}; its options are {', '.join(known) or 'none'}")
     if isinstance(source, (str, os.PathLike)):
         source = Dataset(source)
     if not isinstance(source, (Dataset, ReplayBuffer)):
@@ -75,6 +75,7 @@ def export(
         for loss in outgoing.losses:
             warnings.warn(f"{path}: {loss}", stacklevel=2)
         _replace(target, draft)
+        del source, outgoing  # Windows cannot remove a buffer's copy while it is mapped.
     return path
 
 

@@ -91,7 +91,8 @@ def _tensors(obs: Any, device: torch.device | None, dtypes: tuple[torch.dtype, t
 def _from_any(obs: Any, device: torch.device | None, dtypes: tuple[torch.dtype, torch.dtype]) -> Any:
     if kind_of(obs) != "numpy":
         tensor = to_tensor(obs, device)
-        return tensor.to(dtypes[not tensor.is_floating_point()])
+        # A layer that works in place must not write into a JAX array.
+        return tensor.to(dtypes[not tensor.is_floating_point()], copy=kind_of(obs) == "jax")
     if isinstance(obs, dict | tuple):
         return map_leaves(lambda leaf: _tensors(leaf, device, dtypes), obs)
     if hasattr(obs, "apply"):  # A TensorDict stays one.

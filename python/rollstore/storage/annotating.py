@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ import numpy as np
 from rollstore import _core
 from rollstore.nested import leaves, map_leaves
 from rollstore.storage import manifest, values
-from rollstore.storage.annotations import fingerprints
+from rollstore.storage.annotations import Annotations, fingerprints
 from rollstore.storage.manifest import Change, Entry, Kind
 from rollstore.storage.observed import Observed, as_arrays, check_length
 from rollstore.storage.schema import MAX_VALUE_BYTES, RESERVED
@@ -93,6 +94,18 @@ def _check_names(data: Dataset, kind: Kind, given: Any) -> dict[str, Any]:
     return dict(given or {})
 
 
+def _check_covers(data: Dataset, replaced: Mapping[str, Any]) -> None:
+    """An annotation is replaced whole, so a view must have all of the episodes that have it."""
+    for old in Annotations(data._snapshot.folder(), data._snapshot.uid()).all:
+        if old.entry.name in replaced.get(old.entry.kind, ()) and not old.fault:
+            others = np.setdiff1d(old.content["episodes"][:, 0], data._raw_table()["id"])
+            if len(others):
+                raise ValueError(
+                    f"{old.entry.name}: expected a view with all the episodes that have this annotation, got one "
+                    f"without {len(others):,} of them. Annotate them all, or first remove it with None"
+                )
+
+
 def annotate(data: Dataset, steps: Any, episodes: Any) -> None:
     """Commit all of these, or none."""
     steps, episodes = _check_names(data, "steps", steps), _check_names(data, "episodes", episodes)
@@ -104,6 +117,8 @@ def annotate(data: Dataset, steps: Any, episodes: Any) -> None:
         raise ValueError("annotate: expected a dataset with steps, got an empty one")
     if len(np.unique(raw["id"])) < count:
         raise ValueError("annotate: expected a view that has each episode once, since each has one value")
+    if data._chosen is not None:
+        _check_covers(data, {"steps": steps, "episodes": episodes})
     columns: dict[str, Any] = {
         name: [] if callable(given) else as_arrays(name, given) for name, given in episodes.items()
     }
@@ -115,14 +130,14 @@ def annotate(data: Dataset, steps: Any, episodes: Any) -> None:
             if not callable(given):
                 writers[name].add(given, len(data), "steps")
         for position in range(count if any(map(callable, (*steps.values(), *episodes.values()))) else 0):
-            episode, each = data.episode(position), f"steps of episode {raw['id'][position]}"
+            episode, each = data._episode_on_demand(position), f"steps of episode {raw['id'][position]}"
             for name, given in steps.items():
                 if callable(given):
-                    writers[name].add(given(dict(episode)), int(raw["length"][position]), each)
+                    writers[name].add(given(copy.copy(episode)), int(raw["length"][position]), each)
             for name, given in episodes.items():
                 if callable(given):
                     # A copy, since a view would keep the whole episode in memory.
-                    columns[name].append(map_leaves(np.copy, as_arrays(name, given(dict(episode)))))
+                    columns[name].append(map_leaves(np.copy, as_arrays(name, given(copy.copy(episode)))))
         pin, covered = data._snapshot.pin() if data._chosen is None else None, {"episodes": fingerprints(raw)}
         for name, writer in writers.items():
             space, listing = writer.finish().space(), change.publish(values.dumps(covered, name))

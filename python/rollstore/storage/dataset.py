@@ -8,7 +8,7 @@ import math
 import warnings
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 from rollstore import _core
 from rollstore.arguments import names
 from rollstore.errors import FormatError
-from rollstore.nested import leaves, map_leaves, subtrees
+from rollstore.nested import OnDemand, leaves, map_leaves, subtrees
 from rollstore.storage import codecs, folder, infos, values
 from rollstore.storage.annotating import annotate
 from rollstore.storage.annotations import Annotations, Covering
@@ -192,14 +192,33 @@ class Dataset(Source):
     def episode(self, index: int) -> Steps:
         """Return one episode: a dict of its steps, as `data[a:b]` gives them, and of its row in `episodes`.
 
-        The arrays are read-only. Large ones are memory-mapped, so only the parts that you use are read. `seed` is None
-        if it is not known. If infos are stored whole, `infos` has the reset's (`{}` if none was recorded) and then each
-        step's.
+        The arrays are read-only. Large ones are memory-mapped, so only the parts that you use are read, but all
+        compressed fields are decoded: `data.select([index])["action"]` reads one field alone. `seed` is None if it is
+        not known. If infos are stored whole, `infos` has the reset's (`{}` if none was recorded) and then each step's.
 
         Args:
             index: The episode's position in `episodes`, which may differ from its id. Negative ones count from the end.
         """
         position = position_in("episode", index, self._stored_source.episode_count())
+        return self._read_episode(position, stored_keys(self._schema))
+
+    def _episode_on_demand(self, position: int) -> Mapping[str, Any]:
+        """As `episode`, but pictures are decoded only if they are asked for."""
+        keys, pictures = stored_keys(self._schema), [n for n, own in self._codecs.items() if not isinstance(own, str)]
+        later = [key for key in keys if any(is_under(name, key.removeprefix("next_")) for name in pictures)]
+        episode = self._read_episode(position, [key for key in keys if key not in later])
+        if not later:
+            return episode
+        view = self.select([position])
+
+        def reading(name: str, tree: Any) -> Any:
+            if isinstance(tree, dict):
+                return OnDemand({key: reading(f"{name}/{key}", part) for key, part in tree.items()})
+            return cache(lambda: map_leaves(read_only, view[name]))
+
+        return OnDemand(episode | {key: reading(key, stored_tree(self._schema, key)) for key in later})
+
+    def _read_episode(self, position: int, keys: Sequence[str]) -> Steps:
         line = self._source.episodes(position)
         first, length = int(line["first_step"][0]), int(line["length"][0])
 
@@ -210,12 +229,12 @@ class Dataset(Source):
                 return None
             return map_leaves(lambda rows: rows[:-1] if key == "obs" else rows[1:], maps)
 
-        keys = stored_keys(self._schema)
         found = dict.fromkeys(keys)
         if length * self._step_bytes >= _MAPPED_BYTES:
             found = {key: mapped(key) for key in keys}
         rest = [key for key in keys if found[key] is None]
-        found |= self._decoded((self._steps if rest == keys else self._reader(rest)).run(first, length))
+        reader = self._steps if rest == stored_keys(self._schema) else self._reader(rest)
+        found |= self._decoded(reader.run(first, length))
         annotated = map_leaves(lambda column: column[position], self._annotated_columns)
         episode = self._episode(line, found)
         episode |= {name: value for name, value in annotated.items() if name not in episode}
@@ -258,7 +277,8 @@ class Dataset(Source):
 
         Args:
             steps: New fields of steps, by name. Each is an array with a row for each step, or a function that takes an
-                episode and returns its rows. Values may be text, or dicts of arrays.
+                episode and returns its rows. Values may be text, or dicts of arrays. JPEG and video are decoded only
+                if the function reads them.
             episodes: New columns of `episodes`, likewise, with one value for each episode.
         """
         annotate(self, steps, episodes)

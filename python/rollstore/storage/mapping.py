@@ -31,6 +31,8 @@ def results_of(function: Map, episode: Steps, data: Dataset) -> Iterator[Steps]:
     for result in results:
         if missing := [key for key in STEP_KEYS if key not in result]:
             raise ValueError(f"map: expected episodes with the keys {', '.join(STEP_KEYS)}, got one without {missing}")
+        if np.shape(result["terminated"]) == (0,):
+            raise ValueError("map: expected episodes of at least one step, got an empty one; return None to drop it")
         yield _with_inherited(dict(result), episode, data)
 
 

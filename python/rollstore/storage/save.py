@@ -2,15 +2,16 @@
 
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rollstore import _core
-from rollstore.errors import NothingToSample
+from rollstore.errors import FormatError, NothingToSample
 from rollstore.progress import progress_bar
-from rollstore.storage import codecs, folder
+from rollstore.storage import codecs, folder, manifest
 from rollstore.storage.access import schema_of, verify_episodes
 from rollstore.storage.annotating import stacked
 from rollstore.storage.buffer import ReplayBuffer
@@ -56,7 +57,7 @@ def save(
         path: The new dataset's folder.
         extras: The names of the extras to keep. The sources may then differ in the others. By default all are kept.
         overwrite: Replace the dataset at `path`. Other files in its folder stay. To drop episodes, save a view over its
-            own dataset; that is refused if the dataset has grown since it was opened.
+            own dataset; that is refused if the dataset has grown or been annotated since it was opened.
         compress: True compresses, False decompresses, and an `rs.Jpeg` or an `rs.Video`
             [encodes images](datasets.md#jpeg-and-video). Fields that it leaves out are stored as in the first source.
         progress: Show a progress bar.
@@ -79,6 +80,13 @@ def save(
     chosen = {} if compress is None or map is not None else codecs.choices(schema, compress)
     kept = {} if map is not None else codecs.kept(schema, [item._codecs for item in sources], compress)
     given = {name: codec for name, codec in usual.items() if name not in chosen} | kept
+    lossy = [name for name, codec in first._codecs.items() if not isinstance(codec, str)]
+    if map is not None and compress is None and lossy:
+        warnings.warn(
+            f"map: {lossy} are decoded and stored without loss, at many times the size. Pass compress=rs.Jpeg() or "
+            "rs.Video() to encode them again, or use annotate, which copies nothing",
+            stacklevel=2,
+        )
     if compress is None:
         compress = "lz4" in first._codecs.values() or (map is not None and bool(usual))
     path = folder.locate(path)
@@ -102,6 +110,8 @@ def save(
                     for item, offsets in zip(sources, numbers, strict=True):
                         _map(item, map, mapped, offsets, extras, bar.update)
                     mapped.finish()
+                if any(len(item) for item in sources) and folder.is_dataset(path) and not len(Dataset(draft)):
+                    raise ValueError(f"map: expected it to return some episode to replace {path} with, got none")
                 columns = {name: stacked(name, each) for name, each in mapped.columns.items()}
         if tasks:
             store_tasks(draft, tasks)
@@ -111,11 +121,15 @@ def save(
 
 
 def _check_unchanged(sources: Sequence[Dataset | ReplayBuffer], path: Path) -> None:
-    """Replacing a source that has grown since it was opened would drop steps that the caller has never seen."""
-    own = [item._snapshot for item in sources if isinstance(item, Dataset) and item.path == path]
+    """Replacing a source that has changed since it was opened would drop what the caller has never seen."""
+    own = [item for item in sources if isinstance(item, Dataset) and item.path == path]
     now = _core.Snapshot(path) if own and folder.is_dataset(path) else None
-    pins = {snapshot.pin() for snapshot in own if now and snapshot.uid() == now.uid()}
-    if now and pins and now.pin() not in pins:
+    if now is None or not (own := [item for item in own if item._snapshot.uid() == now.uid()]):
+        return
+    seen, listed = [entry for item in own for entry in item._annotations.entries()], []
+    with suppress(FormatError):  # Opening it has warned of that.
+        listed = manifest.read(now.folder(), now.uid())
+    if now.pin() not in {item._snapshot.pin() for item in own} or any(entry not in seen for entry in listed):
         raise FileExistsError(f"{path} has changed since it was opened: open it again, or save to another path")
 
 

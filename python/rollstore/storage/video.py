@@ -127,6 +127,7 @@ class Stream:
 
     Attributes:
         frames: How many there are. In a file that was cut short, those before the first group that is not whole.
+        times: When each is shown, in seconds.
     """
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -144,7 +145,7 @@ class Stream:
                     for packet in container.demux(stream)
                     if packet.size and packet.pts is not None
                 ]
-                is_whole = len(found) >= stream.frames
+                is_whole, tick = len(found) >= stream.frames, float(stream.time_base)
         except av.FFmpegError as error:
             raise FormatError(f"it is not a whole MP4 file (FFmpeg says: {error.strerror})") from None
         if self.codec not in _DECODERS:
@@ -157,6 +158,7 @@ class Stream:
         self._firsts = self._numbers[self._keys]
         end = int(self._numbers[is_hidden == 0].max(initial=-1)) + 1
         self.frames = max(0, (end if is_whole and not is_cut.any() else self._firsts.max(initial=0)) - self._hidden)
+        self.times = np.sort(times)[self._hidden :][: self.frames] * tick
         self._last: tuple[int, bytes] = (-1, b"")
 
     def _group(self, number: int) -> bytes:

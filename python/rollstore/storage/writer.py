@@ -133,11 +133,16 @@ class DatasetWriter(Target):
             return
         self._pid = None
         with self._replacing:
-            self._close()
+            try:
+                self._close()
+            except RuntimeError:  # The error that has ended this writer is on its way, and says more.
+                if not isinstance(error, OSError):
+                    raise
             self._replacing.__exit__(kind, error, trace)
 
     def __del__(self) -> None:
-        self.__exit__(_NeverClosed, _NeverClosed(), None)
+        if self._pid is not None:  # Late in an exit, this module's names are gone.
+            self.__exit__(_NeverClosed, _NeverClosed(), None)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a DatasetWriter belongs to one process: open another there with append=True")

@@ -4,6 +4,7 @@ use std::ffi::{c_char, c_int, c_long};
 use std::ptr::null_mut;
 
 use numpy::npyffi::{self, NPY_TYPES, NpyTypes, PY_ARRAY_API, PyArrayObject, npy_intp};
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use rollstore_core::dtype::Dtype;
@@ -58,9 +59,11 @@ impl<'py> Array<'py> {
     #[inline]
     pub fn of_any_kind(value: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
         static TO_NUMPY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        Array::of(value).or_else(|error| match value.hasattr("detach")? {
-            true => Array::of(&TO_NUMPY.import(value.py(), "rollstore.arrays", "to_numpy")?.call1((value,))?),
-            false => Err(error),
+        Array::of(value).or_else(|error| {
+            match error.is_instance_of::<PyException>(value.py()) && value.hasattr("detach")? {
+                true => Array::of(&TO_NUMPY.import(value.py(), "rollstore.arrays", "to_numpy")?.call1((value,))?),
+                false => Err(error),
+            }
         })
     }
 

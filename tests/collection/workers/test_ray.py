@@ -321,6 +321,11 @@ def test_without_a_cluster_one_is_started_and_stopped(tmp_path):
         import signal, psutil, ray, rollstore as rs
         assert len(rs.collect("CartPole-v1", None, "data", steps=500, workers=1, engine="ray")) == 500
         assert not ray.is_initialized() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        collector = rs.Collector("CartPole-v1", None, workers=1, engine="ray")
+        collector.collect(steps=10)
+        ray.shutdown()
+        collector.close()
+        assert not ray.is_initialized()
         assert not [child for child in psutil.Process().children() if child.name() in ("raylet", "gcs_server")]
     """
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
@@ -446,3 +451,10 @@ def test_a_call_is_completed_by_the_successor_of_a_killed_worker(tmp_path):
         assert meanwhile(kill, partial(collector.collect, steps=300)).steps == len(buffer) == 300
     assert len(by_seed(buffer)) == len(buffer.episodes["id"])
     assert_true_steps(buffer)
+
+
+def test_a_fraction_of_a_gpu_lies_within_one():
+    need("ray")
+    from rollstore.collection.workers.ray_cluster import _room
+
+    assert [_room({"GPU": 2, "CPU": 2}, name, 0.4) for name in ("GPU", "CPU")] == [4, 5]

@@ -180,6 +180,6 @@ class VectorEnvs(Envs):
         return [None if frames is None else frames[env] for env in envs]
 
     def close(self) -> None:
-        if self._owned:
+        if self._owned and hasattr(self._env, "close"):
             self._owned = False
             self._env.close()

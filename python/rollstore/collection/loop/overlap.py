@@ -17,6 +17,7 @@ from rollstore.collection.loop.chunks import Chunk, Replay
 from rollstore.collection.loop.output import Begin, Output, TargetOutput
 from rollstore.collection.loop.quotas import Trims
 from rollstore.collection.loop.step import Step
+from rollstore.interrupts import deferred
 from rollstore.nested import leaves
 from rollstore.storage.writer import DatasetWriter
 
@@ -60,6 +61,7 @@ class OverlappedOutput(Output):
             return ()
         return infos.copied(self._info) if isinstance(infos, VectorInfos) else copy_infos(infos, self._info)
 
+    @deferred()  # An exception within the executor's own code can leave its locks held.
     def _later(self, chunk: Callable[[], Chunk], values: Any = ()) -> None:
         if self._error is not None:
             self.wait()
@@ -86,6 +88,7 @@ class OverlappedOutput(Output):
         except Exception as error:
             self._error = error
 
+    @deferred()
     def wait(self) -> None:
         while self._calls:
             self._calls[0].result()

@@ -13,9 +13,9 @@ from contextvars import ContextVar
 from typing import Any
 
 import cloudpickle
-import numpy as np
 
 from rollstore.collection.envs import copying
+from rollstore.collection.workers.shared_views import SharedViews
 from rollstore.policies.adapters import FunctionPolicy
 
 _LOADER: ContextVar[Loader] = ContextVar("loader")
@@ -63,12 +63,14 @@ def dumps(value: Any) -> bytes:
 
 def dumps_faithfully(value: Any) -> bytes:
     """As `dumps`, but it raises if any part of an env would be made anew."""
-    file = io.BytesIO()
-    with contextlib.ExitStack() as registrations:
-        pickler = _Pickler(file, None, registrations)
-        pickler.is_strict = True
-        pickler.dump(value)
-    return file.getvalue()
+    views = SharedViews()
+    while True:
+        with contextlib.ExitStack() as registrations:
+            pickler = _Pickler(file := io.BytesIO(), None, registrations)
+            pickler.views = views
+            pickler.dump(value)
+        if not views.resolve():
+            return file.getvalue()
 
 
 def _dumps(value: Any, module_to_copy: str | None = None) -> bytes:
@@ -79,7 +81,7 @@ def _dumps(value: Any, module_to_copy: str | None = None) -> bytes:
 
 
 class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
-    is_strict = False
+    views: SharedViews | None = None  # Only for a faithful copy.
 
     def __init__(self, file: io.BytesIO, module_to_copy: str | None, registrations: contextlib.ExitStack) -> None:
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
@@ -87,16 +89,8 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
         self._seen = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
 
     def reducer_override(self, thing: Any) -> Any:
-        if self.is_strict and type(thing) is np.ndarray and type(thing.base) is np.ndarray:
-            whole = thing.base  # A view stays one, so that what is written to either still shows in the other.
-            if whole.flags.c_contiguous and thing.size and not whole.dtype.hasobject:
-                return np.ndarray, (
-                    thing.shape,
-                    thing.dtype,
-                    whole,
-                    thing.ctypes.data - whole.ctypes.data,
-                    thing.strides,
-                )
+        if self.views is not None and (view := self.views.reduce(thing)) is not None:
+            return view
         if copying.is_generator(thing):
             return _generator, (id(thing), pickle.dumps(thing))
         if isinstance(thing, types.ModuleType) and type(thing) is not types.ModuleType:  # Such as `torch.ops`.
@@ -104,7 +98,8 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             if name is not None:
                 return importlib.import_module, (name,)
         if copying.is_remade(thing):
-            return copying.reduce_faithfully(thing, functools.partial(self._can_pickle, thing), strict=self.is_strict)
+            can_pickle = functools.partial(self._can_pickle, thing)
+            return copying.reduce_faithfully(thing, can_pickle, strict=self.views is not None)
         if "torch" in sys.modules and (reduced := self._torch.reduce(thing)) is not None:
             return reduced
         if type(thing) is FunctionPolicy and self._module_to_copy is None:

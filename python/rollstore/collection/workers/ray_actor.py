@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import platform
 import sys
 import threading
 import time
@@ -89,7 +90,7 @@ class RayWorker:
         self._was_behind = False
 
     def describe(self) -> tuple[str, str]:
-        return _core.__version__, os.uname().nodename
+        return _core.__version__, platform.node()
 
     def can_see(self, file: Path, token: str) -> bool:
         """Whether this node shares the folder in which the driver has written `token`."""

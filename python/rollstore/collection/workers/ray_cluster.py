@@ -57,9 +57,7 @@ def connected(wanted: Mapping[str, float], at_once: int) -> Iterator[None]:
                 ray.init(address, include_dashboard=None if may_grow else False)
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         needs = [(name, amount) for name, amount in wanted.items() if amount]
-        room = sum(
-            min((int(node.get(name, 0) / amount + 1e-9) for name, amount in needs), default=at_once) for node in nodes
-        )
+        room = sum(min((_room(node, *need) for need in needs), default=at_once) for node in nodes)
         if room < at_once:
             most = {name: max((node.get(name, 0) for node in nodes), default=0) for name in wanted}
             problem = f"resources: expected a node with {dict(wanted)}, but the most that one has is {most}"
@@ -69,6 +67,12 @@ def connected(wanted: Mapping[str, float], at_once: int) -> Iterator[None]:
                 raise ValueError(problem)
             warnings.warn(f"{problem}. The workers wait until such a node joins", stacklevel=5)
         yield
+
+
+def _room(node: Mapping[str, float], name: str, amount: float) -> int:
+    """A fraction of a GPU must lie within one GPU."""
+    units = int(node.get(name, 0)) if name == "GPU" and amount < 1 else 0
+    return units * int(1 / amount + 1e-9) if units else int(node.get(name, 0) / amount + 1e-9)
 
 
 def _disconnect() -> None:

@@ -128,6 +128,7 @@ class Proxy(threading.Thread):
     def _run_actor(self) -> bool:
         """Start an actor and serve it. Returns whether it was lost, and another is to take its place."""
         driver, began = self._driver, time.monotonic()
+        self._check_connection()
         remote: Any = ray.remote(RayWorker)
         path = [os.path.abspath(entry) for entry in sys.path]
         self._actor = remote.options(**driver.actor_options).remote(self._number, path, PACE)
@@ -154,10 +155,11 @@ class Proxy(threading.Thread):
         return False
 
     def _stop_actor(self) -> None:
-        with contextlib.suppress(ray.exceptions.RayError):
-            if self.is_up:
-                ray.get(self._actor.clean_up.remote(), timeout=2)
-        ray.kill(self._actor)
+        if ray.is_initialized():
+            with contextlib.suppress(ray.exceptions.RayError):
+                if self.is_up:
+                    ray.get(self._actor.clean_up.remote(), timeout=2)
+            ray.kill(self._actor)
         self.is_up, self._attempts = False, self._attempts + 1
         if self._end_at and self._series is not None and not self._is_ended and self._receiver is None:
             with contextlib.suppress(OSError):  # It may not have died yet.
@@ -174,16 +176,16 @@ class Proxy(threading.Thread):
                 if not self._end_at:
                     self._woken.wait()
                 continue
-            response: Response = self._get(self._actor.poll.remote(messages, interval * (self._call is not None)))
+            response = self._poll(messages, interval * (self._call is not None))
             messages, is_waiting = self._handle(self._take(response)), response.is_waiting
             if self.kept_steps is not None:
                 self._is_ended = True
                 return
             if self._call is not None and watchdog.is_hung(response.status):
-                stack = self._take(self._get(self._actor.poll.remote([("stack",)], 0))).stack
+                stack = self._take(self._poll([("stack",)], 0)).stack
                 raise watchdog.error(self._who(), self.status, stack)
         while not self._is_ended:
-            response = self._get(self._actor.poll.remote([("end",)], 0.2))
+            response = self._poll([("end",)], 0.2)
             self._is_ended = self._take(response).reply is None and response.is_waiting
             if time.monotonic() > self._end_at:
                 return
@@ -222,11 +224,21 @@ class Proxy(threading.Thread):
         # What was changed before the call was made must arrive before it.
         return [*self._news(), ("post", self._call[0], dumps(self._call[1]))]
 
+    def _poll(self, messages: list[Message], seconds: float) -> Response:
+        self._check_connection()
+        return self._get(self._actor.poll.remote(messages, seconds))  # type: ignore[no-any-return]
+
+    def _check_connection(self) -> None:
+        """After `ray.shutdown()`, which also runs at exit, a call would start a new cluster."""
+        if not ray.is_initialized():
+            raise _Ended if self._end_at else WorkerError(f"{self._who()} is gone: Ray was shut down before it")
+
     def _get(self, reference: Any, *, starting: bool = False) -> Any:
         """Wait for an actor's answer. One that runs once may wait for its turn on the cluster for any time."""
         config, waited = self._driver.config, 0.0
         limit = (config.options.step_timeout or float("inf")) + SLOW_START_SECONDS
         while True:
+            self._check_connection()
             with contextlib.suppress(ray.exceptions.GetTimeoutError):
                 return ray.get(reference, timeout=0.2 if starting else 1.0)
             if self._end_at and (starting or time.monotonic() > self._end_at):

@@ -61,6 +61,7 @@ class _Folder:
         self.features: dict[str, Any] = self.info["features"]
         self._cameras = [key for key, feature in self.features.items() if feature["dtype"] == "video"]
         self._videos: dict[str, tuple[str, pictures.VideoFile]] = {}
+        self._lengths: dict[str, dict[int, int]] = {}  # For each video file, its episodes' by their first frames.
         self._table: tuple[str, Any, Any] = ("", None, None)
         if self._version.startswith("v2."):
             self._tasks = {line["task_index"]: line["task"] for line in self._json_lines("meta/tasks.jsonl")}
@@ -114,7 +115,20 @@ class _Folder:
                     videos[key] = video.format(video_key=key, **own), first
                 file = data.format(chunk_index=row["data/chunk_index"], file_index=row["data/file_index"])
                 lines.append(_Line(row["episode_index"], row["length"], file, videos))
+        for line in lines:
+            for file, first in line.videos.values():
+                self._lengths.setdefault(file, {})[first] = line.length
         return lines
+
+    def _first_frame(self, name: str, first: int, times: Array) -> int:
+        """An episode's start in the metadata is a frame's number only while the video's frames come evenly."""
+        if len(times) < 3 or np.ptp(gaps := np.diff(times)) < np.median(gaps) / 2:
+            return first
+        self._reading.note("a video's frames are unevenly timed; each step takes the next frame")
+        lengths = self._lengths.get(name, {})
+        if sum(lengths.values()) == len(times):
+            return sum(length for start, length in lengths.items() if start < first)
+        return int(np.abs(times - first / self.info["fps"]).argmin()) if first else 0
 
     def _rows(self, line: _Line) -> Any:
         if self._table[0] != line.data:
@@ -181,6 +195,7 @@ class _Folder:
             self._videos[key][1],
             self.features[key].get("info") or self.features[key].get("video_info") or {},
         )
+        first = self._first_frame(name, first, video.stream.times)
         column = video.column(first, count, is_depth=bool(about.get("is_depth_map") or about.get("video.is_depth_map")))
         if not isinstance(column, Encoded):
             self._reading.note(f"{key!r} has its video's quantised depths, whose range is in the source's features")

@@ -60,7 +60,7 @@ class Camera:
         chunk, file = divmod(self._file, FILES_IN_A_CHUNK)
         path = self._root / PATH.format(video_key=self._key, chunk_index=chunk, file_index=file)
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._container = video.av.open(str(path), "w", options={"movflags": "faststart"})
+        self._path, self._container = path, video.av.open(str(path), "w", options={"movflags": "faststart"})
         # PyAV takes a header without an encoder only from another file's stream.
         settings = {"codec": group.codec, "crf": None, "keyframe_interval": None}
         video.write(sample := io.BytesIO(), iter(np.zeros((1, 64, 64, 3), np.uint8)), settings)
@@ -82,6 +82,12 @@ class Camera:
             max(self._frames, number + 1),
             self._bytes + len(data),
         )
+
+    def finish(self) -> None:
+        """Close the last file, and find out its `layout`."""
+        self.close()
+        with video.av.open(str(self._path)) as container:
+            self.layout = container.streams.video[0].codec_context.pix_fmt
 
     def close(self) -> None:
         if self._container is not None:

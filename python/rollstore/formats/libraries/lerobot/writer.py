@@ -34,7 +34,7 @@ def write(outgoing: Outgoing, path: Path, *, fps: float | None = None) -> None:
     data = outgoing.data
     if not len(data):
         raise ValueError("'lerobot' needs at least one episode, got none")
-    if (fps := fps or data.metadata.get("fps")) is None:
+    if (fps := data.metadata.get("fps") if fps is None else fps) is None:
         outgoing.losses.append("the dataset has no metadata['fps'], so it is written as 30; pass fps=")
     fps = real_number("fps", 30 if fps is None else fps, positive=True)
     if final := int(outgoing.table["has_final_obs"].sum()):
@@ -67,6 +67,9 @@ class _Writer:
                 f"'lerobot' needs a name of its own for each field, none of {BOOKKEEPING}; got {list(self._fields)}"
             )
         self._kinds = {key: _kind(field, stored.get(field.name, "raw")) for key, field in self._fields.items()}
+        for field in (self._fields[key] for key, kind in self._kinds.items() if kind == "png"):
+            if not isinstance(stored.get(field.name, "raw"), str):
+                outgoing.losses.append(f"LeRobot would misread {field.name} as it is encoded, so it becomes PNG files")
         self._has_done = "next.done" not in self._fields and bool((outgoing.table["end"] == "terminated").any())
         copied = [self._fields[key].name for key, kind in self._kinds.items() if kind in ("video", "jpeg")]
         self._reader = encoded_reader(self._data, ["obs", "action", "reward", "terminated", *schema.extras], copied)
@@ -96,6 +99,8 @@ class _Writer:
             lines.append(self._episode(number, first, length))
             first += length
         self._writer.close()
+        for camera in self._cameras.values():
+            camera.finish()
         self._write(self._arrow.Table.from_pylist(lines), "meta/episodes/chunk-000/file-000.parquet")
         # LeRobot reads the texts as the index of a DataFrame.
         kinds = {"task_index": ("int64", "int64"), "task": ("unicode", "object")}
@@ -179,7 +184,7 @@ class _Writer:
                 feature["names"] = ["height", "width", "channels"]
                 if kind == "video":
                     about = {"height": shape[0], "width": shape[1], "channels": 3, "codec": self._cameras[key].codec}
-                    about |= {"pix_fmt": "yuv420p", "fps": self._fps, "is_depth_map": False}
+                    about |= {"pix_fmt": self._cameras[key].layout, "fps": self._fps, "is_depth_map": False}
                     feature["info"] = {f"video.{name}": value for name, value in about.items()} | {"has_audio": False}
                 yield key, feature
             elif key != "instruction" or kind != "string":

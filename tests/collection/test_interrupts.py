@@ -1,5 +1,9 @@
 """Ctrl-C or an error, at any moment, leaves a usable collector and true data."""
 
+import functools
+import itertools
+import signal
+import sys
 import threading
 import time
 import warnings
@@ -61,6 +65,41 @@ def test_at_any_moment_of_a_collector(tmp_path, capfd, workers, times, into):
             assert collector.collect(steps=5).steps == 5
     check_episodes(buffer if into == "buffer" else rs.Dataset(target))
     assert "Traceback" not in capfd.readouterr().err and children() <= before
+
+
+def interrupt_at(number, call):
+    """Python runs signal handlers as a function starts and as a built-in returns. Ctrl-C comes at that one of them.
+
+    Returns whether the call has so many.
+    """
+    points = itertools.count()
+
+    def profile(frame, event, _):
+        is_ours = frame.f_globals.get("__name__", "").startswith("rollstore.")
+        if is_ours and event in ("call", "c_return") and next(points) == number:
+            signal.raise_signal(signal.SIGINT)
+
+    sys.setprofile(profile)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+@pytest.mark.parametrize(("method", "steps"), [("collect", 2), ("collect", 5), ("rollout", 2)])
+def test_at_every_point_of_a_call(tmp_path, method, steps):
+    with rs.Collector(lambda: Count(2), None, tmp_path / "data", num_envs=2, seed=0) as collector:
+        call = functools.partial(getattr(collector, method), steps=steps)
+        for point in itertools.count():
+            call()
+            collector.reset()
+            if not interrupt_at(point, call):
+                break
+    assert point > 30
+    check_episodes(rs.Dataset(tmp_path / "data"))
 
 
 def test_a_warning_that_is_an_error_comes_before_the_step_is_stored():

@@ -79,7 +79,7 @@ class Worker:
         self.peers: Sequence[WorkerStatus] = [status]
         self.updates: dict[Any, Callable[[], Mapping[str, Any]]] = {}
         self.is_behind: Callable[[], bool] = lambda: False
-        self.next_id = 0
+        self._past_ids, self._ids = 0, Ids(0)
         with contextlib.ExitStack() as stack:
             is_repeat = bool(own.number or own.generation)
             envs = own.envs.open(own.number, is_repeat, status, options, seeds.others(own.number, own.generation))
@@ -114,8 +114,13 @@ class Worker:
         self._spaces = StepSpaces(envs.observation_space, envs.action_space, describe(envs.spec))
         self._call: Generator[Reply, Any, None]
         self._unseen: frozenset[str] | None = None
-        self._extensible: tuple[Quota, Ids] | None = None
+        self._extensible: Quota | None = None
         status[WHERE] = IDLE
+
+    @property
+    def next_id(self) -> int:
+        """Past every id that was used. It is worked out when asked for, since Ctrl-C could skip an assignment."""
+        return max(self._past_ids, self._ids.next - self._config.workers + 1)
 
     def run(self, *requests: Request) -> Reply:
         """Carry out the requests in turn. Until the reply is `Done`, `resume` takes the answer to it."""
@@ -135,13 +140,10 @@ class Worker:
         """
         if self._extensible is None or steps > self.rollout.envs.num_envs:
             return False
-        quota, ids = self._extensible
+        quota = self._extensible
         quota.budget = steps
         self.rollout.prepare(quota)
-        try:
-            self.rollout.run(quota)
-        finally:
-            self.next_id = ids.next
+        self.rollout.run(quota)
         return True
 
     def describe(self, rates: Sequence[float] = (), result: Any = None) -> Done:
@@ -174,7 +176,7 @@ class Worker:
         self._status[WHERE], self._extensible = STARTING, None
         self._take_updates()
         checkpoint.restore(self.rollout, saved, with_globals=self.has_process, continues=continues)
-        self.next_id = 0
+        self._past_ids, self._ids = 0, Ids(0)
         return self.describe()
 
     def release(self) -> Done:
@@ -216,6 +218,7 @@ class Worker:
             self._take_updates()
         for request, part in zip(requests, kept, strict=True):
             ids = Ids(request.first_id + self._number, self._config.workers, part.ids)
+            self._past_ids, self._ids = self.next_id, ids
             asked = AskedTasks() if request.asks else None
             quota = self._quota(request, ids, asked, part, kept)
             self._begin(request)
@@ -236,7 +239,6 @@ class Worker:
                         yield Paused()
             finally:
                 rollout.trajectory = None
-                self.next_id = max(self.next_id, ids.next - self._config.workers + 1)
             self._status[WHERE] = STORING
             if once:
                 rollout.trim(() if self._status[STOP] else quota.drop_fragments())
@@ -247,7 +249,7 @@ class Worker:
             elif request.steps is None or request.steps > rollout.envs.num_envs:
                 rollout.output.flush()
             elif not (request.random or request.until or quota.has_tasks or rollout.viewer or rollout.unseen):
-                self._extensible = None if rollout.output.is_pending else (quota, ids)
+                self._extensible = None if rollout.output.is_pending else quota
         if once:
             self.close()
         self._status[WHERE] = IDLE
@@ -279,7 +281,8 @@ class Worker:
             by_rank = None if tasks is None else dict(enumerate(tasks))
             done = [*part.ids.tolist(), *request.started]
             quota = PerEnvQuota(episodes, env_range(self._status), request.first_id, by_rank, done)
-            self.next_id = max(self.next_id, request.first_id + (sum(episodes) if by_rank is None else len(by_rank)))
+            count = sum(episodes) if by_rank is None else len(by_rank)
+            self._past_ids = max(self.next_id, request.first_id + count)
         else:
             if tasks is not None and len(self._past):
                 run_before = set(np.concatenate([each.tasks for each in kept]).tolist())

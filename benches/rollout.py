@@ -62,6 +62,7 @@ class Job:
     num_envs: int
     folder: Path
     time_limit: int | None = None
+    seed_episodes: bool = True
 
     def make_env(self) -> gym.Env[Any, Any]:
         return gym.make(self.env_id, self.time_limit, disable_env_checker=True)
@@ -127,8 +128,8 @@ def rate(bench: Bench, loop: Loop, num_envs: int, *, length: float) -> Measure:
 
 
 def check_replay(job: Job, source: Any) -> None:
-    """Raise `WrongOutput` unless a fresh env repeats the source's first and last episodes."""
-    for position in (0, len(source.episodes["id"]) - 1):
+    """Raise `WrongOutput` unless a fresh env repeats the source's first and last seeded episodes."""
+    for position in np.flatnonzero(source.episodes["has_seed"])[[0, -1]]:
         episode = source.episode(position)
         if not job.is_random:
             chosen = act(job.policy, np.array(episode["obs"]))

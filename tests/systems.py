@@ -8,6 +8,8 @@ import sys
 import psutil
 import pytest
 
+from rollstore import _core
+
 WINDOWS = sys.platform == "win32"
 METHOD = "fork" if sys.platform == "linux" else "spawn"
 PROCESSES = multiprocessing.get_context(METHOD)
@@ -18,6 +20,7 @@ unix_only = pytest.mark.skipif(
     WINDOWS, reason="it needs what Windows lacks, such as signals, or deleting a mapped file"
 )
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc or a namespace")
+not_portable = pytest.mark.skipif(not _core.MAY_FORK, reason="it needs calls that only the build for Linux makes")
 METHODS = [pytest.param("fork", marks=linux_only), "spawn", pytest.param("forkserver", marks=unix_only)]
 
 

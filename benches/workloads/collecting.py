@@ -27,7 +27,8 @@ def run(bench: Bench) -> None:
     _steady(bench, Job("HalfCheetah-v5", num_envs, bench.scratch, time_limit=100), "collect, slow envs")
     _steady(bench, Job("Pendulum-v1", num_envs, bench.scratch), "collect")
     _steady(bench, Job("CartPole-v1", num_envs, bench.scratch), "step")
-    _steady(bench, Job("ALE/Pong-v5", 4, bench.scratch, time_limit=200), "step")
+    # A seed makes ALE load its ROM again, and the peers give none.
+    _steady(bench, Job("ALE/Pong-v5", 4, bench.scratch, time_limit=200, seed_episodes=False), "step")
     for env_id, envs in (("Pendulum-v1", 1), ("Pendulum-v1", 8), ("HalfCheetah-v5", 8)):
         _between_gradient_steps(bench, Job(env_id, envs, bench.scratch))
 
@@ -57,7 +58,8 @@ def _steady(bench: Bench, job: Job, peers_job: str) -> None:
         paths = {workers: job.folder / f"{job.env_id.replace('/', '-')}-{workers}" for workers in names}
         ours = {}
         for workers, path in paths.items():
-            collector = rs.Collector(job.make_env, job.policy, path, num_envs=job.num_envs, workers=workers, seed=0)
+            options: dict[str, Any] = {"num_envs": job.num_envs, "seed": 0, "seed_episodes": job.seed_episodes}
+            collector = rs.Collector(job.make_env, job.policy, path, workers=workers, **options)
             ours[workers] = Collected(collector)
             contenders.append(enter(OURS, ours[workers], "ours", _CORES[workers], 0.4))
 

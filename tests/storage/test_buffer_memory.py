@@ -17,6 +17,7 @@ from stamped import STAMPS, add, make, running, write
 
 import rollstore as rs
 from optional import need, unavailable
+from systems import not_portable
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*use of fork"),
@@ -44,6 +45,7 @@ def fill(buffer, steps):
     return buffer
 
 
+@not_portable
 def test_stacked_frames_are_stored_once():
     def measure():
         before = held("VmRSS")
@@ -92,6 +94,7 @@ def test_more_than_the_memory_is_refused_with_the_sizes():
 
 SMALL_FILESYSTEMS = """
 import os, re, sys
+sys.path.append("..")
 from stamped import make, write
 folder = sys.argv[1]
 # 16 MB without a path work, beside a /dev/shm of 1 MB.
@@ -119,6 +122,17 @@ def test_a_small_filesystem_gives_no_bus_error(tmp_path):
     subprocess.run([*private, sys.executable, "-c", SMALL_FILESYSTEMS, tmp_path], cwd=Path(__file__).parent, check=True)
 
 
+def test_no_temporary_file_outlives_a_killed_creator(tmp_path):
+    script = "import os; from stamped import make; buffer = make(); os.kill(os.getpid(), 9)"
+    env = os.environ | {"TMPDIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.run([sys.executable, "-c", script], env=env).returncode == -9
+    deadline = time.monotonic() + 20
+    while list(tmp_path.iterdir()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@not_portable
 def test_nothing_outlives_a_killed_creator():
     psutil, (ours, theirs) = need("psutil"), multiprocessing.Pipe()
 

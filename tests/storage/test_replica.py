@@ -13,6 +13,7 @@ from rollstore.errors import Fenced, FormatError
 from rollstore.storage.bulk import begin_episodes
 from rollstore.storage.folder import create_dataset
 from rollstore.storage.shares import ShareWriter, fence
+from systems import not_portable
 
 
 def make(path, compress=False):
@@ -150,6 +151,7 @@ def test_the_loss_of_a_whole_streamed_segment_shows(tmp_path):
         rs.Dataset(path)
 
 
+@not_portable
 def test_what_was_sent_no_longer_takes_space_on_the_worker(tmp_path):
     trial = tmp_path / "trial"
     trial.write_bytes(b"x" * (1 << 20))

@@ -318,13 +318,14 @@ def test_each_worker_gets_the_resources_that_it_asks_for(monkeypatch):
 @on_cluster
 def test_without_a_cluster_one_is_started_and_stopped(tmp_path):
     script = """if True:
-        import signal, psutil, ray, rollstore as rs
+        import signal, psutil, pytest, ray, rollstore as rs
         assert len(rs.collect("CartPole-v1", None, "data", steps=500, workers=1, engine="ray")) == 500
         assert not ray.is_initialized() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
         collector = rs.Collector("CartPole-v1", None, workers=1, engine="ray")
         collector.collect(steps=10)
         ray.shutdown()
-        collector.close()
+        with pytest.raises(rs.WorkerError, match="Ray was shut down"):
+            collector.close()
         assert not ray.is_initialized()
         assert not [child for child in psutil.Process().children() if child.name() in ("raylet", "gcs_server")]
     """

@@ -49,8 +49,8 @@ impl Claim {
 
 /// Fails if a later attempt at this segment's share has begun, or another dataset has taken this one's place.
 pub(super) fn check_not_fenced(folder: &Path, name: Name) -> Result<()> {
-    // The segment's own files outlast a replacement if Windows has them mapped.
-    if !folder.join(roster::FILE).exists() {
+    // The segment's own files outlast a replacement if Windows has them mapped. A folder that was moved is fine.
+    if !folder.join(roster::FILE).exists() && folder.exists() {
         return Err(os::deleted()).at(&folder.join(roster::FILE));
     }
     if (Name { attempt: name.attempt + 1, ..name }).index(folder).exists() {

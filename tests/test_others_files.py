@@ -63,7 +63,8 @@ def test_exporting_over_a_minari_dataset_keeps_other_files(tmp_path):
     for name in ("README.md", "data/notes.txt"):
         (path / name).write_text("mine")
     rs.export(data.select([0]), path, "minari", overwrite=True)
-    assert set(map(str, contents(path))) == {"README.md", "data/notes.txt", "data/metadata.json", "data/main_data.hdf5"}
+    kept = {"README.md", "data/notes.txt", "data/metadata.json", "data/main_data.hdf5"}
+    assert {name.as_posix() for name in contents(path)} == kept
     assert len(rs.convert(path, tmp_path / "again")) == 3
 
 

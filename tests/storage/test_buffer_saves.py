@@ -14,7 +14,7 @@ from gymnasium import spaces
 
 import rollstore as rs
 from interpreter import run_script
-from systems import PROCESSES, WINDOWS
+from systems import PROCESSES, WINDOWS, linux_only
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 SAMPLE = Path(__file__).parents[1] / "data" / "rollstore" / "saved-buffer-v1"
@@ -155,6 +155,7 @@ def test_updates_of_slices_stale_ids_and_mistakes():
         rs.ReplayBuffer(9, NUMBERS, NUMBERS, mutable=["reward"])
 
 
+@linux_only
 def test_a_compressed_buffer_touches_little_memory_however_long_it_runs():
     buffer, frame = (
         rs.ReplayBuffer(2000, spaces.Box(0, 255, (84, 84), np.uint8), NUMBERS, compress=True),

@@ -11,6 +11,7 @@ import pytest
 
 import rollstore as rs
 from interpreter import run_script
+from systems import linux_only
 
 PRELUDE = """
 import os, pickle, shutil, sys
@@ -48,6 +49,7 @@ def run(library, tmp_path, monkeypatch):
     return lambda text: run_script(tmp_path, PRELUDE + text)
 
 
+@linux_only  # Wine does not keep them.
 def test_the_rules_are_in_force(run):
     run("""
 data = write("data", 3)

@@ -20,7 +20,7 @@ from steady_writer import ENVS, check, open_writer, rounds, write_for_ever
 import rollstore as rs
 from optional import unavailable
 from rollstore.storage.folder import is_dataset
-from systems import KILLED, PROCESSES, die, linux_only
+from systems import KILLED, PROCESSES, die, linux_only, unix_only
 
 KILLS = int(os.environ.get("ROLLSTORE_KILLS", "24"))
 KILLS_PER_DATASET = 4
@@ -207,6 +207,7 @@ def test_only_an_overwrite_that_closes_replaces_the_old_data(tmp_path):
     assert counting_dataset(path, [1, 1], overwrite=True)["obs"].tolist() == [0, 100]
 
 
+@unix_only
 def test_a_writer_follows_a_moved_folder_and_says_when_it_is_gone(tmp_path):
     writer = rs.DatasetWriter(tmp_path / "data", NUMBER, CHOICE)
     (tmp_path / "data").rename(tmp_path / "moved")

@@ -11,6 +11,7 @@ from toy_envs import Count, children, is_gone, slow_env, wait_until
 
 import rollstore as rs
 from interpreter import run_script
+from systems import WINDOWS
 
 
 def new_buffer():
@@ -82,7 +83,7 @@ def test_a_workers_error_can_be_pickled(kind):
 def test_a_closed_collector_gives_everything_back():
     def held():
         process = psutil.Process()
-        return process.num_fds(), process.num_threads(), children()
+        return process.num_handles() if WINDOWS else process.num_fds(), process.num_threads(), children()
 
     def use(workers):
         with rs.Collector(Count, None, new_buffer(), workers=workers) as collector:

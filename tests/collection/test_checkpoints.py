@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from toy_envs import Count, jobs, varied_env, wait_until, zeros
 
 import rollstore as rs
+from optional import need
 from rollstore.nested import leaves
 
 
@@ -58,6 +59,8 @@ def go_on(collector, buffer, sampler):
 @pytest.mark.parametrize("run", RUNS)
 def test_a_run_goes_on_bit_for_bit(tmp_path, run):
     env, options = RUNS[run]
+    if env == "Hopper-v5":
+        need("mujoco")
 
     def make(buffer, seed):
         noise = rs.policies.OrnsteinUhlenbeckNoise(0.1 if seed else 0.9)

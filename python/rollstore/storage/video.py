@@ -128,6 +128,7 @@ class Stream:
     Attributes:
         frames: How many there are. In a file that was cut short, those before the first group that is not whole.
         times: When each is shown, in seconds.
+        is_even: Whether the gaps between them differ by less than half of the usual one.
     """
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -159,6 +160,7 @@ class Stream:
         end = int(self._numbers[is_hidden == 0].max(initial=-1)) + 1
         self.frames = max(0, (end if is_whole and not is_cut.any() else self._firsts.max(initial=0)) - self._hidden)
         self.times = np.sort(times)[self._hidden :][: self.frames] * tick
+        self.is_even = len(self.times) < 3 or np.ptp(gaps := np.diff(self.times)) < np.median(gaps) / 2
         self._last: tuple[int, bytes] = (-1, b"")
 
     def _group(self, number: int) -> bytes:

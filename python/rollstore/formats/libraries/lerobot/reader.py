@@ -122,8 +122,6 @@ class _Folder:
 
     def _first_frame(self, name: str, first: int, times: Array) -> int:
         """An episode's start in the metadata is a frame's number only while the video's frames come evenly."""
-        if len(times) < 3 or np.ptp(gaps := np.diff(times)) < np.median(gaps) / 2:
-            return first
         self._reading.note("a video's frames are unevenly timed; each step takes the next frame")
         lengths = self._lengths.get(name, {})
         if sum(lengths.values()) == len(times):
@@ -195,7 +193,8 @@ class _Folder:
             self._videos[key][1],
             self.features[key].get("info") or self.features[key].get("video_info") or {},
         )
-        first = self._first_frame(name, first, video.stream.times)
+        if not video.stream.is_even:
+            first = self._first_frame(name, first, video.stream.times)
         column = video.column(first, count, is_depth=bool(about.get("is_depth_map") or about.get("video.is_depth_map")))
         if not isinstance(column, Encoded):
             self._reading.note(f"{key!r} has its video's quantised depths, whose range is in the source's features")

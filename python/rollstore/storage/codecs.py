@@ -94,6 +94,11 @@ def by_name(schema: Schema, spelled: Sequence[str]) -> dict[str, Codec]:
     return {field.name: json.loads(codec) for field, codec in zip(schema.fields, spelled, strict=False)}
 
 
+def lossy(codecs: Mapping[str, Codec]) -> list[str]:
+    """The fields that are stored as JPEG or video."""
+    return [name for name, codec in codecs.items() if not isinstance(codec, str)]
+
+
 def can_be_picture(field: Field) -> bool:
     is_shaped = len(field.shape) == 2 or (len(field.shape) == 3 and field.shape[2] in (1, 3))
     return is_shaped and field.dtype == "uint8" and all(0 < side <= _LONGEST_SIDE for side in field.shape[:2])

@@ -204,7 +204,7 @@ class Dataset(Source):
 
     def _episode_on_demand(self, position: int) -> Mapping[str, Any]:
         """As `episode`, but pictures are decoded only if they are asked for."""
-        keys, pictures = stored_keys(self._schema), [n for n, own in self._codecs.items() if not isinstance(own, str)]
+        keys, pictures = stored_keys(self._schema), codecs.lossy(self._codecs)
         later = [key for key in keys if any(is_under(name, key.removeprefix("next_")) for name in pictures)]
         episode = self._read_episode(position, [key for key in keys if key not in later])
         if not later:

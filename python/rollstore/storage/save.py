@@ -80,8 +80,7 @@ def save(
     chosen = {} if compress is None or map is not None else codecs.choices(schema, compress)
     kept = {} if map is not None else codecs.kept(schema, [item._codecs for item in sources], compress)
     given = {name: codec for name, codec in usual.items() if name not in chosen} | kept
-    lossy = [name for name, codec in first._codecs.items() if not isinstance(codec, str)]
-    if map is not None and compress is None and lossy:
+    if map is not None and compress is None and (lossy := codecs.lossy(first._codecs)):
         warnings.warn(
             f"map: {lossy} are decoded and stored without loss, at many times the size. Pass compress=rs.Jpeg() or "
             "rs.Video() to encode them again, or use annotate, which copies nothing",

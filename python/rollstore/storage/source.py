@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from rollstore import _core
 from rollstore.nested import map_leaves
-from rollstore.storage import infos
+from rollstore.storage import codecs, infos
 from rollstore.storage.columns import Columns, stored_keys
 from rollstore.storage.schema import Described
 
@@ -129,7 +129,7 @@ class Source(Described):
         """All steps in order, a bounded number at a time: their ids, and their places in the episodes of `raw`."""
         ends = np.cumsum(raw["length"])
         size = max(1, max_bytes // (self._step_bytes + 64))
-        if any(not isinstance(codec, str) for codec in self._codecs.values()):  # Enough for all cores to decode.
+        if codecs.lossy(self._codecs):  # Enough for all cores to decode.
             size = max(size, min(64, 16 * max_bytes // self._step_bytes))
         for start in range(0, int(ends[-1]) if len(ends) else 0, size):
             stop = min(start + size, int(ends[-1]))

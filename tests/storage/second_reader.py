@@ -221,11 +221,11 @@ def episode(schema, number, rows, record, trimmed):
 
 
 def read(folder):
+    """The metadata and the episodes."""
+    folder = Path(folder)
     link = rb'\{"format":"rollstore","version":2,"folder":"(replacement-[0-9a-f]{16})"\}'
     if found := re.fullmatch(link, (folder / "dataset.json").read_bytes()):
         folder /= found[1].decode()
-    """The metadata and the episodes."""
-    folder = Path(folder)
     body = description(folder)
     schema, counted = body["about"]["schema"], commits(folder, body["uid"])
     if schema["optional_cost"] and not any(commit.flags & 1 for commit in counted.values()):

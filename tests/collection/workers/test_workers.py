@@ -14,10 +14,10 @@ from toy_envs import Count, check_episodes, children, same_steps, varied_env, ze
 
 import rollstore as rs
 from interpreter import run_script
-from rollstore import _core, system
+from rollstore import system
 from rollstore.collection import WorkerError
 from rollstore.collection.workers import fork, processes
-from systems import WINDOWS, die, unix_only
+from systems import WINDOWS, die, not_portable, unix_only
 
 
 @pytest.fixture(autouse=True)
@@ -220,12 +220,12 @@ for _ in range(2):
 """
 
 
-@pytest.mark.skipif(not _core.MAY_FORK, reason="only Linux forks")
+@not_portable
 def test_the_threads_that_share_large_batches_do_not_keep_a_parent_from_forking(tmp_path):
     assert run_script(tmp_path, AFTER_SAMPLING) == "True True\nTrue True\n"
 
 
-@pytest.mark.skipif(not _core.MAY_FORK, reason="only Linux forks")
+@not_portable
 def test_a_parent_that_has_used_its_thread_pools_forks_safely(tmp_path):
     lines = run_script(tmp_path, AFTER_TRAINING).splitlines()
     assert (lines[0], lines[-1]) == ("True", "0.25 0.25 600.0")

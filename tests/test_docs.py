@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import rollstore
-from optional import need
+from helpers.optional import need
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / name for name in ("README.md", "CHANGELOG.md", "CONTRIBUTING.md", "examples/README.md")]

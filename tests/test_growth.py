@@ -9,9 +9,9 @@ import tracemalloc
 import numpy as np
 import psutil
 from gymnasium import spaces
-from toy_envs import Count
 
 import rollstore as rs
+from helpers.toy_envs import Count
 
 TWO = spaces.Discrete(2)
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from interpreter import run_script
-from optional import need
-from systems import linux_only, unix_only
+from helpers.interpreter import run_script
+from helpers.optional import need
+from helpers.systems import linux_only, unix_only
 
 
 @unix_only
@@ -32,7 +32,8 @@ def test_ctrl_c_ends_an_hdf5_export_whenever_it_comes(tmp_path):
     run_script(
         tmp_path,
         """
-        import os, pytest, systems, threading, rollstore as rs
+        import os, pytest, threading, rollstore as rs
+        from helpers import systems
         data = rs.collect("CartPole-v1", None, "data", steps=30_000, seed=0)
         rs.export(data.select([0]), "first-v0", "minari")
         for delay in range(20, 200, 12):

@@ -8,13 +8,13 @@ import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
-from toy_envs import Count, same_steps
 
 import rollstore as rs
-from optional import need
+from helpers.optional import need
+from helpers.systems import linux_only, unix_only
+from helpers.toy_envs import Count, same_steps
 from rollstore.compat.omnisafe import OfflineDataCollector
 from rollstore.formats.registry import WRITABLE
-from systems import linux_only, unix_only
 
 OMNISAFE = Path(__file__).parent / "data/omnisafe/ppolag_pendulum"
 

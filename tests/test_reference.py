@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import rollstore as rs
-from optional import need
+from helpers.optional import need
 from rollstore.collection.options import RolloutOptions
 from rollstore.formats import registry
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 from gymnasium import spaces
-from shell import OMNISAFE, error_of, run, run_json, write, write_mixed
 
 import rollstore as rs
-from optional import need
+from helpers.optional import need
+from helpers.shell import OMNISAFE, error_of, run, run_json, write, write_mixed
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ import sys
 import numpy as np
 import pytest
 from gymnasium import spaces
-from shell import error_of, invoke, run, run_json, write, write_mixed
 
 import rollstore as rs
+from helpers.shell import error_of, invoke, run, run_json, write, write_mixed
 
 COMMANDS = ["collect", "evaluate", "info", "plot", "convert", "export", "filter", "merge", "verify"]
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 from click.testing import CliRunner
-from isolation import isolated, obstacle
-from pictures import numbers_in, record
 
 import rollstore as rs
-from optional import need, unavailable
+from helpers.isolation import isolated, obstacle
+from helpers.optional import need, unavailable
+from helpers.pictures import numbers_in, record
 from rollstore.cli import main
 
 av = need("av")

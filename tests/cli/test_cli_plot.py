@@ -3,10 +3,10 @@ import sys
 import numpy as np
 import pytest
 from gymnasium import spaces
-from shell import error_of, run, write, write_mixed
 
 import rollstore as rs
-from optional import need
+from helpers.optional import need
+from helpers.shell import error_of, run, write, write_mixed
 from rollstore.cli.frames import strips
 
 need("matplotlib")

@@ -7,11 +7,11 @@ import time
 
 import numpy as np
 import pytest
-from shell import OMNISAFE, error_of, invoke, run, run_json
 
 import rollstore as rs
-from optional import need
-from systems import unix_only
+from helpers.optional import need
+from helpers.shell import OMNISAFE, error_of, invoke, run, run_json
+from helpers.systems import unix_only
 
 OWN_CODE = """
 import gymnasium as gym

@@ -4,14 +4,13 @@ import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
-from toy_envs import Count, check_episodes, children, is_gone, slow_env, varied, wait_until, zeros
 
 import rollstore as rs
+from helpers.toy_envs import Count, check_episodes, children, is_gone, slow_env, varied, wait_until, zeros
 
 both = pytest.mark.parametrize("workers", [0, 2])
 
@@ -117,7 +116,8 @@ def test_an_error_that_nobody_asked_about_is_raised_by_stop(tmp_path):
 
 
 LEARNER = """
-import time, rollstore as rs, toy_envs
+import time, rollstore as rs
+from helpers import toy_envs
 collector = rs.Collector(toy_envs.slow_env, None, workers=2)
 collector.start()
 print(flush=True)
@@ -126,7 +126,7 @@ time.sleep(100)
 
 
 def test_actors_end_when_the_learner_dies(tmp_path):
-    options = {"cwd": Path(__file__).parent, "env": {**os.environ, "TMPDIR": str(tmp_path)}, "stdout": subprocess.PIPE}
+    options = {"env": {**os.environ, "TMPDIR": str(tmp_path)}, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", LEARNER], **options) as learner:
         learner.stdout.readline()
         actors = [child.pid for child in psutil.Process(learner.pid).children()]

@@ -7,9 +7,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from toy_envs import Count, check_episodes, jobs, same_steps, varied, varied_env, zeros
 
 import rollstore as rs
+from helpers.toy_envs import Count, check_episodes, jobs, same_steps, varied, varied_env, zeros
 from rollstore.collection.seeds import Seeds
 
 

@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
-from toy_envs import Count, check_episodes, children, jobs, varied, varied_env, zeros
 
 import rollstore as rs
+from helpers.toy_envs import Count, check_episodes, children, jobs, varied, varied_env, zeros
 from rollstore.collection import WorkerError
 from rollstore.collection.loop import episodes
 

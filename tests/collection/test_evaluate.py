@@ -4,10 +4,10 @@ import pickle
 
 import numpy as np
 import pytest
-from toy_envs import Count, jobs, varied, varied_env, zeros
 
 import rollstore as rs
-from optional import need
+from helpers.optional import need
+from helpers.toy_envs import Count, jobs, varied, varied_env, zeros
 from rollstore.collection.intervals import _student
 
 

@@ -11,10 +11,10 @@ import warnings
 import gymnasium as gym
 import numpy as np
 import pytest
-from toy_envs import Count, check_episodes, children, varied_env
 
 import rollstore as rs
-from systems import ctrl_c
+from helpers.systems import ctrl_c
+from helpers.toy_envs import Count, check_episodes, children, varied_env
 
 
 class Interrupted(gym.vector.VectorWrapper):

@@ -3,9 +3,9 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from toy_envs import Count, check_episodes
 
 import rollstore as rs
+from helpers.toy_envs import Count, check_episodes
 
 
 def play(env, steps, **reset):

@@ -6,18 +6,17 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
-from toy_envs import Count, check_episodes, is_gone, jobs, same_steps, varied, varied_env, wait_until, zeros
 
 import rollstore as rs
+from helpers.systems import unix_only
+from helpers.toy_envs import Count, check_episodes, is_gone, jobs, same_steps, varied, varied_env, wait_until, zeros
 from rollstore.collection.loop.output import TargetOutput
 from rollstore.collection.resume import split_steps
 from rollstore.storage.folder import is_dataset
-from systems import unix_only
 
 
 def run(path, env=varied_env, policy=zeros, **options):
@@ -117,7 +116,7 @@ def test_steps_are_split_around_what_shares_already_have():
 
 SCRIPT = """
 import sys, rollstore as rs
-from toy_envs import slow_env, zeros
+from helpers.toy_envs import slow_env, zeros
 rs.collect(slow_env, zeros, sys.argv[1], num_envs=4, workers=int(sys.argv[2]), seed=0, progress=False, resume=True,
            **{sys.argv[3]: 10**6})
 """
@@ -136,7 +135,7 @@ def test_a_killed_run_is_completed(tmp_path, workers, unit, how):
     path, kept = tmp_path / "data", set()
     for delay in np.random.default_rng(workers).uniform(0, 0.5, 2):
         command = [sys.executable, "-c", SCRIPT, path, str(workers), unit]
-        process = subprocess.Popen(command, cwd=Path(__file__).parent, start_new_session=True, stderr=subprocess.PIPE)
+        process = subprocess.Popen(command, start_new_session=True, stderr=subprocess.PIPE)
         try:
             wait_until(lambda kept=kept: is_dataset(path) and finished(rs.Dataset(path)) - kept)
             kept |= finished(rs.Dataset(path))

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from toy_envs import Count, varied_env, wait_until, zeros
 
 import rollstore as rs
-from optional import need
+from helpers.optional import need
+from helpers.toy_envs import Count, varied_env, wait_until, zeros
 
 STEP_KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 

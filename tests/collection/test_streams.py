@@ -6,10 +6,10 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from toy_envs import Count
 
 import rollstore as rs
-from optional import need
+from helpers.optional import need
+from helpers.toy_envs import Count
 
 GENERATORS = {
     "NumPy's global": lambda: np.random.random,

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from optional import need
+from helpers.optional import need
 from rollstore.compat import ding
 from rollstore.policies.checkpoints.ding.config import read_config
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-from optional import need
+from helpers.optional import need
 from rollstore.compat.omnisafe import OfflineDataCollector, OfflineDataset, OfflineDatasetWithInit
 from rollstore.formats import hosted
 

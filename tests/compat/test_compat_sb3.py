@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from optional import need
+from helpers.optional import need
 from rollstore.nested import leaves
 
 sb3 = need("stable_baselines3")

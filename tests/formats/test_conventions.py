@@ -3,12 +3,12 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from foreign import STEP_KEYS, assert_same, convert, export, flat, outline, write_hdf5
 from gymnasium import spaces
-from toy_envs import Count
 
 import rollstore as rs
-from optional import need
+from helpers.foreign import STEP_KEYS, assert_same, convert, export, flat, outline, write_hdf5
+from helpers.optional import need
+from helpers.toy_envs import Count
 from rollstore.formats.registry import WRITABLE
 
 # Two episodes of two steps: 1 -(5, 50)-> 2 -(6, 60)-> 3, terminated; then 11 -(7, 70)-> 12 -(8, 80)-> 13, truncated.

@@ -8,10 +8,10 @@ import warnings
 
 import numpy as np
 import pytest
-from foreign import assert_same, convert, counting, flat, notes, outline
 from gymnasium import spaces
 
 import rollstore as rs
+from helpers.foreign import assert_same, convert, counting, flat, notes, outline
 from rollstore.formats.steps import columns
 
 EPISODES = [(3, "terminated"), (1, "truncated"), (4, "cut"), (2, "terminated"), (2, "cut")]

@@ -8,10 +8,10 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from foreign import assert_same, convert, counting, flat, notes, outline
 
 import rollstore as rs
-from optional import need
+from helpers.foreign import assert_same, convert, counting, flat, notes, outline
+from helpers.optional import need
 
 EPISODES = [(2, "terminated"), (1, "terminated"), (3, "terminated")]
 STEPS = counting(EPISODES)

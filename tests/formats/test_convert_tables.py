@@ -6,14 +6,14 @@ import pickle
 
 import numpy as np
 import pytest
-from foreign import assert_same, convert, counting, flat, notes, outline
 from gymnasium import spaces
 
 import rollstore as rs
-from interpreter import run_script
-from optional import need, shared_fixture
+from helpers.foreign import assert_same, convert, counting, flat, notes, outline
+from helpers.interpreter import run_script
+from helpers.optional import need, shared_fixture
+from helpers.systems import linux_only
 from rollstore.formats.containers import cells, csv, json_lines
-from systems import linux_only
 
 pa, pq, pd = need("pyarrow"), need("pyarrow.parquet"), need("pandas")
 

@@ -6,11 +6,11 @@ from typing import get_args
 
 import numpy as np
 import pytest
-from foreign import assert_same, convert, counting, export, flat, outline
 from gymnasium import spaces
 
 import rollstore as rs
-from optional import need
+from helpers.foreign import assert_same, convert, counting, export, flat, outline
+from helpers.optional import need
 from rollstore.formats import registry
 from rollstore.formats.steps import outgoing
 

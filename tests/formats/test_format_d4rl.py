@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from foreign import assert_same, convert, counting, export, flat, notes, outline, read_hdf5, write_hdf5
 from gymnasium import spaces
 
 import rollstore as rs
-from optional import need
+from helpers.foreign import assert_same, convert, counting, export, flat, notes, outline, read_hdf5, write_hdf5
+from helpers.optional import need
 
 h5py = need("h5py")
 NAMES = {

@@ -5,10 +5,10 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from foreign import DATA, assert_same, convert, counting, export, notes, outline, read_hdf5
 
 import rollstore as rs
-from optional import need
+from helpers.foreign import DATA, assert_same, convert, counting, export, notes, outline, read_hdf5
+from helpers.optional import need
 
 RUNS = [DATA / "ding" / "cartpole_dqn", DATA / "ding" / "pendulum_sac"]
 runs = pytest.mark.parametrize("run", RUNS, ids=lambda run: run.name)

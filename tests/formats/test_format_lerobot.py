@@ -1,21 +1,19 @@
 """LeRobot's datasets, in and out. `make test-lerobot` has the real package load what is exported."""
 
 import json
-from fractions import Fraction
 
 import numpy as np
 import pytest
-from pictures import numbers_in, picture, record
-from robots import ROBOT, convert, copied, expected, notes
 
 import rollstore as rs
-from optional import need, shared_fixture
+from helpers.optional import need, shared_fixture
+from helpers.pictures import numbers_in, picture, record
+from helpers.robots import ROBOT, convert, copied, expected, notes
 from rollstore.storage.access import field_codecs
 
 av, parquet = need("av"), need("pyarrow.parquet")
+from helpers.encoders import ENCODERS, TOP, with_video  # noqa: E402
 from rollstore.storage import video  # noqa: E402
-
-TOP = "videos/observation.images.top/chunk-000/file-000.mp4"
 
 
 @pytest.mark.parametrize("name", ["lerobot_v3", "lerobot_v21"])
@@ -50,27 +48,6 @@ def test_a_published_dataset_takes_the_room_of_its_video(tmp_path):
             if n % 71 == 0
         }
     assert np.array_equal(data[list(frames)]["obs"]["images.cam_high"], np.stack(list(frames.values())))
-
-
-def with_video(folder, codec, options, count=36, shape=(64, 96, 3)):
-    """Replaces a camera's file by one whose keyframes know nothing of the episodes."""
-    with av.open(str(folder / TOP), "w") as container:
-        stream = container.add_stream(codec, Fraction(30), options, height=shape[0], width=shape[1], pix_fmt="yuv420p")
-        with video._usual_priority():
-            container.start_encoding()
-        for number in range(count):
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture(number, shape), "rgb24")))
-        container.mux(stream.encode(None))
-    return folder
-
-
-ENCODERS = {
-    "h264 with B-frames": ("libx264", {"x264-params": "keyint=8:scenecut=0:bframes=3:b-adapt=0"}),
-    "h264 in open groups": ("libx264", {"x264-params": "keyint=8:scenecut=0:bframes=2:b-adapt=0:open-gop=1"}),
-    "hevc in open groups": ("libx265", {"x265-params": "keyint=8:scenecut=0:bframes=2:b-adapt=0:log-level=none"}),
-    "mpeg4 with B-frames": ("mpeg4", {"g": "7", "bf": "2", "qmax": "2"}),
-    "av1 in one group": ("libsvtav1", {"g": "99", "preset": "12"}),
-}
 
 
 @pytest.mark.parametrize("kind", ENCODERS)

@@ -6,11 +6,11 @@ import shutil
 import gymnasium as gym
 import numpy as np
 import pytest
-from foreign import DATA, assert_same, convert, counting, export, flat, notes, outline
 from gymnasium import spaces
 
 import rollstore as rs
-from optional import need
+from helpers.foreign import DATA, assert_same, convert, counting, export, flat, notes, outline
+from helpers.optional import need
 from rollstore.formats.steps import columns
 from rollstore.nested import leaves
 

@@ -9,10 +9,10 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
-from foreign import DATA, assert_same, convert, counting, export, notes, outline
 
 import rollstore as rs
-from optional import need
+from helpers.foreign import DATA, assert_same, convert, counting, export, notes, outline
+from helpers.optional import need
 from rollstore.formats import hosted
 
 EXPECTED = json.loads((DATA / "omnisafe" / "expected.json").read_text())["datasets"]

@@ -5,11 +5,11 @@ import pickle
 
 import numpy as np
 import pytest
-from foreign import DATA, assert_same, convert, counting, export, flat, notes, outline
 from gymnasium import spaces
 
 import rollstore as rs
-from optional import need
+from helpers.foreign import DATA, assert_same, convert, counting, export, flat, notes, outline
+from helpers.optional import need
 from rollstore.formats.containers import unpickle
 
 FOLDER = DATA / "openrl"

@@ -5,10 +5,10 @@ import shutil
 
 import numpy as np
 import pytest
-from foreign import DATA, assert_same, convert, counting, flat, notes, outline, write_hdf5
 
 import rollstore as rs
-from optional import need, shared_fixture
+from helpers.foreign import DATA, assert_same, convert, counting, flat, notes, outline, write_hdf5
+from helpers.optional import need, shared_fixture
 from rollstore.formats.steps import columns
 
 ENDS = {"both": "terminated", "unfinished": "cut"}

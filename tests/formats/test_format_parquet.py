@@ -3,7 +3,7 @@ import pytest
 from gymnasium import spaces
 
 import rollstore as rs
-from optional import need
+from helpers.optional import need
 from rollstore.nested import leaves
 
 parquet = need("pyarrow.parquet")

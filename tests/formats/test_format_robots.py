@@ -7,11 +7,11 @@ import zipfile
 
 import numpy as np
 import pytest
-from pictures import heap_of, picture
-from robots import ROBOT, convert, copied, expected, notes
 
 import rollstore as rs
-from optional import need, shared_fixture
+from helpers.optional import need, shared_fixture
+from helpers.pictures import heap_of, picture
+from helpers.robots import ROBOT, convert, copied, expected, notes
 
 h5py, Image = need("h5py"), need("PIL.Image")
 for module in ("google.protobuf", "google_crc32c", "imagecodecs", "numcodecs"):

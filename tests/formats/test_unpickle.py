@@ -9,10 +9,10 @@ import sys
 import numpy as np
 import pytest
 import torch
-from foreign import DATA, convert
 from gymnasium import spaces
 
 import rollstore as rs
+from helpers.foreign import DATA, convert
 from rollstore.formats.containers import unpickle
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from pictures import record
 
 import rollstore as rs
+from helpers.pictures import record
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 pytestmark = pytest.mark.filterwarnings("ignore:.*(left out|no flag)")
@@ -55,8 +55,8 @@ def test_a_recorded_dataset(tmp_path, compress):
 
 
 def test_episodes_that_start_between_keyframes(tmp_path):
-    from robots import copied
-    from test_format_lerobot import ENCODERS, with_video
+    from helpers.encoders import ENCODERS, with_video
+    from helpers.robots import copied
 
     for kind, encoder in ENCODERS.items():
         source = with_video(copied("lerobot_v3/dataset", tmp_path / kind), *encoder)

@@ -4,14 +4,12 @@ import json
 import sys
 from pathlib import Path
 
-sys.path.extend(str(Path(__file__).parents[1] / name) for name in ("", "release", "storage"))
+sys.path.append(str(Path(__file__).parents[1]))
 
 import numpy as np
-import pictures
-import scenarios
-import stamped
 
 import rollstore as rs
+from helpers import pictures, scenarios, stamped
 
 
 def write(folder):

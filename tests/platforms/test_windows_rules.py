@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import rollstore as rs
-from interpreter import run_script
-from systems import linux_only
+from helpers.interpreter import run_script
+from helpers.systems import linux_only
 
 PRELUDE = """
 import os, pickle, shutil, sys

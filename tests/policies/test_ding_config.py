@@ -1,6 +1,6 @@
 import pytest
-from acting import DATA
 
+from helpers.acting import DATA
 from rollstore.errors import FormatError
 from rollstore.policies.checkpoints.ding.config import read_config
 

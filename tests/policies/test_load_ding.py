@@ -4,10 +4,10 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from acting import DATA, act, assert_close
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from torch import nn
 
+from helpers.acting import DATA, act, assert_close
 from rollstore.errors import FormatError
 from rollstore.policies import load
 

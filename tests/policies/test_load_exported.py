@@ -5,11 +5,11 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from acting import Trap, act, assert_close
 from gymnasium.spaces import Box, Discrete
 from torch import nn
 from torch.export import Dim
 
+from helpers.acting import Trap, act, assert_close
 from rollstore.errors import FormatError
 from rollstore.policies import load
 

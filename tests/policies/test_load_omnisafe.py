@@ -8,11 +8,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from acting import DATA, Trap, act, assert_close
 from gymnasium.spaces import Box, Discrete
 from torch import nn
 
 import rollstore as rs
+from helpers.acting import DATA, Trap, act, assert_close
 from rollstore.errors import FormatError
 from rollstore.policies import load
 

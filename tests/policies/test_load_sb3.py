@@ -5,9 +5,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from acting import DATA, act, assert_close
 
-from optional import need
+from helpers.acting import DATA, act, assert_close
+from helpers.optional import need
 from rollstore.errors import FormatError
 from rollstore.policies import load
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from gymnasium import spaces
 from torch import distributions, nn
-from toy_envs import Count
 
 import rollstore as rs
+from helpers.toy_envs import Count
 
 
 def actions(tmp_path, env, policy, **options):

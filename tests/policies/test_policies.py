@@ -5,9 +5,9 @@ import pytest
 import torch
 from gymnasium import spaces
 from torch import distributions, nn
-from toy_envs import Count, same_steps, varied_env, zeros
 
 import rollstore as rs
+from helpers.toy_envs import Count, same_steps, varied_env, zeros
 from rollstore.policies import EpsilonGreedy, GaussianNoise, OrnsteinUhlenbeckNoise
 from rollstore.policies.uniform import uniform
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from toy_envs import Count
 
 import rollstore as rs
-from optional import need
+from helpers.optional import need
+from helpers.toy_envs import Count
 
 sb3, contrib = need("stable_baselines3"), need("sb3_contrib")
 pytestmark = pytest.mark.filterwarnings("ignore:Stable-Baselines3 unpickles")

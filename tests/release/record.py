@@ -10,10 +10,9 @@ import warnings
 from functools import partial
 from pathlib import Path
 
-import scenarios
-from scenarios import ORDERS, WINDOWS, Walk, draw, sampler_of
-
 import rollstore as rs
+from helpers import scenarios
+from helpers.scenarios import ORDERS, WINDOWS, Walk, draw, sampler_of
 from rollstore import policies
 
 

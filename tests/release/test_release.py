@@ -6,12 +6,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-import scenarios
-from scenarios import ORDERS, draw, sampler_of
 
 import rollstore as rs
+from helpers import scenarios
+from helpers.scenarios import ORDERS, draw, sampler_of
+from helpers.systems import unix_only
 from rollstore import policies
-from systems import unix_only
 
 FOLDER = Path(__file__).parent.parent / "data/rollstore/release-0fd1771"
 RECORDED = json.loads((FOLDER / "recorded.json").read_text())

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rollstore as rs
-from optional import need
+from helpers.optional import need
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

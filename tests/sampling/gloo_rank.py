@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 
 import torch.distributed
-from counting import buffer_of
 from torch.utils.data import DataLoader
 
 import rollstore as rs
+from helpers.counting import buffer_of
 
 
 def main(folder, rank):

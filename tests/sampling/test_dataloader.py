@@ -6,11 +6,11 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from counting import buffer_of, long_buffer, play, seen
 from torch.utils.data import ChainDataset, DataLoader
 
 import rollstore as rs
-from systems import METHOD, METHODS, unix_only
+from helpers.counting import buffer_of, long_buffer, play, seen
+from helpers.systems import METHOD, METHODS, unix_only
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork", "ignore:This DataLoader will create")
 

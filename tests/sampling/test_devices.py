@@ -5,14 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from counting import NUMBERS, buffer_of, plain, play, take
 from gymnasium import spaces
-from replay_model import ACTIONS, KINDS, History, random_window, windows
 
 import rollstore as rs
+from helpers.counting import NUMBERS, buffer_of, plain, play, take
+from helpers.replay_model import ACTIONS, KINDS, History, random_window, windows
+from helpers.systems import linux_only
 from rollstore.sampling import resident
 from rollstore.sampling.device import Staging
-from systems import linux_only
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too short for sequence_length")
 

@@ -7,11 +7,11 @@ import threading
 
 import numpy as np
 import pytest
-from counting import NUMBERS, assert_frequencies, buffer_of, long_buffer, plain, play, seen, take
 from gymnasium import spaces
 
 import rollstore as rs
-from systems import linux_only
+from helpers.counting import NUMBERS, assert_frequencies, buffer_of, long_buffer, plain, play, seen, take
+from helpers.systems import linux_only
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too short for sequence_length", "ignore:.*use of fork")
 

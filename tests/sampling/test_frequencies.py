@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from counting import NUMBERS, assert_frequencies, buffer_of, long_buffer, play, seen
 from gymnasium import spaces
 
 import rollstore as rs
+from helpers.counting import NUMBERS, assert_frequencies, buffer_of, long_buffer, play, seen
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too short for sequence_length")
 

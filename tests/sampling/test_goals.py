@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from counting import NUMBERS, assert_frequencies, buffer_of, play, take
-from replay_model import ACTIONS, KINDS, History, check_batch, random_window, windows
 
 import rollstore as rs
-from optional import need
+from helpers.counting import NUMBERS, assert_frequencies, buffer_of, play, take
+from helpers.optional import need
+from helpers.replay_model import ACTIONS, KINDS, History, check_batch, random_window, windows
+from helpers.systems import PROCESSES
 from rollstore.nested import leaves
-from systems import PROCESSES
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too short for sequence_length", "ignore:.*use of fork")
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from counting import NUMBERS, buffer_of, play, seen
 from gymnasium import spaces
 
 import rollstore as rs
+from helpers.counting import NUMBERS, buffer_of, play, seen
 
 # Synthetic steps, with the windows that LeRobot 0.6.1, Diffusion Policy, robomimic 0.3.0 and ACT make of them.
 LOADERS = np.load(Path(__file__).parents[1] / "data" / "robot_windows.npz")

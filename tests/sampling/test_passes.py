@@ -4,10 +4,10 @@ import time
 
 import numpy as np
 import pytest
-from counting import NUMBERS, buffer_of, long_buffer, play, seen
 from gymnasium import spaces
 
 import rollstore as rs
+from helpers.counting import NUMBERS, buffer_of, long_buffer, play, seen
 
 pytestmark = pytest.mark.parametrize("order", ["epoch", "blocks"])
 

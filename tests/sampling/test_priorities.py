@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from counting import assert_frequencies, buffer_of, play
 
 import rollstore as rs
+from helpers.counting import assert_frequencies, buffer_of, play
 
 
 def prioritized(source, size=20_000, alpha=1, beta=1, **options):

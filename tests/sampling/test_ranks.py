@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from counting import long_buffer
 
 import rollstore as rs
+from helpers.counting import long_buffer
 
 
 @pytest.fixture(scope="module")

@@ -13,10 +13,10 @@ import threading
 import numpy as np
 import pytest
 import torch
-from counting import buffer_of, long_buffer, plain, play, seen, take
 
 import rollstore as rs
-from systems import linux_only
+from helpers.counting import buffer_of, long_buffer, plain, play, seen, take
+from helpers.systems import linux_only
 
 PLANS = [
     {},

@@ -8,12 +8,12 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from counting import buffer_of, long_buffer, plain, seen
 from torch.utils.data import DataLoader
 
 import rollstore as rs
-from optional import need
-from systems import METHODS
+from helpers.counting import buffer_of, long_buffer, plain, seen
+from helpers.optional import need
+from helpers.systems import METHODS
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*use of fork", "ignore:This DataLoader will create", "ignore:'set_vital'"

@@ -5,10 +5,10 @@ import threading
 import numpy as np
 import pytest
 import torch
-from counting import NUMBERS, buffer_of, play
 from gymnasium import spaces
 
 import rollstore as rs
+from helpers.counting import NUMBERS, buffer_of, play
 
 
 @pytest.mark.parametrize(

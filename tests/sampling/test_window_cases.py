@@ -3,10 +3,10 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from counting import NUMBERS, buffer_of, play, seen
 from gymnasium import spaces
 
 import rollstore as rs
+from helpers.counting import NUMBERS, buffer_of, play, seen
 
 
 def everything(source, **options):

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from replay_model import ACTIONS, KINDS, History, check_batch, random_window, windows
 
 import rollstore as rs
+from helpers.replay_model import ACTIONS, KINDS, History, check_batch, random_window, windows
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too short for sequence_length")
 

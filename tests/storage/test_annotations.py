@@ -14,12 +14,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import second_reader
 import torch
-from dataset_model import CHOICE, NUMBER, add_counting, assert_same, checksums, counting_dataset
 
 import rollstore as rs
-from systems import WINDOWS, unix_only
+from helpers import second_reader
+from helpers.dataset_model import CHOICE, NUMBER, add_counting, assert_same, checksums, counting_dataset
+from helpers.systems import WINDOWS, unix_only
 
 SAMPLE = Path(__file__).parents[1] / "data" / "rollstore" / "annotated"
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gymnasium import spaces
-from stamped import EPISODE, SPACE, STAMPS, add, check, holding, make, running, write
 
 import rollstore as rs
+from helpers.stamped import EPISODE, SPACE, STAMPS, add, check, holding, make, running, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 

@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gymnasium import spaces
-from stamped import STAMPS, add, make, running, write
 
 import rollstore as rs
-from optional import need, unavailable
-from systems import not_portable
+from helpers.optional import need, unavailable
+from helpers.stamped import STAMPS, add, make, running, write
+from helpers.systems import not_portable
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:.*use of fork"),
@@ -94,8 +94,7 @@ def test_more_than_the_memory_is_refused_with_the_sizes():
 
 SMALL_FILESYSTEMS = """
 import os, re, sys
-sys.path.append("..")
-from stamped import make, write
+from helpers.stamped import make, write
 folder = sys.argv[1]
 # 16 MB without a path work, beside a /dev/shm of 1 MB.
 write(make(lane=4000), 1, episodes=700)
@@ -119,11 +118,11 @@ def test_a_small_filesystem_gives_no_bus_error(tmp_path):
     private = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path]
     if not shutil.which("unshare") or subprocess.run([*private, "true"], capture_output=True).returncode:
         unavailable("a private tmpfs cannot be mounted here")
-    subprocess.run([*private, sys.executable, "-c", SMALL_FILESYSTEMS, tmp_path], cwd=Path(__file__).parent, check=True)
+    subprocess.run([*private, sys.executable, "-c", SMALL_FILESYSTEMS, tmp_path], check=True)
 
 
 def test_no_temporary_file_outlives_a_killed_creator(tmp_path):
-    script = "import os; from stamped import make; buffer = make(); os.kill(os.getpid(), 9)"
+    script = "import os; from helpers.stamped import make; buffer = make(); os.kill(os.getpid(), 9)"
     env = os.environ | {"TMPDIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
     assert subprocess.run([sys.executable, "-c", script], env=env).returncode == -9
     deadline = time.monotonic() + 20

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from dataset_model import assert_same, episodes_of
 from gymnasium import spaces
 
 import rollstore as rs
-from interpreter import run_script
-from systems import PROCESSES, WINDOWS, linux_only
+from helpers.dataset_model import assert_same, episodes_of
+from helpers.interpreter import run_script
+from helpers.systems import PROCESSES, WINDOWS, linux_only
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 SAMPLE = Path(__file__).parents[1] / "data" / "rollstore" / "saved-buffer-v1"

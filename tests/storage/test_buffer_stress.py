@@ -7,9 +7,9 @@ from contextlib import ExitStack
 
 import numpy as np
 import pytest
-from stamped import EPISODE, WRITER, check, length_of, make, running, stamps_in, write
 
 import rollstore as rs
+from helpers.stamped import EPISODE, WRITER, check, length_of, make, running, stamps_in, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork", "ignore:.*too short for sequence_length")
 

@@ -10,10 +10,10 @@ import time
 import numpy as np
 import psutil
 import pytest
-from stamped import EPISODE, WRITER, add, check, holding, make, running, write
 
 import rollstore as rs
-from systems import METHODS, linux_only
+from helpers.stamped import EPISODE, WRITER, add, check, holding, make, running, write
+from helpers.systems import METHODS, linux_only
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 

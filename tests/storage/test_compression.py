@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-import second_reader
-from format_sample import scenes
 from gymnasium import spaces
 
 import rollstore as rs
+from helpers import second_reader
+from helpers.format_sample import scenes
 
 FRAME = spaces.Box(0, 255, (32, 40), np.uint8)
 

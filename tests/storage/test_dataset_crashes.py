@@ -13,14 +13,14 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
-import steady_writer
-from dataset_model import CHOICE, NUMBER, add_counting, checksums, counting_dataset
-from steady_writer import ENVS, check, open_writer, rounds, write_for_ever
 
 import rollstore as rs
-from optional import unavailable
+from helpers import steady_writer
+from helpers.dataset_model import CHOICE, NUMBER, add_counting, checksums, counting_dataset
+from helpers.optional import unavailable
+from helpers.steady_writer import ENVS, check, open_writer, rounds, write_for_ever
+from helpers.systems import KILLED, PROCESSES, die, linux_only, unix_only
 from rollstore.storage.folder import is_dataset
-from systems import KILLED, PROCESSES, die, linux_only, unix_only
 
 KILLS = int(os.environ.get("ROLLSTORE_KILLS", "24"))
 KILLS_PER_DATASET = 4

@@ -9,13 +9,13 @@ from zlib import crc32
 
 import numpy as np
 import pytest
-import second_reader
-from dataset_model import CHOICE, NUMBER, assert_same, box, checksums, counting_dataset, episodes_of
 from gymnasium import spaces
 
 import rollstore as rs
+from helpers import second_reader
+from helpers.dataset_model import CHOICE, NUMBER, assert_same, box, checksums, counting_dataset, episodes_of
+from helpers.systems import WINDOWS
 from rollstore import system
-from systems import WINDOWS
 
 SPACE = spaces.Dict({"image": box("uint8", (1025,)), "word": spaces.Text(9)})
 

@@ -4,9 +4,9 @@ import pickle
 
 import numpy as np
 import pytest
-from dataset_model import CHOICE, NUMBER, add_counting, assert_same, counting_dataset, episodes_of
 
 import rollstore as rs
+from helpers.dataset_model import CHOICE, NUMBER, add_counting, assert_same, counting_dataset, episodes_of
 
 VALUES = [
     *(None, True, 2**70, -0.0, 5e-324, float("nan"), float("-inf"), "", 'é🙂"\n\0', b"\xff\0", [], (), {}),

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from dataset_model import CHOICE, NUMBER, add_counting, box
 
 import rollstore as rs
+from helpers.dataset_model import CHOICE, NUMBER, add_counting, box
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 MB = 1 << 20

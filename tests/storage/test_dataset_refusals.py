@@ -5,10 +5,19 @@ from functools import reduce
 
 import numpy as np
 import pytest
-from dataset_model import CHOICE, NUMBER, add_counting, assert_same, box, checksums, counting_dataset, episodes_of
 from gymnasium import spaces
 
 import rollstore as rs
+from helpers.dataset_model import (
+    CHOICE,
+    NUMBER,
+    add_counting,
+    assert_same,
+    box,
+    checksums,
+    counting_dataset,
+    episodes_of,
+)
 
 REFUSED = (TypeError, ValueError)
 OBSERVATIONS = spaces.Dict({"at": box("float32", (3,)), "pair": spaces.Tuple([box("uint8", ()), spaces.Text(2)])})

@@ -8,7 +8,10 @@ import sys
 
 import numpy as np
 import pytest
-from dataset_model import (
+from gymnasium import spaces
+
+import rollstore as rs
+from helpers.dataset_model import (
     CHOICE,
     NUMBER,
     Run,
@@ -20,10 +23,7 @@ from dataset_model import (
     episodes_of,
     pick,
 )
-from gymnasium import spaces
-
-import rollstore as rs
-from systems import overwrite
+from helpers.systems import overwrite
 
 
 @pytest.mark.parametrize("seed", range(300, 320))

@@ -5,7 +5,10 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from dataset_model import (
+from gymnasium import spaces
+
+import rollstore as rs
+from helpers.dataset_model import (
     CHOICE,
     DTYPES,
     NUMBER,
@@ -20,10 +23,7 @@ from dataset_model import (
     random_value,
     stack,
 )
-from gymnasium import spaces
-
-import rollstore as rs
-from optional import need
+from helpers.optional import need
 
 
 def round_trip(path, space, values, **options):

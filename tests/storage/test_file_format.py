@@ -3,13 +3,12 @@
 import ast
 from pathlib import Path
 
-import format_sample
 import numpy as np
 import pytest
-import second_reader
-from dataset_model import CHOICE, NUMBER, Run, add_counting, assert_same, box, episodes_of
 
 import rollstore as rs
+from helpers import format_sample, second_reader
+from helpers.dataset_model import CHOICE, NUMBER, Run, add_counting, assert_same, box, episodes_of
 from rollstore.storage.folder import create_dataset
 from rollstore.storage.shares import ShareWriter
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from toy_envs import Count
 
 import rollstore as rs
+from helpers.toy_envs import Count
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -12,15 +12,15 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-import second_reader
 import torch
 from gymnasium import spaces
-from pictures import ACTIONS, check, heap_of, numbers_in, picture, record
 
 import rollstore as rs
-from optional import need
+from helpers import second_reader
+from helpers.optional import need
+from helpers.pictures import ACTIONS, check, heap_of, numbers_in, picture, record
+from helpers.systems import ctrl_c, overwrite
 from rollstore.storage.access import field_codecs
-from systems import ctrl_c, overwrite
 
 need("av")
 from rollstore.storage import video  # noqa: E402
@@ -177,8 +177,8 @@ def test_an_encoders_error_is_raised_and_what_was_committed_stays(tmp_path, monk
 
 @pytest.mark.parametrize("codec", ["rs.Jpeg()", "rs.Video('h264')"])
 def test_a_killed_writer_leaves_whole_episodes(tmp_path, codec):
-    script = f"from pictures import *; record({str(tmp_path / 'data')!r}, {codec}, [9] * 6000)"
-    with subprocess.Popen([sys.executable, "-c", script], cwd=Path(__file__).parent) as process:
+    script = f"from helpers.pictures import *; record({str(tmp_path / 'data')!r}, {codec}, [9] * 6000)"
+    with subprocess.Popen([sys.executable, "-c", script]) as process:
         while not (tmp_path / "data/dataset.json").exists() or len(rs.Dataset(tmp_path / "data")) < 30:
             assert process.poll() is None
             time.sleep(0.05)

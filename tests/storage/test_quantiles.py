@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from dataset_model import CHOICE, DTYPES, box, counting_dataset
 from gymnasium import spaces
 
 import rollstore as rs
+from helpers.dataset_model import CHOICE, DTYPES, box, counting_dataset
 from rollstore.storage import quantiles
 
 

@@ -5,15 +5,15 @@ import subprocess
 
 import numpy as np
 import pytest
-from cluster_envs import Walk, assert_same
 
 import rollstore as rs
+from helpers.cluster_envs import Walk, assert_same
+from helpers.systems import not_portable
 from rollstore._core import Receiver, Replica, committed_steps
 from rollstore.errors import Fenced, FormatError
 from rollstore.storage.bulk import begin_episodes
 from rollstore.storage.folder import create_dataset
 from rollstore.storage.shares import ShareWriter, fence
-from systems import not_portable
 
 
 def make(path, compress=False):

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from dataset_model import assert_same, checksums, episodes_of
 from gymnasium import spaces
-from toy_envs import Count
 
 import rollstore as rs
+from helpers.dataset_model import assert_same, checksums, episodes_of
+from helpers.toy_envs import Count
 
 STEP_KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 pytestmark = pytest.mark.filterwarnings("error")

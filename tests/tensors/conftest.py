@@ -1,6 +1,7 @@
 import pytest
 import torch
-from fake_cuda import fake_cuda
+
+from helpers.fake_cuda import fake_cuda
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

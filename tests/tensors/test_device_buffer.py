@@ -6,14 +6,14 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from counting import NUMBERS, plain, play
 from gymnasium import spaces
-from replay_model import ACTIONS, KINDS, History, random_window
 
 import rollstore as rs
+from helpers.counting import NUMBERS, plain, play
+from helpers.replay_model import ACTIONS, KINDS, History, random_window
+from helpers.systems import linux_only
 from rollstore.nested import leaves, map_leaves
 from rollstore.sampling import lookup
-from systems import linux_only
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too short for sequence_length")
 ORDERS = ["uniform", "epoch", "blocks", "sequential", rs.Prioritized()]

@@ -4,9 +4,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from batched_envs import Lab, policy
 
 import rollstore as rs
+from helpers.batched_envs import Lab, policy
 from rollstore.nested import map_leaves
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no final observations")

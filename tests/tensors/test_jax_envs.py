@@ -6,7 +6,7 @@ import torch
 from gymnasium import spaces
 
 import rollstore as rs
-from optional import need
+from helpers.optional import need
 
 jax = need("jax")
 jnp = jax.numpy

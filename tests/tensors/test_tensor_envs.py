@@ -7,11 +7,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from batched_envs import Lab, check_episodes, policy
 from gymnasium import spaces
 
 import rollstore as rs
-from optional import need
+from helpers.batched_envs import Lab, check_episodes, policy
+from helpers.optional import need
 from rollstore.collection.loop.output import TargetOutput
 from rollstore.nested import leaves
 from rollstore.policies import EpsilonGreedy, GaussianNoise, OrnsteinUhlenbeckNoise

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rollstore as rs
-from optional import need
+from helpers.optional import need
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]

@@ -4,10 +4,10 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from toy_envs import Count, check_episodes
 
 import rollstore as rs
-from optional import need
+from helpers.optional import need
+from helpers.toy_envs import Count, check_episodes
 from rollstore.policies import EpsilonGreedy
 
 MODES = dict(zip(("next_step", "same_step", "disabled"), gym.vector.AutoresetMode, strict=True))

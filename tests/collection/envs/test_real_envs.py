@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 import rollstore as rs
-from optional import need
+from helpers.optional import need
 from rollstore.nested import map_leaves
 
 

@@ -4,9 +4,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
-from toy_envs import Count, check_episodes, jobs, transitions, varied, varied_env
 
 import rollstore as rs
+from helpers.toy_envs import Count, check_episodes, jobs, transitions, varied, varied_env
 
 modes = pytest.mark.parametrize("mode", list(AutoresetMode))
 kinds = pytest.mark.parametrize("kind", ["sync", "wrapped", "async"])

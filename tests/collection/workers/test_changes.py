@@ -6,9 +6,9 @@ import pytest
 import torch
 from gymnasium import spaces
 from torch import nn
-from toy_envs import Count, wait_until, zeros
 
 import rollstore as rs
+from helpers.toy_envs import Count, wait_until, zeros
 from rollstore.collection.workers.pickling import dumps
 from rollstore.policies import EpsilonGreedy
 

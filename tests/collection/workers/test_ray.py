@@ -11,16 +11,16 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import isolation
 import numpy as np
 import psutil
 import pytest
-from cluster_envs import Walk, assert_same, committed, gate, held, still, wait_until
-from ray_host import Host, far_node, on_cluster
 from tqdm import tqdm
 
 import rollstore as rs
-from optional import need, unavailable
+from helpers import isolation
+from helpers.cluster_envs import Walk, assert_same, committed, gate, held, still, wait_until
+from helpers.optional import need, unavailable
+from helpers.ray_host import Host, far_node, on_cluster
 from rollstore.storage.shares import ShareWriter
 
 either_way = pytest.mark.parametrize("stream", ["0", "1"], ids=["shared", "streamed"])
@@ -209,7 +209,7 @@ def test_resume_completes_what_a_killed_driver_left(tmp_path, monkeypatch):
 
     hurry(monkeypatch, "1")
     script = (
-        "import sys, rollstore as rs; from cluster_envs import *; folder = Path(sys.argv[1]); "
+        "import sys, rollstore as rs; from helpers.cluster_envs import *; folder = Path(sys.argv[1]); "
         "rs.collect(lambda: Walk(gate(folder)), still, folder / 'out/data', episodes=120, workers=1, seed=3, "
         "progress=False, engine='ray')"
     )

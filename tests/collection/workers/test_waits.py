@@ -7,11 +7,11 @@ import time
 import psutil
 import pytest
 import torch
-from toy_envs import Count, children, is_gone, slow_env, wait_until
 
 import rollstore as rs
-from interpreter import run_script
-from systems import WINDOWS
+from helpers.interpreter import run_script
+from helpers.systems import WINDOWS
+from helpers.toy_envs import Count, children, is_gone, slow_env, wait_until
 
 
 def new_buffer():

@@ -10,14 +10,14 @@ import warnings
 import gymnasium as gym
 import numpy as np
 import pytest
-from toy_envs import Count, check_episodes, children, same_steps, varied_env, zeros
 
 import rollstore as rs
-from interpreter import run_script
+from helpers.interpreter import run_script
+from helpers.systems import WINDOWS, die, not_portable, unix_only
+from helpers.toy_envs import Count, check_episodes, children, same_steps, varied_env, zeros
 from rollstore import system
 from rollstore.collection import WorkerError
 from rollstore.collection.workers import fork, processes
-from systems import WINDOWS, die, not_portable, unix_only
 
 
 @pytest.fixture(autouse=True)
@@ -148,7 +148,8 @@ def test_a_process_with_threads_is_not_forked_and_gets_the_same_data(tmp_path):
 
 UNGUARDED = """
 import importlib.util, sys, threading, time
-import numpy as np, rollstore as rs, toy_envs
+import numpy as np, rollstore as rs
+from helpers import toy_envs
 
 print("top of the script")
 threading.Thread(target=time.sleep, args=(99,), daemon=True).start()
@@ -176,7 +177,8 @@ def test_a_script_without_a_main_guard_and_with_its_own_modules(tmp_path):
 
 
 AFTER_TRAINING = """
-import os, threading, numpy as np, torch, rollstore as rs, toy_envs
+import os, threading, numpy as np, torch, rollstore as rs
+from helpers import toy_envs
 from rollstore.collection.workers.fork import forking
 
 def can_fork():
@@ -203,7 +205,8 @@ print(train())
 
 
 AFTER_SAMPLING = """
-import os, rollstore as rs, toy_envs
+import os, rollstore as rs
+from helpers import toy_envs
 from rollstore.collection.workers.fork import forking
 
 def can_fork():

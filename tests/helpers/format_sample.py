@@ -1,6 +1,6 @@
 """Three small datasets with every feature of the format between them, and the values that they must read as.
 
-`python tests/storage/format_sample.py FOLDER` writes them. Those in tests/data/rollstore were written as version 1
+In tests/, `python -m helpers.format_sample FOLDER` writes them. Those in tests/data/rollstore were written as version 1
 and stay as they are: every later version must read them.
 """
 
@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from dataset_model import STEP_KEYS, stack
 from gymnasium import spaces
 
 import rollstore as rs
+from helpers.dataset_model import STEP_KEYS, stack
 from rollstore.storage.bulk import begin_episodes
 from rollstore.storage.folder import create_dataset
 from rollstore.storage.shares import ShareWriter

@@ -14,11 +14,11 @@ import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-import isolation
 import psutil
 import pytest
 
-from optional import unavailable
+from helpers import isolation
+from helpers.optional import unavailable
 
 CPUS = 2
 # At Ray's usual niceness of 15, workers starve beside other tests.
@@ -95,7 +95,8 @@ def on_cluster(body):
 def far_node(hidden):
     """A second node, with one CPU, for which the folder `hidden` is an empty one of its own. Yields what kills it."""
     import ray
-    from cluster_envs import wait_until
+
+    from helpers.cluster_envs import wait_until
 
     if subprocess.run(["unshare", "-m", "mount", "-t", "tmpfs", "none", hidden], capture_output=True).returncode:
         unavailable("no mount namespace can be made")

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 import rollstore as rs
-from systems import METHOD
+from helpers.systems import METHOD
 
 STAMPS = spaces.Discrete(1 << 62)
 SPACE = spaces.Dict(image=spaces.Box(0, 255, (64, 64), np.uint8), state=spaces.Box(0, 1 << 62, (16,), np.int64))

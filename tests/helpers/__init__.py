@@ -1,0 +1,1 @@
+"""What several test files share: envs, models, sample data, and ways to start processes."""

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import rollstore as rs
+from rollstore import unpickling
 from rollstore.compat.openrl import GenDataWrapper, GenDataWrapper_v1
-from rollstore.formats.containers import unpickle
 
 DATA = Path(__file__).parent.parent / "data/openrl"
 BOTH = pytest.mark.parametrize("wrapper", [GenDataWrapper, GenDataWrapper_v1])
@@ -19,7 +19,7 @@ class Playback:
     """An OpenRL vector env that gives again what one gave while OpenRL's version 1 wrapper recorded it."""
 
     def __init__(self, name):
-        self.tape = unpickle.load(DATA / f"{name}_v1.pkl")
+        self.tape = unpickling.load(DATA / f"{name}_v1.pkl")
         self.observation_space, self.action_space = gym.spaces.Box(-9, 9, (4,)), gym.spaces.Discrete(2)
         self.parallel_env_num, self.agent_num = 2, 1
 
@@ -110,7 +110,7 @@ def test_the_file_equals_openrls(tmp_path, name, total, wrapper, suffix):
     env.reset()
     flags = [env.step(action)[2] for action in env.tape["action"][1:]]
     assert flags[-1] is True and not any(flags[:-1])
-    actual, expected = saved(env), unpickle.load(DATA / f"{name}{suffix}.pkl")
+    actual, expected = saved(env), unpickling.load(DATA / f"{name}{suffix}.pkl")
     if not suffix:
         spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
         assert actual.pop("env_info") == {**expected.pop("env_info"), **spaces}

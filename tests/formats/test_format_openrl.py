@@ -10,7 +10,7 @@ from gymnasium import spaces
 import rollstore as rs
 from helpers.foreign import DATA, assert_same, convert, counting, export, flat, notes, outline
 from helpers.optional import need
-from rollstore.formats.containers import unpickle
+from rollstore import unpickling
 
 FOLDER = DATA / "openrl"
 FILES = json.loads((FOLDER / "expected.json").read_text())["files"]
@@ -84,7 +84,10 @@ def test_vector_steps_give_the_same_episodes_and_the_unfinished_ones(tmp_path, n
 def test_import_then_export_gives_the_original(tmp_path, name, suffix, format):
     data = converted(f"{name}{suffix}.pkl", tmp_path / "data")
     assert data.metadata["source"]["format"] == format
-    written, original = load(export(data, tmp_path / "out.pkl", format)), unpickle.load(FOLDER / f"{name}{suffix}.pkl")
+    written, original = (
+        load(export(data, tmp_path / "out.pkl", format)),
+        unpickling.load(FOLDER / f"{name}{suffix}.pkl"),
+    )
     assert set(written) == set(original)
     assert_alike(written, original)
 
@@ -113,7 +116,7 @@ def test_the_vector_envs_newest_observations_close_the_file(tmp_path):
 
 
 def test_an_end_without_its_final_observation_does_not_borrow_the_reset(tmp_path):
-    content = unpickle.load(FOLDER / "cartpole_v1.pkl")
+    content = unpickling.load(FOLDER / "cartpole_v1.pkl")
     del content["info"][14][0]["final_observation"]
     (tmp_path / "in.pkl").write_bytes(pickle.dumps(content))
     assert convert(tmp_path / "in.pkl", tmp_path / "data").episodes["has_final_obs"].tolist() == [False] + [True] * 5
@@ -130,7 +133,7 @@ def test_an_end_without_its_final_observation_does_not_borrow_the_reset(tmp_path
     ],
 )
 def test_ragged_lists_are_named(tmp_path, file, spoil, message):
-    content = unpickle.load(FOLDER / file)
+    content = unpickling.load(FOLDER / file)
     spoil(content)
     (tmp_path / file).write_bytes(pickle.dumps(content))
     with pytest.raises(rs.FormatError, match=message):

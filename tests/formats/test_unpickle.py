@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 import rollstore as rs
 from helpers.foreign import DATA, convert
-from rollstore.formats.containers import unpickle
+from rollstore import unpickling
 
 
 class Call:
@@ -30,7 +30,7 @@ class Call:
 def reload(tmp_path):
     def reload(value, protocol=4, **options):
         (tmp_path / "value.pkl").write_bytes(pickle.dumps(value, protocol))
-        return unpickle.load(tmp_path / "value.pkl", **options)
+        return unpickling.load(tmp_path / "value.pkl", **options)
 
     return reload
 
@@ -106,4 +106,4 @@ def test_a_pickle_cut_short_anywhere_is_a_format_error(tmp_path):
     for size in range(0, len(whole), 7):
         (tmp_path / "cut.pkl").write_bytes(whole[:size])
         with pytest.raises(rs.FormatError, match=r"cut\.pkl"):
-            unpickle.load(tmp_path / "cut.pkl")
+            unpickling.load(tmp_path / "cut.pkl")

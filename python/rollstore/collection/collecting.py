@@ -91,7 +91,7 @@ def collect(
     if not isinstance(dtypes, Mapping | None):
         raise TypeError(f"dtypes: expected a dict from field names to dtypes, got {dtypes!r:.80}")
     options, by_episode = parse(rollout), episode_quota(episodes)
-    policies, by_step = _mix(policy, steps, by_episode, tasks)
+    policies, by_step = _mix(policy, steps, by_episode, tasks, options.trust)
     make_group = engines.choose(engine, options.workers, resources)
     shares = max(1, options.workers)
     if by_step is not None and tasks is not None:
@@ -152,18 +152,20 @@ def collect(
     return data
 
 
-def _mix(policy: Any, steps: Any, episodes: Any, tasks: Any) -> tuple[tuple[Policy, ...], list[int] | None]:
+def _mix(
+    policy: Any, steps: Any, episodes: Any, tasks: Any, trust: bool
+) -> tuple[tuple[Policy, ...], list[int] | None]:
     """Return the policies, and the steps of each if the quota is of steps."""
     if not isinstance(policy, (list, tuple)):
         check_quota(steps, episodes, tasks)
-        return (as_policy(policy),), None if steps is None else [whole_number("steps", steps)]
+        return (as_policy(policy, trust=trust),), None if steps is None else [whole_number("steps", steps)]
     if not policy or not all(isinstance(pair, (list, tuple)) and len(pair) == 2 for pair in policy):
         raise TypeError(f"policy: expected a list of (policy, steps) pairs, got {policy!r}")
     by_step = [whole_number("steps", quota) for _, quota in policy]
     check_quota(sum(by_step), episodes, tasks)
     if steps is not None and steps != sum(by_step):
         raise ValueError(f"steps: expected the sum of the policies' steps, {sum(by_step)}, got {steps}")
-    return tuple(as_policy(each) for each, _ in policy), by_step
+    return tuple(as_policy(each, trust=trust) for each, _ in policy), by_step
 
 
 def _recorded(

@@ -87,6 +87,7 @@ class Collector:
         env_kwargs (dict): Keywords for `gymnasium.make`, or for the function that makes an env.
         step_timeout (float | None): A worker counts as hung after this many seconds in one step or reset: 60 by
             default, and 300 more while it starts. None waits forever.
+        trust (bool): Let a checkpoint that is given as the policy [run its code](policies.md#trust). False by default.
     """
 
     def __init__(
@@ -100,7 +101,8 @@ class Collector:
         keep_episodes: int | None = None,
         **rollout: Unpack[RolloutOptions],
     ) -> None:
-        options, adapted = parse(rollout), as_policy(policy)
+        options = parse(rollout)
+        adapted = as_policy(policy, trust=options.trust)
         make_group, workers = engines.choose(engine, options.workers, resources), max(1, options.workers)
         self._is_local = make_group is LocalGroup
         self._keep = None if keep_episodes is None else whole_number("keep_episodes", keep_episodes)
@@ -442,17 +444,18 @@ class Collector:
             self._group.abort()
             raise
 
-    def update_policy(self, policy: Any) -> None:
+    def update_policy(self, policy: Any, *, trust: bool = False) -> None:
         """Act with `policy` from now on.
 
         Background actors switch to a complete copy of it between two steps. The call does not wait for them.
 
         Args:
             policy: Any [policy](policies.md#accepted-policies), including the present one with new weights.
+            trust: Let a checkpoint run its code. A collector that was made with `trust=True` lets every one.
         """
         if self._closed:
             raise self._unavailable()
-        adapted = as_policy(policy)
+        adapted = as_policy(policy, trust=trust or self._group.config.options.trust)
         self._group.use(adapted)
         if self._background is not None:
             self._background.update_policy()

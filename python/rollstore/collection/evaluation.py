@@ -67,11 +67,12 @@ def evaluate(
         if isinstance(env, (str, EnvSpec)):
             options = dataclasses.replace(options, env_kwargs={"render_mode": "rgb_array", **options.env_kwargs})
     folder = None if video is None else locate(video)
-    config = WorkerConfig((as_policy(policy),), options, shares, once=True, evaluating=True, video=folder)
+    adapted = as_policy(policy, trust=options.trust)
+    config = WorkerConfig((adapted,), options, shares, once=True, evaluating=True, video=folder)
     group = make_group(config, divide(env, options.num_envs, shares, options.env_kwargs), None)
     dealt = deal_tasks(None if tasks is None else enumerate(tasks), quota, shares, lazily=make_group is LocalGroup)
     requests = [[Request(episodes=quota, tasks=own)] for own in dealt]
     run_once(group, requests, "evaluate", expected_episodes(quota, tasks), progress, "episode")
     counters = combined(group.take_counters())
     counters.total = time.perf_counter() - began
-    return Stats(counters, Labels(options.seed, [config.policies[0].name], options.reward_metric, options.info))
+    return Stats(counters, Labels(options.seed, [adapted.name], options.reward_metric, options.info))

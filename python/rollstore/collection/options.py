@@ -40,6 +40,7 @@ class RolloutOptions(TypedDict, total=False):
     frame_stack: int
     seed_episodes: bool
     arrays: ArrayKind
+    trust: bool
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Options:
     frame_stack: int = 1
     seed_episodes: bool = True
     arrays: ArrayKind = "numpy"
+    trust: bool = False
 
 
 def parse(given: Mapping[str, Any]) -> Options:
@@ -75,7 +77,9 @@ def parse(given: Mapping[str, Any]) -> Options:
     values["seed"] = secrets.randbits(48) if given.get("seed") is None else whole_number("seed", given["seed"])
     values["workers"] = whole_number("workers", given.get("workers", 0))
     values["frame_stack"] = whole_number("frame_stack", given.get("frame_stack", 1), least=1, most=1 << 16)
-    values["seed_episodes"] = flag("seed_episodes", given.get("seed_episodes", True))
+    for name in ("deterministic", "clip_actions", "action_mask", "seed_episodes", "trust"):
+        if name in given:
+            values[name] = flag(name, given[name])
     values["info"] = info_keys(given.get("info", ()))
     values["autoreset"] = check_autoreset(given.get("autoreset"))
     if not isinstance(given.get("env_kwargs"), Mapping | None):

@@ -35,16 +35,16 @@ def _is_sb3(kind: type) -> bool:
     return kind.__module__.startswith("stable_baselines3.")
 
 
-def as_policy(policy: Any) -> Policy:
-    """Return a `Policy` that shares the weights of `policy`."""
+def as_policy(policy: Any, *, trust: bool = False) -> Policy:
+    """Return a `Policy` that shares the weights of `policy`. With `trust`, a checkpoint may run its code."""
     if policy is None:
         return RandomPolicy()
     if isinstance(policy, Policy):
         return policy
     if isinstance(policy, (str, os.PathLike)):
-        return load(policy)
+        return load(policy, trust=trust)
     if isinstance(policy, Mapping):
-        return AgentPolicies({agent: as_policy(own) for agent, own in policy.items()})
+        return AgentPolicies({agent: as_policy(own, trust=trust) for agent, own in policy.items()})
     if any(kind.__name__ in ("BaseAlgorithm", "BasePolicy") and _is_sb3(kind) for kind in type(policy).__mro__):
         from rollstore.policies.checkpoints.sb3 import from_live
 

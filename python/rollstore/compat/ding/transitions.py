@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
+from rollstore import unpickling
 from rollstore.arguments import whole_number
 from rollstore.errors import FormatError
-from rollstore.formats.containers import unpickle
 from rollstore.storage.scratch import scratch_folder
 
 PathLike = str | os.PathLike[str]
@@ -61,7 +61,7 @@ def episode_to_transitions_filter(
 
 
 def _read(path: PathLike) -> list[Episode]:
-    data = unpickle.load(Path(path).expanduser(), tensors="torch")
+    data = unpickling.load(Path(path).expanduser(), tensors="torch")
     if not isinstance(data, list | tuple) or not all(isinstance(episode, Sequence) for episode in data):
         flat = isinstance(data, list) and isinstance(data[0], Mapping)
         got = "a flat list of transitions" if flat else "something else"

@@ -10,9 +10,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from rollstore import unpickling
 from rollstore.errors import FormatError, wrong_file
 from rollstore.extras import require
-from rollstore.formats.containers import cells, csv, json_lines, npz, table, unpickle, zarr
+from rollstore.formats.containers import cells, csv, json_lines, npz, table, zarr
 from rollstore.formats.steps import names
 from rollstore.formats.steps.blame import blaming
 from rollstore.formats.steps.recording import Container
@@ -70,7 +71,7 @@ def _open(source: Any, scratch: Path, stack: ExitStack) -> tuple[Container, Any]
     if head.startswith(_HDF5) or head[512:] == _HDF5:
         return "hdf5", stack.enter_context(require("h5py", "formats").File(source, "r"))
     if head.startswith((b"\x80", b"(")):
-        return "pickle", unpickle.read(source)
+        return "pickle", unpickling.read(source)
     if cause := wrong_file(head) or next((what for start, what in _MISTAKES.items() if head.startswith(start)), None):
         raise FormatError(f"it is {cause}")
     if (batches := _table(source, head)) is not None:
@@ -131,7 +132,7 @@ def _open_zip(path: Path, scratch: Path, stack: ExitStack) -> tuple[Container, A
     if ".zgroup" in ends:
         return "zarr", zarr.Store(archive)
     if "data.pkl" in ends:
-        return "pickle", unpickle.read_torch_zip(archive)
+        return "pickle", unpickling.read_torch_zip(archive)
     if "xl/workbook.xml" in archive.namelist() or "content.xml" in ends:
         raise FormatError("it is a spreadsheet: save its sheet as CSV")
     return "npz", npz.read(archive, scratch, stack)

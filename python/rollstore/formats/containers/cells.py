@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from rollstore import unpickling
 from rollstore.errors import FormatError
 from rollstore.extras import require
-from rollstore.formats.containers import unpickle
 from rollstore.formats.containers.table import BATCH_BYTES, Batch
 from rollstore.formats.steps.fields import as_array
 from rollstore.storage.spaces import MAX_NESTING
@@ -30,7 +30,7 @@ def unpacked(value: Any) -> Any:
     while piece := stream.read(1 << 16):
         if content.write(piece) and content.tell() > _MOST_UNPACKED_BYTES:
             raise FormatError(f"a packed value has more than the limit of {_MOST_UNPACKED_BYTES:,} bytes")
-    return unpickle.loads(content.getvalue())
+    return unpickling.loads(content.getvalue())
 
 
 def from_values(name: str, values: Sequence[Any], where: Where) -> Batch:

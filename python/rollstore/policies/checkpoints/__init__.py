@@ -22,6 +22,7 @@ def load(
     *,
     model: torch.nn.Module | None = None,
     vecnormalize: str | os.PathLike[str] | Literal[False] | None = None,
+    trust: bool = False,
 ) -> Policy:
     """Read another library's checkpoint as a policy that gives the env's actions.
 
@@ -37,6 +38,7 @@ def load(
         model: The network that a state dict or a DI-engine checkpoint belongs to. The weights go into a copy of it.
         vecnormalize: A Stable-Baselines3 model's `VecNormalize` file, or False for none. By default it is
             [looked for beside the zip](policies.md#stable-baselines3).
+        trust: Let the file run its code, if it cannot be read otherwise.
 
     Raises:
         FileNotFoundError: There is no checkpoint at `path`, or a file that it needs is missing.
@@ -70,13 +72,13 @@ def load(
     with file.open("rb") as opened:
         if cause := wrong_file(opened.read(100)):
             raise FormatError(f"{file} is {cause}")
-    return _load_weights(file, model)
+    return _load_weights(file, model, trust)
 
 
-def _load_weights(file: Path, model: torch.nn.Module | None) -> Policy:
+def _load_weights(file: Path, model: torch.nn.Module | None, trust: bool) -> Policy:
     from rollstore.policies.checkpoints.weights import read_checkpoint
 
-    checkpoint = read_checkpoint(file)
+    checkpoint = read_checkpoint(file, trust=trust)
     if model is None and set(checkpoint) == {"actor"}:
         return load_offline(file, checkpoint)
     if "pi" not in checkpoint:

@@ -21,7 +21,7 @@ from rollstore.errors import FormatError
 from rollstore.nested import leaves, map_leaves
 from rollstore.policies.base import Context, Policy
 from rollstore.policies.checkpoints.actions import choose, from_index
-from rollstore.policies.checkpoints.weights import load_weights_only
+from rollstore.policies.checkpoints.weights import read_saved
 
 
 @dataclass(frozen=True)
@@ -151,4 +151,4 @@ def _refuse_objects(name: str, data: bytes) -> None:
                 pickles |= {f"{folder}/{e['path_name']}" for e in entries if e["use_pickle"]}
         for member in sorted(pickles):
             if content := archive.read(member):
-                load_weights_only(io.BytesIO(content), f"{name} ({member})")
+                read_saved(io.BytesIO(content), f"{name} ({member})")

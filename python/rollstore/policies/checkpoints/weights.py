@@ -1,41 +1,48 @@
-"""Reads torch checkpoints without running their code."""
+"""Reads what `torch.save` wrote, running its code only if it is trusted."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
+from rollstore import unpickling
 from rollstore.errors import FormatError
 
 
-def load_weights_only(file: IO[bytes], name: object) -> Any:
-    """``torch.load`` onto the CPU, allowing only tensors and plain containers."""
+def untrusted(name: object, content: str) -> FormatError:
+    """The error for a file whose `content` is not on the allow-list."""
+    return FormatError(f"{name} holds {content}, which could run code. If you trust the file, pass trust=True")
+
+
+def read_saved(file: IO[bytes], name: object, *, trust: bool = False) -> Any:
+    """What `torch.save` wrote, with its tensors on the CPU."""
     try:
-        return torch.load(file, map_location="cpu", weights_only=True)
-    except Exception as error:  # On damaged input torch raises a dozen unrelated types.
-        # torch's own message advises turning the protection off, so only the name is passed on.
-        if refused := re.search(r"GLOBAL (\S+)", str(error)):
-            raise FormatError(
-                f"{name} holds the Python object {refused[1]}, and checkpoints are read "
-                "weights-only. Save a state_dict() instead, or load the file yourself and pass "
-                "the module as the policy"
-            ) from None
+        if trust:
+            return torch.load(file, map_location="cpu", weights_only=False)
+        return unpickling.read_torch(file, torch.from_numpy)
+    except unpickling.Refused as error:
+        raise untrusted(name, f"the Python object {error.name}") from None
+    except (ImportError, AttributeError) as error:
+        raise FormatError(f"{name} is damaged, or needs code that is not here: {error}") from error
+    except Exception as error:  # A damaged pickle can end in any exception at all.
         raise FormatError(
             f"{name} is damaged, or is no torch checkpoint, torch.export program or Stable-Baselines3 zip"
         ) from error
 
 
-def read_checkpoint(path: Path) -> Mapping[str, Any]:
+def read_checkpoint(path: Path, *, trust: bool = False) -> Mapping[str, Any]:
     """The dict in a torch checkpoint."""
     with path.open("rb") as file:
-        checkpoint = load_weights_only(file, path)
-    if not isinstance(checkpoint, Mapping):
-        raise FormatError(f"{path}: expected a dict of weights, got {type(checkpoint).__name__}")
-    return checkpoint
+        return as_checkpoint(read_saved(file, path, trust=trust), path)
+
+
+def as_checkpoint(saved: Any, path: Path) -> Mapping[str, Any]:
+    if not isinstance(saved, Mapping):
+        raise FormatError(f"{path}: expected a dict of weights, got {type(saved).__name__}")
+    return saved
 
 
 def is_state_dict(value: object) -> bool:

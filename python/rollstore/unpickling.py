@@ -32,9 +32,42 @@ _STORAGES = {
     "FloatStorage": "f4",
     "DoubleStorage": "f8",
     "BFloat16Storage": "V2",
+    "ComplexFloatStorage": "c8",
+    "ComplexDoubleStorage": "c16",
 }
+_TORCH_DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "bfloat16", "float16", "float32", "float64")
 # An expanded tensor has more elements than its storage. Past this many, it is a way to exhaust memory.
 _MOST_EXPANDED = 1 << 20
+
+
+class Refused(FormatError):
+    """A pickle names a class or a function that is not on the allow-list."""
+
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
+
+
+class Inert:
+    """Stands for a class or a function that is not on the allow-list, and its instances for what that would have made.
+
+    Attributes:
+        name: The module and the name that the pickle gave.
+        arguments: What it was called with.
+        state: What its `__setstate__` would have got: for most objects, the dict of their attributes.
+    """
+
+    name: str
+    arguments: tuple[Any, ...]
+    state: Any = None
+
+    def __new__(cls, *arguments: Any) -> "Inert":
+        made = super().__new__(cls)
+        made.arguments = arguments
+        return made
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
 
 
 def load(path: str | os.PathLike[str], *, tensors: Literal["numpy", "torch"] = "numpy") -> Any:
@@ -59,23 +92,41 @@ def load(path: str | os.PathLike[str], *, tensors: Literal["numpy", "torch"] = "
 def read(path: str | os.PathLike[str], wrap: Callable[[NDArray[Any]], Any] = np.asarray) -> Any:
     """A pickle, or what `torch.save` wrote before torch 1.6: five pickles, then each storage's size and values."""
     with open(path, "rb") as file:
-        content = _Unpickler(file).load()
-        if type(content) is int and content == _TORCH_MAGIC:
-            _, system = (_Unpickler(file).load() for _ in range(2))
-            storages = _Storages(file, os.fstat(file.fileno()).st_size, system["little_endian"])
-            content = storages.load()
-            for key in _Unpickler(file).load():
-                file.seek(8, os.SEEK_CUR)
-                storages.fill(key, file)
-            storages.check()
-        return _finish(content, wrap, {})
+        return _read(file, wrap)
 
 
-def loads(pickled: bytes) -> Any:
-    return _finish(_Unpickler(io.BytesIO(pickled)).load(), np.asarray, {})
+def read_torch(file: IO[bytes], wrap: Callable[[NDArray[Any]], Any] = np.asarray) -> Any:
+    """What any version of `torch.save` wrote."""
+    is_zip = file.read(4) == b"PK\x03\x04"
+    if not is_zip:
+        return _read(file, wrap)
+    with zipfile.ZipFile(file) as archive:
+        return read_torch_zip(archive, wrap)
 
 
-def read_torch_zip(archive: zipfile.ZipFile) -> Any:
+def _read(file: IO[bytes], wrap: Callable[[NDArray[Any]], Any]) -> Any:
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    content = _Unpickler(file).load()
+    if type(content) is int and content == _TORCH_MAGIC:
+        _, system = (_Unpickler(file).load() for _ in range(2))
+        storages = _Storages(file, size, system["little_endian"])
+        content = storages.load()
+        for key in _Unpickler(file).load():
+            file.seek(8, os.SEEK_CUR)
+            storages.fill(key, file)
+        storages.check()
+    return _finish(content, wrap, {})
+
+
+def loads(pickled: bytes, *, inert: bool = False) -> Any:
+    """With `inert`, what is not on the allow-list becomes an `Inert`, for the caller to read or refuse."""
+    unpickler = _Unpickler(io.BytesIO(pickled))
+    unpickler.inert = inert
+    return _finish(unpickler.load(), np.asarray, {})
+
+
+def read_torch_zip(archive: zipfile.ZipFile, wrap: Callable[[NDArray[Any]], Any] = np.asarray) -> Any:
     """What `torch.save` writes: a pickle, and a member for each storage."""
     names = archive.namelist()
     folder = next(name for name in names if name.rpartition("/")[2] == "data.pkl").removesuffix("data.pkl")
@@ -86,7 +137,7 @@ def read_torch_zip(archive: zipfile.ZipFile) -> Any:
     for key in list(storages.unfilled):
         with archive.open(f"{folder}data/{key}") as member:
             storages.fill(key, member)
-    return _finish(content, np.asarray, {})
+    return _finish(content, wrap, {})
 
 
 class _Pending:
@@ -133,6 +184,7 @@ class _Space(_Pending):
                 self.value = spaces.Box(fields["low"], fields["high"], dtype=fields["dtype"])
             case "Discrete":
                 self.value = spaces.Discrete(fields["n"], **start)
+                self.value.dtype = np.dtype(fields.get("dtype", np.int64))  # Older constructors take none.
             case "MultiDiscrete":
                 self.value = spaces.MultiDiscrete(fields["nvec"], dtype=fields["dtype"], **start)
             case "MultiBinary":
@@ -204,11 +256,16 @@ _CALLS: dict[str, Callable[..., Any]] = {
     "builtins.complex": complex,
     "builtins.frozenset": frozenset,
     "builtins.set": set,
+    "collections.Counter": dict,
     "collections.OrderedDict": OrderedDict,
     "collections.defaultdict": lambda factory=None: {},
     "collections.deque": lambda items=(), maxlen=None: deque(items, maxlen),
     "builtins.list": _Pending,  # only ever the factory of a defaultdict
     "torch._utils._rebuild_parameter": lambda data, *autograd: data,
+    "torch._utils._rebuild_parameter_with_state": lambda data, *autograd: data,
+    "torch._tensor._rebuild_from_type_v2": lambda rebuild, kind, arguments, attributes: rebuild(*arguments),
+    "torch.Tensor": _Pending,  # only ever the `kind` above
+    "torch.Size": tuple,
     "torch.device": _Pending,
     "stable_baselines3.her.goal_selection_strategy.GoalSelectionStrategy": _Pending,
     "easydict.EasyDict": OrderedDict,
@@ -235,6 +292,8 @@ _SPACES = {
 
 
 class _Unpickler(pickle.Unpickler):
+    inert = False
+
     def find_class(self, module: str, name: str) -> Any:
         # A pickle can set attributes on whatever it names, so it only gets objects made for it.
         key = f"{module}.{name}".replace("numpy._core.", "numpy.core.").replace("__builtin__.", "builtins.")
@@ -242,17 +301,20 @@ class _Unpickler(pickle.Unpickler):
             return partial(_CALLS[key])
         if key in _SPACES:
             return type(name, (_Space,), {"kind": name})
-        if module == "torch" and name in _STORAGES:
+        if module == "torch" and (name in _STORAGES or name in _TORCH_DTYPES):
             return name
         if module.startswith("stable_baselines3.") and name.endswith("ReplayBuffer"):
             return type(name, (_Attributes,), {})
         if name in ("Transition", "Experience"):  # What the tutorials call their named tuples.
             return type(name, (_Fields,), {})
+        if self.inert:
+            return type("Inert", (Inert,), {"name": f"{module}.{name}"})
         if module.startswith("pandas."):
-            raise FormatError("it is a pickle of pandas objects, which could run code: pass the DataFrame itself")
-        raise FormatError(
+            raise Refused("it is a pickle of pandas objects, which could run code: pass the DataFrame itself", key)
+        raise Refused(
             f"refusing to unpickle {module}.{name}, which could run code: only containers, numbers, strings, "
-            "NumPy arrays, torch tensors and Gymnasium spaces are allowed"
+            "NumPy arrays, torch tensors and Gymnasium spaces are allowed",
+            key,
         )
 
 
@@ -295,7 +357,7 @@ def _finish(value: Any, wrap: Callable[[NDArray[Any]], Any], seen: dict[int, tup
     if isinstance(value, _Pending):
         value = value.value
     objects = isinstance(value, np.ndarray) and value.dtype.hasobject
-    if not objects and not isinstance(value, (dict, list, deque, tuple, _Tensor)):
+    if not objects and not isinstance(value, (dict, list, deque, tuple, _Tensor, Inert)):
         return value
     if id(value) in seen:
         return seen[id(value)][1]
@@ -303,6 +365,9 @@ def _finish(value: Any, wrap: Callable[[NDArray[Any]], Any], seen: dict[int, tup
     seen[id(value)] = value, result
     if isinstance(value, _Tensor):
         result = wrap(value.array())
+    elif isinstance(value, Inert):
+        value.arguments = _finish(value.arguments, wrap, seen)
+        value.state = _finish(value.state, wrap, seen)
     elif isinstance(value, tuple):
         result = tuple(_finish(item, wrap, seen) for item in value)
     elif isinstance(value, dict):

@@ -23,7 +23,7 @@ def mutable_fields(schema: Schema, names: Sequence[str]) -> list[int]:
 
 
 def update_parts(
-    schema: Schema, mutable: Sequence[str], step_id: Any, values: Mapping[str, Any]
+    schema: Schema, mutable: Sequence[str], step_id: Any, values: Mapping[str, Any], source: Any = None
 ) -> tuple[Array, Array, dict[int, Any]]:
     """The ids, which of them are steps, and each field's values by its number."""
     ids = checked_cast("step_id", to_numpy(step_id), np.int64)[0]
@@ -48,10 +48,10 @@ def update_parts(
 
 
 def checked_update(
-    schema: Schema, mutable: Sequence[str], step_id: Any, values: Mapping[str, Any]
+    schema: Schema, mutable: Sequence[str], step_id: Any, values: Mapping[str, Any], source: Any = None
 ) -> tuple[Array, list[tuple[int, Array]]]:
     """The ids, and each field's number with the bytes of its values."""
-    ids, is_step, given = update_parts(schema, mutable, step_id, values)
+    ids, is_step, given = update_parts(schema, mutable, step_id, values, source)
     fields = []
     for number, leaf in given.items():
         field = schema.fields[number]

@@ -7,7 +7,7 @@ import pytest
 
 import rollstore as rs
 from helpers.toy_envs import Count, check_episodes, children, jobs, varied, varied_env, zeros
-from rollstore.collection import WorkerError
+from rollstore import WorkerError
 from rollstore.collection.loop import episodes
 
 both = pytest.mark.parametrize("workers", [0, 2])

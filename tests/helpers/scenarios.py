@@ -26,7 +26,6 @@ WINDOWS = {
 }
 PUBLIC_MODULES = [
     "rollstore",
-    "rollstore.collection",
     "rollstore.policies",
     *(f"rollstore.compat.{name}" for name in ("ding", "omnisafe", "openrl", "qlib")),
 ]

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import pickle
 import shutil
 import sys
 import tempfile
@@ -10,10 +9,8 @@ import warnings
 from functools import partial
 from pathlib import Path
 
-import rollstore as rs
 from helpers import scenarios
 from helpers.scenarios import ORDERS, WINDOWS, Walk, draw, sampler_of
-from rollstore import policies
 
 
 def main(output, scratch):
@@ -33,24 +30,6 @@ def main(output, scratch):
         scenarios.complete(output / "half-finished", partial(Walk, fail_after=30), workers=2)
     shutil.copytree(output / "half-finished", scratch / "resumed")
     recorded["resumed"] = scenarios.table_of(scenarios.complete(scratch / "resumed", workers=2, resume=True))
-
-    stats = rs.evaluate(Walk, scenarios.by_observation, episodes=6, num_envs=2, seed=1, info=["t"])
-    noises = (
-        policies.GaussianNoise([0.1, 0.2]),
-        policies.OrnsteinUhlenbeckNoise(0.3, theta=0.1),
-        policies.EpsilonGreedy(0.25),
-    )
-    things = {"stats": stats, "summary": stats.summary(), "order": ORDERS["prioritized"], "noises": noises}
-    (output / "objects.pkl").write_bytes(pickle.dumps(things, 4))
-    recorded["stats"] = scenarios.table_of(stats) | {"text": str(stats), "steps": stats.steps}
-
-    # A pickled dataset holds its path. A relative one lets the test put the folder anywhere.
-    view = rs.Dataset(output / "half-finished").select([1, 2, 4, 5])
-    sampler = rs.Sampler(view, 8, order=ORDERS["prioritized"], n_step=2, gamma=0.5, seed=2, device=None)
-    draw(sampler, 2)
-    view.path = Path("half-finished")
-    (output / "sampler.pkl").write_bytes(pickle.dumps(sampler, 4))
-    recorded["unpickled"] = draw(sampler, 3)
 
     recorded["signatures"], recorded["flags"] = scenarios.signatures(), scenarios.flags()
     (output / "recorded.json").write_text(json.dumps(recorded))

@@ -77,10 +77,6 @@ class Counters:
     ended: Iterable[Ended] = ()
     summaries: Mapping[str, Summary] | None = None
 
-    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        for name in self.__slots__:
-            setattr(self, name, state[1].get(name))
-
     def add(self, other: Counters, *, among: int = 1) -> None:
         """Add the steps and times of a later run, or of one `among` several workers that ran side by side."""
         self.steps += other.steps
@@ -88,9 +84,6 @@ class Counters:
         self.env += other.env / among
         self.policy += other.policy / among
         self.reset += other.reset / among
-
-
-Tally = Counters  # Its name in pickles of release 0.1.0.
 
 
 @dataclass(frozen=True)
@@ -107,8 +100,8 @@ class Labels:
 class Stats:
     """The outcome of a run, which `evaluate` and `Collector` return. It prints as a summary for each policy."""
 
-    def __init__(self, tally: Counters, labels: Labels) -> None:
-        self._counters, self._labels = tally, labels
+    def __init__(self, counters: Counters, labels: Labels) -> None:
+        self._counters, self._labels = counters, labels
 
     def __reduce__(self) -> tuple[Any, ...]:
         # reward_metric may be a lambda, so the finished table travels in its place.

@@ -15,8 +15,7 @@ import rollstore as rs
 from helpers.interpreter import run_script
 from helpers.systems import WINDOWS, die, not_portable, unix_only
 from helpers.toy_envs import Count, check_episodes, children, same_steps, varied_env, zeros
-from rollstore import system
-from rollstore.collection import WorkerError
+from rollstore import WorkerError, system
 from rollstore.collection.workers import fork, processes
 
 

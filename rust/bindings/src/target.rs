@@ -116,16 +116,30 @@ impl Target {
     }
 
     /// Runs something that may wait on a dataset's writer, without the GIL.
-    fn on_files<T: Send>(
+    fn on_files<T: Send + 'static>(
         &self,
         py: Python<'_>,
-        job: impl FnOnce(&mut dataset::Writer) -> rollstore_core::Result<T> + Send,
+        job: impl FnOnce(&mut dataset::Writer) -> rollstore_core::Result<T> + Send + 'static,
     ) -> PyResult<T> {
         match &mut *self.store.take(py)? {
             Store::Files(intake) => py.detach(|| job(&mut intake.sink)).or_raise(),
             Store::Encoding(intake) => py.detach(|| intake.sink.with(job)).or_raise(),
             _ => Err(PyValueError::new_err("the writer is closed")),
         }
+    }
+}
+
+impl Drop for Target {
+    /// A writer that was never closed waits for its encoder, which needs the GIL.
+    fn drop(&mut self) {
+        Python::try_attach(|py| {
+            if let Ok(mut guard) = self.store.take(py)
+                && matches!(*guard, Store::Encoding(_))
+            {
+                let store = &mut *guard;
+                py.detach(|| *store = Store::Closed);
+            }
+        });
     }
 }
 
@@ -331,7 +345,7 @@ impl Target {
     /// Shortens episodes that are no longer open from their `lengths` to `keep` steps, or drops them with 0.
     fn _trim(&self, py: Python<'_>, ids: Vec<u64>, lengths: Vec<u64>, keep: Vec<u64>) -> PyResult<()> {
         let mut trims = ids.into_iter().zip(lengths).zip(keep);
-        self.on_files(py, |writer| trims.try_for_each(|((id, length), keep)| writer.trim(id, length, keep)))
+        self.on_files(py, move |writer| trims.try_for_each(|((id, length), keep)| writer.trim(id, length, keep)))
     }
 
     fn _inherited_source(&self, py: Python<'_>) -> PyResult<Source> {

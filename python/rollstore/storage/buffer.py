@@ -170,10 +170,11 @@ class ReplayBuffer(RingTarget, Source):
         beside the old value of another.
 
         Args:
-            step_id: A batch's `step_id`, of any shape. Ids of overwritten steps and the padding of slices are ignored.
+            step_id: A batch's `step_id`, of any shape. Of a mix, pass this buffer's rows. Ids of overwritten steps, and
+                the -1 of padding, are ignored.
             values: The new values by name, as arrays or tensors whose shape begins with that of `step_id`.
         """
-        self._source.update(*checked_update(self._schema, self._ring.mutable, step_id, values))
+        self._source.update(*checked_update(self._schema, self._ring.mutable, step_id, values, self._source))
 
     def save(self, path: PathLike) -> None:
         """Write a snapshot to one checksummed file, for `load`. It needs no second copy in memory.

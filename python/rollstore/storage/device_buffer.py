@@ -226,7 +226,7 @@ class OnDevice(DeviceTarget, Source):
         return handle
 
     def update(self, step_id: Any, values: Mapping[str, Any]) -> None:
-        ids, is_step, given = update_parts(self._schema, self._ring.mutable, step_id, values)
+        ids, is_step, given = update_parts(self._schema, self._ring.mutable, step_id, values, self._source)
         own, checks = self._values, Checks()
         with own.turn():
             fields = {

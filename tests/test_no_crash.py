@@ -20,9 +20,9 @@ def test_a_write_that_fails_is_an_os_error_in_every_format(tmp_path):
             resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
             for format in WRITABLE:
                 with pytest.raises(OSError) as caught:
-                    rs.export(data, "out-v0", format)
+                    rs.export(data, "out-v0", format, **({"fps": 50} if format == "lerobot" else {}))
                 assert caught.value.errno == errno.EFBIG, format
-        assert not [name for name in os.listdir() if name.startswith(("out", ".export"))]
+        assert not [name for name in os.listdir() if name.startswith(("out", ".tmp"))]
         """,
     )
 

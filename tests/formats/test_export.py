@@ -19,7 +19,7 @@ formats = pytest.mark.parametrize("format", registry.WRITABLE)
 # LeRobot has no final observations and no truncations. test_format_lerobot.py has what comes back from it.
 WITH_ENDS = sorted(set(registry.WRITABLE) - {"lerobot"})
 EPISODES = [(2, "truncated"), (1, "truncated"), (3, "truncated")]
-pytestmark = pytest.mark.filterwarnings("ignore:.*(taken as terminated|pass fps=|has no place for them|have no flag)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(has no place for them|have no flag)")
 
 
 def checksums(folder):
@@ -52,10 +52,13 @@ def test_every_export_is_recognised_and_gives_the_same_steps(tmp_path, format, k
 def test_a_made_up_final_observation_is_never_bootstrapped_from(tmp_path, format):
     arrays = counting([(3, "truncated"), (1, "truncated"), (2, "terminated"), (2, "truncated")])
     del arrays["next_obs"]
-    with pytest.warns(UserWarning, match="lack their final observation") as caught:
-        path = export(convert(arrays, tmp_path / "data"), tmp_path / "out", format)
-    assert "3 episodes lack their final observation, so their last step is left out" in str(caught[0].message)
-    again = convert(path, tmp_path / "again")
+    data = convert(arrays, tmp_path / "data")
+    with pytest.raises(ValueError, match=r"3 episodes that did not terminate lack.*drop_last_step=True"):
+        export(data, tmp_path / "out", format)
+    assert list(tmp_path.iterdir()) == [data.path]
+    with pytest.warns(UserWarning, match="1 terminated episodes lack their final observation"):
+        path = export(data, tmp_path / "out", format, drop_last_step=True)
+    again = convert(path, tmp_path / "again", done="truncated")
     assert [length for length, _ in outline(again)] == [2, 2, 1]
     assert again["next_obs"][:, 0].tolist() == [11, 12, 31, 0, 41]
     assert (again["terminated"] | again["truncated"]).tolist() == [False, True, False, True, True]
@@ -90,7 +93,33 @@ def test_only_an_earlier_export_is_replaced_and_only_when_asked(tmp_path, format
         with pytest.raises((FileExistsError, IsADirectoryError)):
             export(data, taken, format, overwrite=True)
     assert checksums(tmp_path) == before
-    assert len(convert(export(data.select([1]), tmp_path / "out", format, overwrite=True), tmp_path / "again")) == 1
+    export(data.select([1]), tmp_path / "out", format, overwrite=True)
+    assert len(convert(tmp_path / "out", tmp_path / "again", done="truncated")) == 1
+
+
+def test_a_frame_rate_is_not_invented(tmp_path):
+    data = convert(counting(EPISODES), tmp_path / "data")
+    with pytest.raises(ValueError, match="pass fps="):
+        rs.export(data, tmp_path / "out", "lerobot")
+    assert convert(export(data, tmp_path / "out", "lerobot", fps=20), tmp_path / "again").metadata["fps"] == 20
+
+
+@formats
+def test_paths_and_secrets_that_a_release_stored_are_not_exported(tmp_path, format):
+    data = rs.collect("CartPole-v1", None, tmp_path / "data", episodes=1, seed=0, progress=False)
+    data.metadata["env"]["spec"]["kwargs"] = {"api_key": "someone's key", "map": "/home/someone/map.xml"}
+    data.metadata |= {"policies": [{"name": "/home/someone/best.pt"}], "robot_type": "/home/someone/arm.urdf"}
+    data.metadata["source"] = {"format": "d4rl", "metadata": {"metadata/policy": "/home/someone/best.pt"}}
+    export(data, tmp_path / "out" / "all-v0", format)
+    assert not [file for file in checksums(tmp_path / "out") if b"someone" in file.read_bytes()]
+
+
+@formats
+def test_a_relative_path_may_have_a_colon(tmp_path, monkeypatch, format):
+    monkeypatch.chdir(tmp_path)
+    data = convert(counting(EPISODES), "run-10:30/data")
+    again = convert(export(data, "run-10:30/out", format), "run-10:30/again", done="truncated")
+    assert len(again) == len(data) and again.metadata["source"]["path"] == "out"
 
 
 @formats

@@ -151,7 +151,9 @@ def test_videos_in_another_folder_than_the_metadata_says(tmp_path):
 @pytest.mark.parametrize("spare", [0, 4])
 def test_a_pause_in_the_video_shifts_no_episode(tmp_path, spare):
     shape = 64, 96, 3
-    folder = rs.export(record(tmp_path / "ours", rs.Video("h264"), (5, 5, 5), shape), tmp_path / "theirs", "lerobot")
+    folder = rs.export(
+        record(tmp_path / "ours", rs.Video("h264"), (5, 5, 5), shape), tmp_path / "theirs", "lerobot", fps=30
+    )
     with av.open(str(next(folder.rglob("*.mp4"))), "w") as container:
         stream = container.add_stream("libx264", 30, {"g": "2"}, width=96, height=64, pix_fmt="yuv420p")
         for number in range(15 + spare):
@@ -164,3 +166,8 @@ def test_a_pause_in_the_video_shifts_no_episode(tmp_path, spare):
     parquet.write_table(need("pyarrow").table(lines), file)
     data = rs.convert(folder, tmp_path / "data")
     assert numbers_in(data["obs/top"]).tolist() == list(range(15)) and "unevenly timed" in notes(data)
+    if spare:  # With the pause inside an episode, neither the frames' number nor their times fit the steps.
+        lines["videos/observation.top/from_timestamp"] = [2 / 30, 9 / 30, 14 / 30]
+        parquet.write_table(need("pyarrow").table(lines), file)
+        with pytest.raises(rs.FormatError, match="a step's frame is not known"):
+            rs.convert(folder, tmp_path / "refused")

@@ -16,6 +16,8 @@ def convert(source, path, **options):
 
 
 def export(source, path, format, **options):
+    if format == "lerobot":
+        options.setdefault("fps", 30)
     return rs.export(source, path, format, progress=False, **options)
 
 

@@ -17,7 +17,7 @@ ROBOT = Path(__file__).parents[1] / "data/robot"
 def assert_loads(data, path, names, tolerance=0):
     from lerobot.datasets.lerobot_dataset import LeRobotDataset
 
-    rs.export(data, path / "out", "lerobot")
+    rs.export(data, path / "out", "lerobot", fps=data.metadata.get("fps", 30))
     theirs, ours = LeRobotDataset("local/out", root=path / "out", return_uint8=True), {key: data[key] for key in names}
     assert len(theirs) == len(data) and theirs.num_episodes == len(data.episodes["id"])
     for step in range(len(data)):

@@ -3,25 +3,21 @@
 import inspect
 import os
 import warnings
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rollstore import _core
 from rollstore.formats import registry
-from rollstore.formats.libraries import minari
-from rollstore.formats.libraries.lerobot.writer import OWN_FOLDERS
 from rollstore.formats.steps.outgoing import Outgoing
-from rollstore.interrupts import deferred
 from rollstore.progress import progress_bar
 from rollstore.storage.access import episode_annotations, verify_episodes
 from rollstore.storage.buffer import ReplayBuffer
 from rollstore.storage.dataset import Dataset
-from rollstore.storage.folder import is_dataset, is_vacant
+from rollstore.storage.folder import is_dataset, is_vacant, locate
+from rollstore.storage.replacing import replacing
 from rollstore.storage.save import save
 from rollstore.storage.scratch import scratch_folder
-
-# For each format that is a folder, the file by which an earlier export is known.
-_MARKERS = {"minari": "data/metadata.json", "lerobot": "meta/info.json"}
 
 
 def export(
@@ -30,6 +26,7 @@ def export(
     format: registry.Writable,
     *,
     overwrite: bool = False,
+    drop_last_step: bool = False,
     progress: bool = True,
     **options: Any,
 ) -> Path:
@@ -41,7 +38,9 @@ def export(
         source: What to write, or a dataset's path.
         path: The file to create, under exactly this name. For Minari and LeRobot it is the dataset's folder.
         format: "d4rl", "ding", "ding-hdf5", "lerobot", "minari", "omnisafe", "openrl", "openrl-v1" or "parquet".
-        overwrite: Replace an earlier export at `path`. Other files in a folder stay.
+        overwrite: Replace an earlier export at `path`. In a folder, only the files that its metadata lists are deleted.
+        drop_last_step: Leave out the last step of each episode that did not terminate and lacks its final
+            observation, in a format that needs one. That changes returns, so by default such an export is refused.
         progress: Show a progress bar.
         **options: The format's own [export options](formats.md#export-options).
     """
@@ -56,57 +55,41 @@ def export(
     if not isinstance(source, (Dataset, ReplayBuffer)):
         raise TypeError(f"source must be a Dataset, a ReplayBuffer or a dataset's path, got {type(source).__name__}")
 
-    path = Path(path).expanduser()
-    target = path.resolve()
-    _check_target(target, overwrite, _MARKERS.get(format))
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with scratch_folder(target.parent, ".export-") as scratch:
+    target = locate(path)
+    own_files = registry.FORMATS[format].own_files
+    check = partial(_check_target, target, overwrite, own_files)
+    with replacing(target, check, own_files=own_files) as draft, ExitStack() as stack:
         if isinstance(source, ReplayBuffer):  # Its writers may go on, and a format needs counts that stay true.
+            scratch = stack.enter_context(scratch_folder(target.parent))
             source = save(source, scratch / "snapshot")
         else:  # Damage that went into another format would pass for data.
             verify_episodes(source)
-        draft = scratch / "new" / path.name
-        draft.parent.mkdir()
         with progress_bar("export", len(source), progress) as bar:
-            outgoing = Outgoing(source, format, target, bar.update)
+            outgoing = Outgoing(source, format, target, drop_last_step, bar.update)
             write(outgoing, draft, **options)
-        if format != "parquet" and (names := episode_annotations(source)):
+        names = episode_annotations(source)
+        if names and format != "parquet":
             outgoing.losses.append(f"the annotations {names} of episodes are left out; 'parquet' takes them")
         for loss in outgoing.losses:
             warnings.warn(f"{path}: {loss}", stacklevel=2)
-        _replace(target, draft)
         del source, outgoing  # Windows cannot remove a buffer's copy while it is mapped.
-    return path
+    return Path(path).expanduser()
 
 
-def _check_target(target: Path, overwrite: bool, marker: str | None) -> None:
+def _check_target(target: Path, overwrite: bool, own_files: registry.OwnFiles | None) -> None:
     if not target.exists():
         return
-    if dataset := next((place for place in (target, *target.parents) if is_dataset(place)), None):
-        raise FileExistsError(f"{target} belongs to the rollstore dataset {dataset}, which export never replaces")
-    if target.is_dir():
-        if marker is None:
+    for place in (target, *target.parents):
+        if is_dataset(place):
+            raise FileExistsError(f"{target} belongs to the rollstore dataset {place}, which export never replaces")
+    if own_files is None:
+        if target.is_dir():
             raise IsADirectoryError(f"{target} is a folder, and this format is one file: give the file's name")
-        if is_vacant(target):
-            return
-        if not (target / marker).is_file():
-            raise FileExistsError(f"{target} is a folder with other content, which export never replaces")
+    elif not target.is_dir():
+        raise FileExistsError(f"{target} is a file, and this format is a folder, which never replaces one")
+    elif is_vacant(target):
+        return
+    elif not own_files(target):
+        raise FileExistsError(f"{target} is a folder with other content, which export never replaces")
     if not overwrite:
         raise FileExistsError(f"{target} exists; pass overwrite=True to replace it")
-
-
-def _replace(target: Path, draft: Path) -> None:
-    """Make the draft durable, and only then give it the target's name."""
-    for written in (draft, *draft.rglob("*")):
-        _core.sync(written)
-    with deferred():
-        if not (draft.is_dir() and target.exists()):
-            draft.replace(target)
-            _core.sync(target.parent)
-            return
-        is_lerobot = (draft / _MARKERS["lerobot"]).exists()
-        old, new = (draft, target) if is_lerobot else (draft / "data", target / "data")
-        _core.exchange(old, new)
-        for entry in list(old.iterdir()) if old.exists() else ():
-            if not (entry.name in OWN_FOLDERS if is_lerobot else minari.is_own_file(entry.name)):
-                entry.rename(new / entry.name)

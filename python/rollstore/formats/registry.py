@@ -1,6 +1,7 @@
 """Every format, in the order in which they are tried on a source."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from rollstore.errors import FormatError
@@ -32,6 +33,7 @@ from rollstore.formats.libraries import (
 from rollstore.formats.steps.recording import Container, Reading, Recording
 
 Writable = Literal["omnisafe", "d4rl", "minari", "ding", "ding-hdf5", "openrl", "openrl-v1", "parquet", "lerobot"]
+OwnFiles = Callable[[Path], list[str]]
 
 
 class Format(NamedTuple):
@@ -41,13 +43,14 @@ class Format(NamedTuple):
     recognise: Callable[[Reading], bool]
     read: Callable[[Reading], Recording]
     write: Callable[..., None] | None = None  # (outgoing, path, *, options)
+    own_files: OwnFiles | None = None  # For an export that is a folder: the files of an earlier one, or none.
 
 
 _ARRAYS: tuple[Container, ...] = ("dict", "npz", "hdf5", "pickle", "table")
 FORMATS: dict[str, Format] = {
     "sb3": Format(("dict", "npz", "pickle"), sb3.recognise, sb3.read),
-    "lerobot": Format(("folder",), lerobot.recognise, lerobot.read, lerobot.write),
-    "minari": Format(("folder", "hdf5"), minari.recognise, minari.read, minari.write),
+    "lerobot": Format(("folder",), lerobot.recognise, lerobot.read, lerobot.write, lerobot.own_files),
+    "minari": Format(("folder", "hdf5"), minari.recognise, minari.read, minari.write, minari.own_files),
     "tianshou": Format(("hdf5",), tianshou.recognise, tianshou.read),
     "robomimic": Format(("hdf5",), robomimic.recognise, robomimic.read),
     "maniskill": Format(("hdf5", "folder"), maniskill.recognise, maniskill.read),

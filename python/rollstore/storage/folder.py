@@ -5,22 +5,23 @@ from __future__ import annotations
 import json
 import os
 import platform
+import re
 import secrets
-import time
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollstore import _core
 from rollstore.errors import FormatError
-from rollstore.interrupts import deferred
 from rollstore.storage import codecs, values
 from rollstore.storage.codecs import Codec, Compress
+from rollstore.storage.locks import awaited as awaited
+from rollstore.storage.locks import locked as locked
+from rollstore.storage.metadata import publishable
+from rollstore.storage.replacing import FILE_MANAGERS_FILES, recorded_drafts, remove_leftovers, replacing
 from rollstore.storage.schema import Dtypes, Extras, InfoKeys, Schema
-from rollstore.storage.scratch import remove_folder
 
 if TYPE_CHECKING:
     from gymnasium import Space
@@ -30,12 +31,24 @@ Metadata = Mapping[str, Any] | None
 
 DESCRIPTION = "dataset.json"
 # What a creation that was killed leaves in a folder, and what file managers put there.
-_LITTER = (".tmp", ".DS_Store", "._", "Thumbs.db", "desktop.ini")
+_LITTER = (".tmp", *FILE_MANAGERS_FILES)
+# `Path` leaves a URL one slash, and fsspec chains schemes with "::". One letter is a drive on Windows.
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+(::[A-Za-z0-9+.-]+)*:[/\\]")
+
+
+def local_path(path: PathLike) -> Path:
+    """An absolute path, which no library takes for a URI. A URL is refused, since it would name a local folder."""
+    if _URL.match(str(path)):
+        raise ValueError(
+            f"expected a local path, got the URL {str(path)!r}: work on a local copy. "
+            "For a local folder of such a name, give the absolute path"
+        )
+    return Path(path).expanduser().absolute()
 
 
 def locate(path: PathLike) -> Path:
-    """An absolute path, which stays right when the working folder changes."""
-    return Path(path).expanduser().resolve()
+    """A local path with its links followed, which stays right when they or the working folder change."""
+    return local_path(path).resolve()
 
 
 def is_dataset(path: PathLike) -> bool:
@@ -76,6 +89,7 @@ def create(
         raise TypeError(f"metadata: expected a dict, got {type(metadata).__name__}")
     schema, spelled = codecs.arrange(schema, compress, given or {})
     about = _about(schema.about, {"versions": _versions(), **(metadata or {})})
+    remove_leftovers(locate(path).parent)
     check_vacant(locate(path))
     _core.create_dataset(locate(path), secrets.randbits(64), schema.fields, spelled, about)
 
@@ -103,7 +117,9 @@ def create_dataset(
 
 
 def _about(schema: Mapping[str, Any], metadata: Mapping[str, Any]) -> str:
-    return f'{{"schema":{json.dumps(schema)},"metadata":{values.dumps(metadata, "metadata", exact=False)}}}'
+    plain = values.loads(values.dumps(metadata, "metadata", exact=False))
+    cleaned = values.dumps(publishable(plain), "metadata", exact=False)
+    return f'{{"schema":{json.dumps(schema)},"metadata":{cleaned}}}'
 
 
 def interpret(
@@ -127,21 +143,10 @@ def given_schema(path: Path, cost_given: bool = True) -> Schema:
     return codecs.resized(stored, given)
 
 
-def awaited(attempt: Callable[[], _core.FileLock | None]) -> closing[_core.FileLock]:
-    """Wait for a lock, in a way that Ctrl-C can end."""
-    while (lock := attempt()) is None:
-        time.sleep(0.001)
-    return closing(lock)
-
-
-def locked(path: Path) -> closing[_core.FileLock]:
-    """Those who change a dataset's description or its annotations take turns."""
-    return awaited(lambda: _core.FileLock.of_folder(path))
-
-
 def update_metadata(path: PathLike, changes: Mapping[str, Any]) -> None:
     """Replace some top-level entries of the metadata, all at once."""
-    with locked(folder := locate(path)):
+    folder = locate(path)
+    with locked(folder):
         schema, metadata = interpret(folder, *_core.describe(folder))
         _core.set_about(folder, schema.fields, _about(schema.about, {**metadata, **changes}))
 
@@ -154,43 +159,32 @@ def replace_schema(path: Path, schema: Schema) -> None:
     _core.set_about(path, schema.fields, _about(schema.about, interpret(path, *_core.describe(path))[1]))
 
 
-@contextmanager
 def staged(
     path: PathLike, overwrite: bool = False, *, keep: bool = False, check: Callable[[], None] = lambda: None
-) -> Iterator[Path]:
+) -> AbstractContextManager[Path]:
     """A path beside `path` to build a dataset at, which takes its place only if all goes well.
 
     Whatever else is in the old folder moves into the new one. After an exception the old data is as it was.
 
     Args:
-        keep: After an exception, leave a draft that has steps, since they could not be made again.
+        keep: After an exception or a kill, leave a draft that has steps, since they could not be made again.
         check: Raises `FileExistsError` if the old dataset is not to be replaced after all.
     """
-    target, owner = locate(path), os.getpid()
-    check_vacant(target, overwrite)
-    check()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f"{target.name}.draft-{secrets.token_hex(4)}")
-    try:
-        yield draft
-    except BaseException:
-        if os.getpid() == owner and keep and is_dataset(draft) and _core.Snapshot(draft).steps():
-            warnings.warn(f"{target} is unchanged; what was written until now is in {draft}", stacklevel=3)
-        elif os.getpid() == owner:
-            remove_folder(draft)
-        raise
-    try:
+    target = locate(path)
+
+    def check_target() -> None:
         check_vacant(target, overwrite)
         check()
-    except FileExistsError as error:
-        raise FileExistsError(f"{error}. That happened meanwhile, so the new data is in {draft}") from None
-    with deferred():
-        try:
-            _core.replace_dataset(draft, target)
-        except OSError as error:
-            # A folder that is a mount point, as a container's volume is, cannot be renamed.
-            raise OSError(error.errno, f"cannot replace {target} ({error.strerror}); see {draft}") from None
-        for entry in list(draft.iterdir()) if draft.exists() else ():
-            if not _core.is_own_file(entry.name):
-                entry.rename(target / entry.name)
-        remove_folder(draft)
+
+    return replacing(target, check_target, is_dataset=True, is_recording=keep)
+
+
+def check_no_unfinished_overwrite(path: Path) -> None:
+    """Raise if `resume` could mean either the dataset at `path`, or a recording that was to replace it."""
+    if not is_dataset(path):
+        return
+    for draft in filter(is_dataset, recorded_drafts(path)):
+        raise FileExistsError(
+            f"resume: {path} still has the data that a run with overwrite=True was to replace, and that run's steps "
+            f"are in {draft}. Give that path to complete the run, or move or delete it to go on with the old data"
+        )

@@ -146,7 +146,7 @@ class RayWorker:
 
     def _localize(self, config: WorkerConfig) -> WorkerConfig:
         if config.video is not None:
-            self._videos = self._cleanup.enter_context(scratch_folder(prefix="rollstore-"))
+            self._videos = self._cleanup.enter_context(scratch_folder())
         return replace(config, video=self._videos)
 
     def _adapt(self, worker: Worker) -> None:
@@ -159,7 +159,7 @@ class RayWorker:
 
     def _destination(self, into: Any) -> Any:
         if isinstance(into, Streamed):
-            folder = self._cleanup.enter_context(scratch_folder(prefix="rollstore-"))
+            folder = self._cleanup.enter_context(scratch_folder())
             self._replica = _core.Replica(folder, self._number, into.history)
             return Series(folder, into.info)
         if isinstance(into, Chunked):

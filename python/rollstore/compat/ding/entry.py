@@ -152,7 +152,7 @@ def _write_demos(
         raise IsADirectoryError(f"expert_data_path: expected a file's name, got the folder {path}")
     with opened_envs(config, env_setting, "collector") as envs:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with scratch_folder(path.parent, ".collect-") as scratch:
+        with scratch_folder(path.parent) as scratch:
             data = collect(envs, policy, Path(scratch, "steps"), clip_actions=False, **rollout)
             export(data, path, overwrite=True, progress=False, **options)
 

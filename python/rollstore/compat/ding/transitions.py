@@ -103,7 +103,7 @@ def _write(episodes: list[Episode], path: PathLike, nstep: int, gamma: float) ->
     rows = [row for episode in episodes for row in _n_step(episode, nstep, float(gamma))]
     target = Path(path).expanduser().resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    with scratch_folder(target.parent, ".export-") as scratch:
+    with scratch_folder(target.parent) as scratch:
         draft = Path(scratch, target.name)
         with draft.open("wb") as file:
             pickle.dump(rows, file, protocol=4)

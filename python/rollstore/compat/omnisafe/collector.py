@@ -78,7 +78,7 @@ class OfflineDataCollector:
             raise FileExistsError(f"{path} exists; pass overwrite=True to replace it")
         path.parent.mkdir(parents=True, exist_ok=True)
         # Beside the result, because the system's temporary folder may be in RAM.
-        with scratch_folder(path.parent, ".collect-") as scratch:
+        with scratch_folder(path.parent) as scratch:
             data = collect(
                 self._env_name,
                 [(policy, size) for policy, size in self.agents if size],

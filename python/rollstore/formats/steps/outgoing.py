@@ -12,6 +12,7 @@ from rollstore.formats.steps.columns import Array
 from rollstore.nested import map_leaves
 from rollstore.storage.access import chunks, schema_of
 from rollstore.storage.dataset import Dataset
+from rollstore.storage.metadata import publishable
 from rollstore.storage.schema import STEP_KEYS
 
 
@@ -33,11 +34,16 @@ class Episode(NamedTuple):
 class Outgoing:
     """One export."""
 
-    def __init__(self, data: Dataset, format: str, target: Path, advance: Callable[[int], object]) -> None:
+    def __init__(
+        self, data: Dataset, format: str, target: Path, drop_last_step: bool, advance: Callable[[int], object]
+    ) -> None:
         self.data, self.format, self.advance = data, format, advance
         self.target = target  # where the draft that is written will go
+        self._drop_last_step = drop_last_step
         self.table = data.episodes
-        origin = data.metadata.get("source")
+        # What older releases stored may hold paths and secrets.
+        self.metadata: dict[str, Any] = publishable(data.metadata)
+        origin = self.metadata.get("source")
         self.origin: dict[str, Any] = origin if isinstance(origin, dict) else {}
         self.losses = list(schema_of(data).lacking.values())  # each becomes a warning
 
@@ -118,10 +124,15 @@ class Outgoing:
         """How many steps of each episode can be written: one that would bootstrap from a made-up value cannot."""
         lacking = ~self.table["has_final_obs"]
         dropped = lacking & (self.table["end"] != "terminated")
-        if count := int(dropped.sum()):
-            self.losses.append(f"{count} episodes lack their final observation, so their last step is left out")
-        if count := int((lacking & ~dropped).sum()):
-            self.losses.append(f"{count} terminated episodes lack their final observation, which is written as zeros")
+        if dropped.any() and not self._drop_last_step:
+            raise ValueError(
+                f"{self.format!r} needs a final observation, which {dropped.sum()} episodes that did not terminate "
+                "lack. Pass drop_last_step=True to leave out their last step and its reward; 'd4rl', 'lerobot' and "
+                "'parquet' keep every step"
+            )
+        zeroed = int((lacking & ~dropped).sum())
+        if zeroed:
+            self.losses.append(f"{zeroed} terminated episodes lack their final observation, which is written as zeros")
         return self.table["length"] - dropped  # type: ignore[no-any-return]
 
 

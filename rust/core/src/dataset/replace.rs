@@ -30,6 +30,8 @@ pub fn follow(path: &Path) -> PathBuf {
 }
 
 /// Makes the dataset in `draft`, of which no file is open, that of `target`. `draft` is then gone, or is the old folder.
+///
+/// If `target` exists, the caller holds its [lock](os::try_lock_folder).
 pub fn replace(draft: &Path, target: &Path) -> Result<()> {
     if !target.exists() {
         os::rename(draft, target).at(target)?;
@@ -41,7 +43,7 @@ pub fn replace(draft: &Path, target: &Path) -> Result<()> {
 
 fn move_into(draft: &Path, target: &Path) -> Result<()> {
     let name = format!("{REPLACEMENT}{:016x}", Description::read(draft)?.uid);
-    let (inner, _turn) = (target.join(&name), os::lock_folder(target).at(target)?);
+    let inner = target.join(&name);
     os::rename(draft, &inner).at(target)?;
     let text = format!("{BEFORE_NAME}{name}{AFTER_NAME}");
     if let Err(error) = os::sync_name(&inner).and_then(|()| os::publish(&target.join(FILE), text.as_bytes(), true)) {

@@ -49,6 +49,25 @@ def read(reading: Reading) -> Recording:
     return record_episodes(reading, entries, sum(line.length for line in lines))
 
 
+def episode_rows(parquet: Any, path: Path) -> list[dict[str, Any]]:
+    """The rows of one of version 3.0's tables of episodes, without their statistics."""
+    names = [name for name in parquet.read_schema(path).names if not name.startswith("stats/")]
+    return list(parquet.read_table(path, columns=names).to_pylist())
+
+
+def data_file(info: dict[str, Any], row: dict[str, Any]) -> str:
+    """The Parquet file that has the steps of this row's episode."""
+    template: str = info["data_path"]
+    return template.format(chunk_index=row["data/chunk_index"], file_index=row["data/file_index"])
+
+
+def video_file(info: dict[str, Any], row: dict[str, Any], key: str) -> str:
+    """The file that has the frames of the camera `key` for this row's episode."""
+    template: str = info["video_path"]
+    place = {name: row[f"videos/{key}/{name}"] for name in ("chunk_index", "file_index")}
+    return template.format(video_key=key, **place)
+
+
 class _Folder:
     """Keeps one Parquet file and one video of each camera open."""
 
@@ -106,27 +125,34 @@ class _Folder:
             raise FormatError("meta/episodes has no Parquet file: a recording that was not finalised lacks them")
         for path in files:
             check_is_data(path)
-            names = [name for name in self._parquet.read_schema(path).names if not name.startswith("stats/")]
-            for row in self._parquet.read_table(path, columns=names).to_pylist():
+            for row in episode_rows(self._parquet, path):
                 videos = {}
                 for key in self._cameras:
-                    own = {name: row[f"videos/{key}/{name}"] for name in ("chunk_index", "file_index")}
                     first = round(row[f"videos/{key}/from_timestamp"] * self.info["fps"])
-                    videos[key] = video.format(video_key=key, **own), first
-                file = data.format(chunk_index=row["data/chunk_index"], file_index=row["data/file_index"])
+                    videos[key] = video_file(self.info, row, key), first
+                file = data_file(self.info, row)
                 lines.append(_Line(row["episode_index"], row["length"], file, videos))
         for line in lines:
             for file, first in line.videos.values():
                 self._lengths.setdefault(file, {})[first] = line.length
         return lines
 
-    def _first_frame(self, name: str, first: int, times: Array) -> int:
+    def _first_frame(self, name: str, first: int, count: int, times: Array) -> int:
         """An episode's start in the metadata is a frame's number only while the video's frames come evenly."""
         self._reading.note("a video's frames are unevenly timed; each step takes the next frame")
-        lengths = self._lengths.get(name, {})
+        lengths, fps = self._lengths.get(name, {first: count}), self.info["fps"]
         if sum(lengths.values()) == len(times):
             return sum(length for start, length in lengths.items() if start < first)
-        return int(np.abs(times - first / self.info["fps"]).argmin()) if first else 0
+        if first:
+            first = int(np.abs(times - first / fps).argmin())
+        own = times[first : first + count]
+        drift = (own - own[:1]) * fps - np.arange(len(own))
+        if (np.abs(drift) > 0.5).any():
+            raise FormatError(
+                f"{name} has neither one frame for each step nor {fps} frames a second, so a step's frame is not "
+                f"known. Encode it again at that rate, as `ffmpeg -vf fps={fps}` does"
+            )
+        return first
 
     def _rows(self, line: _Line) -> Any:
         if self._table[0] != line.data:
@@ -194,7 +220,7 @@ class _Folder:
             self.features[key].get("info") or self.features[key].get("video_info") or {},
         )
         if not video.stream.is_even:
-            first = self._first_frame(name, first, video.stream.times)
+            first = self._first_frame(name, first, count, video.stream.times)
         column = video.column(first, count, is_depth=bool(about.get("is_depth_map") or about.get("video.is_depth_map")))
         if not isinstance(column, Encoded):
             self._reading.note(f"{key!r} has its video's quantised depths, whose range is in the source's features")

@@ -14,7 +14,7 @@ import numpy as np
 
 from rollstore.arguments import real_number
 from rollstore.extras import require
-from rollstore.formats.libraries.lerobot.reader import BOOKKEEPING, INFO
+from rollstore.formats.libraries.lerobot.reader import BOOKKEEPING, INFO, data_file, episode_rows, video_file
 from rollstore.formats.steps.columns import Array
 from rollstore.formats.steps.outgoing import Outgoing
 from rollstore.nested import leaves
@@ -22,11 +22,30 @@ from rollstore.storage import codecs
 from rollstore.storage.access import encoded_reader, field_codecs, schema_of
 from rollstore.storage.schema import Field
 
-OWN_FOLDERS = ("data", "meta", "videos", "images")
+_STATISTICS, _TASKS = "meta/stats.json", "meta/tasks.parquet"
 _DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 _FILE_BYTES, _FILES_IN_A_CHUNK, _CHUNK_BYTES = 100 << 20, 1000, 32 << 20
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _SAMPLED_PICTURES = 100
+
+
+def own_files(folder: Path) -> list[str]:
+    """The files of the LeRobot 3.0 dataset in a folder, as its metadata has them. None if that cannot be read."""
+    parquet = require("pyarrow.parquet", "robots")
+    files = {INFO, _STATISTICS, _TASKS}
+    try:
+        info = json.loads((folder / INFO).read_bytes())
+        if not info["codebase_version"].startswith("v3."):
+            return []
+        cameras = [key for key, feature in info["features"].items() if feature["dtype"] == "video"]
+        for table in folder.glob("meta/episodes/chunk-*/file-*.parquet"):
+            files.add(table.relative_to(folder).as_posix())
+            for row in episode_rows(parquet, table):
+                files.add(data_file(info, row))
+                files.update(video_file(info, row, key) for key in cameras)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return []
+    return sorted(files)
 
 
 def write(outgoing: Outgoing, path: Path, *, fps: float | None = None) -> None:
@@ -34,9 +53,7 @@ def write(outgoing: Outgoing, path: Path, *, fps: float | None = None) -> None:
     data = outgoing.data
     if not len(data):
         raise ValueError("'lerobot' needs at least one episode, got none")
-    if (fps := data.metadata.get("fps") if fps is None else fps) is None:
-        outgoing.losses.append("the dataset has no metadata['fps'], so it is written as 30; pass fps=")
-    fps = real_number("fps", 30 if fps is None else fps, positive=True)
+    fps = _rate(outgoing, fps)
     if final := int(outgoing.table["has_final_obs"].sum()):
         outgoing.losses.append(f"{final} final observations are left out, since the format has no place for them")
     if truncated := int((outgoing.table["end"] == "truncated").sum()):
@@ -45,6 +62,16 @@ def write(outgoing: Outgoing, path: Path, *, fps: float | None = None) -> None:
         outgoing.losses.append("the infos are left out")
     with ExitStack() as stack:
         _Writer(outgoing, path, int(fps) if fps % 1 == 0 else fps, stack).run()
+
+
+def _rate(outgoing: Outgoing, fps: float | None) -> float:
+    if fps is None:
+        fps = outgoing.metadata.get("fps")
+    if fps is not None:
+        return real_number("fps", fps, positive=True)
+    if outgoing.table["length"].max() > 1:
+        raise ValueError("'lerobot' needs the steps a second, and the dataset has no metadata['fps']: pass fps=")
+    return 1  # No step follows another, so every timestamp is 0 at any rate.
 
 
 class _Writer:
@@ -110,9 +137,9 @@ class _Writer:
         ]
         about = {"pandas": json.dumps({"index_columns": ["task"], "column_indexes": [], "columns": columns})}
         tasks = {"task_index": list(self._tasks.values()), "task": list(self._tasks)}
-        self._write(self._arrow.table(tasks, metadata=about), "meta/tasks.parquet")
+        self._write(self._arrow.table(tasks, metadata=about), _TASKS)
         (self._root / INFO).write_text(json.dumps(self._info(len(lines)), indent=4), "utf-8")
-        (self._root / "meta/stats.json").write_text(json.dumps(self._statistics(), indent=4), "utf-8")
+        (self._root / _STATISTICS).write_text(json.dumps(self._statistics(), indent=4), "utf-8")
 
     def _write(self, table: Any, name: str) -> None:
         (self._root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -197,7 +224,7 @@ class _Writer:
         videos = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
         return {
             "codebase_version": "v3.0",
-            "robot_type": self._data.metadata.get("robot_type"),
+            "robot_type": self._outgoing.metadata.get("robot_type"),
             "fps": self._fps,
             "total_episodes": episodes,
             "total_frames": len(self._data),

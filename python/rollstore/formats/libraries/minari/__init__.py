@@ -2,5 +2,5 @@
 
 from rollstore.formats.libraries.minari.reader import read as read
 from rollstore.formats.libraries.minari.reader import recognise as recognise
-from rollstore.formats.libraries.minari.writer import is_own_file as is_own_file
+from rollstore.formats.libraries.minari.writer import own_files as own_files
 from rollstore.formats.libraries.minari.writer import write as write

@@ -21,9 +21,18 @@ from rollstore.nested import map_leaves
 _ID = re.compile(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v\d+")
 
 
-def is_own_file(name: str) -> bool:
-    """Whether Minari gives this name to something in a dataset's `data` folder."""
-    return re.fullmatch(r"metadata\.json|(main_data|additional_data_\d+)\.hdf5|\d+", name) is not None
+def own_files(folder: Path) -> list[str]:
+    """The files of the Minari dataset in a folder, as its metadata has them. None if that cannot be read."""
+    try:
+        metadata = json.loads((folder / "data/metadata.json").read_bytes())
+        episodes = range(metadata["total_episodes"])
+        data_format = metadata.get("data_format", "hdf5")
+    except (OSError, ValueError, LookupError, TypeError):
+        return []
+    if data_format == "hdf5":
+        return ["data/metadata.json", "data/main_data.hdf5"]
+    names = ("metadata.json", f"part-0.{data_format}")
+    return ["data/metadata.json", *(f"data/{episode}/{name}" for episode in episodes for name in names)]
 
 
 def write(
@@ -34,14 +43,14 @@ def write(
     if data_format not in ("hdf5", "arrow"):
         raise ValueError(f"data_format must be 'hdf5' or 'arrow', got {data_format!r}")
     if dataset_id is None:
-        dataset_id = _id_of(outgoing.target.parent, path.name)
+        dataset_id = _id_of(outgoing.target.parent, outgoing.target.name)
     if not _ID.fullmatch(dataset_id):
         raise ValueError(f"dataset_id must look like 'name-v0' or 'namespace/name-v0', got {dataset_id!r}")
     if data_format == "arrow" and outgoing.table["length"].max(initial=0) > arrow.LONGEST:
         raise ValueError(f"Minari misreads Arrow episodes of more than {arrow.LONGEST} steps; use data_format='hdf5'")
 
     pictures = has_pictures(data.observation_space) or has_pictures(data.action_space)
-    names = [str(policy.get("name")) for policy in data.metadata.get("policies", ())]
+    names = [str(policy.get("name")) for policy in outgoing.metadata.get("policies", ())]
     metadata = {
         "dataset_id": dataset_id,
         "data_format": data_format,
@@ -57,7 +66,7 @@ def write(
         name: describe(space) for name, space in data.extras.items() if name != "cost" or data.info is not True
     }:
         metadata[EXTRAS] = extras
-    env = data.metadata.get("env")
+    env = outgoing.metadata.get("env")
     if spec := isinstance(env, dict) and env.get("spec"):
         metadata["env_spec"] = spec if isinstance(spec, str) else json.dumps(spec)
 

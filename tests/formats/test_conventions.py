@@ -50,8 +50,9 @@ def test_a_convention_that_does_not_show_is_asked_for(tmp_path):
         convert(columns, tmp_path / "data")
     data = convert(columns, tmp_path / "data", last_row="step")
     assert outline(data) == [(3, "terminated"), (3, "truncated")] and data.episodes["return"].tolist() == [1, 1]
-    with pytest.warns(UserWarning, match="rewards in the last rows of episodes are left out"):
+    with pytest.raises(rs.FormatError, match=r"have rewards: pass last_row='step'.*last_row='final'"):
         convert(columns, tmp_path / "other", format="rlds")
+    assert not convert(columns, tmp_path / "other", format="rlds", last_row="final")["reward"].any()
 
 
 def test_d3rlpy_before_version_1(tmp_path):
@@ -74,7 +75,6 @@ def test_a_tianshou_buffer_that_from_data_made(tmp_path):
     assert set(data.episodes["start"]) == {"reset"}
 
 
-@pytest.mark.filterwarnings("ignore:.*taken as terminated")
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 @pytest.mark.parametrize("format", sorted(set(WRITABLE) - {"lerobot"}))  # Its observations are always a Dict.
 def test_every_format_merges_and_mixes_with_the_env_that_made_it(tmp_path, format, env):
@@ -82,7 +82,9 @@ def test_every_format_merges_and_mixes_with_the_env_that_made_it(tmp_path, forma
     ours = rs.collect(env, None, tmp_path / "ours", episodes=2, seed=0, progress=False)
     # OmniSafe's format has only floats.
     given = {"action_space": ours.action_space} if (format, env) == ("omnisafe", "CartPole-v1") else {}
-    theirs = convert(export(ours, tmp_path / "file-v0", format), tmp_path / "theirs", **given)
+    file = export(ours, tmp_path / "file-v0", format)
+    theirs = convert(file, tmp_path / "theirs", episode_length=200, **given)
+    assert outline(theirs) == outline(ours)
     for name, sources in (("a", [ours, theirs]), ("b", [theirs, ours])):
         both = rs.save(sources, tmp_path / name, extras=[]) if theirs.info == ours.info else ours
         assert (both.observation_space, both.action_space) == (ours.observation_space, ours.action_space)
@@ -116,5 +118,5 @@ def test_an_export_says_that_it_drops_text_and_minari_finds_it_in_a_namespace(tm
         export(data, tmp_path / "out.hdf5", "d4rl")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "root"))
     with pytest.warns(UserWarning, match="final observation"):
-        export(data, tmp_path / "root/lab/maze/expert-v1", "minari")
+        export(data, tmp_path / "root/lab/maze/expert-v1", "minari", drop_last_step=True)
     assert minari.load_dataset("lab/maze/expert-v1").id == "lab/maze/expert-v1"

@@ -4,7 +4,7 @@ import logging
 import pickle
 import sys
 import tracemalloc
-import warnings
+from collections import deque
 
 import numpy as np
 import pytest
@@ -52,20 +52,42 @@ def test_files_as_users_save_them(tmp_path, monkeypatch, save, flag, order):
     assert all(f"left out: '{key}'" in notes(data) for key in ("gamma", "seeds", "config"))
 
 
-def test_a_bare_done_is_terminated_with_a_warning_unless_explained(tmp_path):
+def test_a_bare_done_is_refused_unless_explained(tmp_path):
     arrays = with_bare_done(counting([(2, "truncated"), (3, "truncated")]))
-    with pytest.warns(UserWarning, match="2 done flags .* taken as terminated"):
-        data = convert(arrays, tmp_path / "guessed")
-    assert outline(data) == [(2, "terminated"), (3, "terminated")]
-    assert "taken as terminated" in notes(data)
-    with pytest.warns(UserWarning, match="1 done flags"):
-        assert outline(convert(arrays, tmp_path / "limit", episode_length=3)) == [(2, "terminated"), (3, "truncated")]
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        for done in ("terminated", "truncated"):
-            assert outline(convert(arrays, tmp_path / done, done=done)) == [(2, done), (3, done)]
-        timeouts = arrays | {"timeouts": np.arange(5) == 4}
-        assert outline(convert(timeouts, tmp_path / "timeouts")) == [(2, "terminated"), (3, "truncated")]
+    with pytest.raises(rs.FormatError, match=r"episode_length= .* done='terminated' or done='truncated'"):
+        convert(arrays, tmp_path / "guessed")
+    assert not list(tmp_path.iterdir())
+    assert outline(convert(arrays, tmp_path / "limit", episode_length=3)) == [(2, "terminated"), (3, "truncated")]
+    for done in ("terminated", "truncated"):
+        assert outline(convert(arrays, tmp_path / done, done=done)) == [(2, done), (3, done)]
+    timeouts = arrays | {"timeouts": np.arange(5) == 4}
+    assert outline(convert(timeouts, tmp_path / "timeouts")) == [(2, "terminated"), (3, "truncated")]
+
+
+def test_the_time_limit_shows_no_termination_where_the_start_is_unknown(tmp_path):
+    arrays = with_bare_done(counting([(3, "truncated"), (2, "terminated"), (3, "truncated")]))
+    rows = list(zip(*(arrays[key] for key in ("obs", "action", "reward", "next_obs", "done")), strict=True))
+    data = convert(deque(rows, maxlen=7), tmp_path / "ring", episode_length=3)
+    assert outline(data) == [(2, "truncated"), (2, "terminated"), (3, "truncated")]
+    with pytest.raises(rs.FormatError, match=r"fragments.*done='terminated'"):
+        convert([rows[row] for row in (0, 5, 1, 6, 2, 7)], tmp_path / "in turns", episode_length=3)
+
+
+def test_flags_that_are_never_set_do_not_join_episodes(tmp_path):
+    arrays = counting([(2, "truncated"), (2, "truncated")])
+    del arrays["next_obs"], arrays["truncated"]
+    with pytest.raises(rs.FormatError, match="episode_length"):
+        convert(arrays, tmp_path / "data")
+    assert outline(convert(arrays, tmp_path / "data", episode_length=2)) == [(2, "truncated")] * 2
+
+
+def test_rewards_under_a_near_name_never_become_zeros(tmp_path):
+    arrays = counting(EPISODES)
+    rewards = arrays.pop("reward")
+    assert np.array_equal(convert(arrays | {"Rewards": rewards}, tmp_path / "data")["reward"], rewards)
+    for name in ("r", "step_reward"):
+        with pytest.raises(rs.FormatError, match=f"'{name}' may hold the rewards"):
+            convert(arrays | {name: rewards}, tmp_path / name)
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -190,7 +190,6 @@ def test_a_large_table_streams(tmp_path, kind):
     assert int(run_script(tmp_path, script)) < 1.25 * table.nbytes
 
 
-@pytest.mark.filterwarnings("ignore:.*taken as terminated")
 @pytest.mark.parametrize(
     ("name", "episodes", "steps", "total"),
     [

@@ -70,7 +70,8 @@ def test_without_timeouts_the_limit_parts_episodes(tmp_path):
     episodes = [(4, "truncated"), (2, "terminated"), (4, "truncated"), (1, "cut")]
     file = write_hdf5(h5py, tmp_path / "in.hdf5", d4rl(episodes, ["timeouts", "next_observations"]))
     assert outline(convert(file, tmp_path / "data", episode_length=4)) == episodes
-    assert "pass the limit as episode_length" in notes(convert(file, tmp_path / "unlimited"))
+    with pytest.raises(rs.FormatError, match="pass episode_length="):
+        convert(file, tmp_path / "unlimited")
 
 
 def test_a_cut_inside_the_file_is_exported_as_a_timeout(tmp_path):

@@ -45,7 +45,7 @@ def test_tianshou_without_next_observations_and_with_a_pickled_info(tmp_path):
     expected[np.cumsum(data.episodes["length"]) - 1] = 0
     np.testing.assert_array_equal(data["next_obs"], expected)
     assert "name" not in data.extras
-    assert "'/_meta/info/name' holds pickled objects" in notes(data)
+    assert "'_meta/info/name' holds pickled objects" in notes(data)
 
 
 @pytest.mark.parametrize("name", ["continuous", "discrete", "tuple_obs"])
@@ -135,7 +135,6 @@ def test_stable_baselines_flags_starts(tmp_path, done):
     assert (data.episodes["return"].tolist(), data["next_obs"][:, 0].tolist()) == ([3, 3, 9], [11, 0, 0, 31, 0])
 
 
-@pytest.mark.filterwarnings("ignore:.*taken as terminated")
 @pytest.mark.parametrize(
     ("name", "format", "episodes", "steps", "total"),
     [

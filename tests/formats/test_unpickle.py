@@ -64,7 +64,9 @@ def test_tensors_keep_their_offsets_and_strides(reload, dtype):
 
 
 def test_reading_tensors_does_not_import_torch(tmp_path):
-    script = "import sys, rollstore as rs; rs.convert(*sys.argv[1:]); sys.exit('torch' in sys.modules)"
+    script = (
+        "import sys, rollstore as rs; rs.convert(*sys.argv[1:], done='truncated'); sys.exit('torch' in sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", script, DATA / "ding/pendulum_sac/episodes.pkl", tmp_path / "d"], check=True)
 
 

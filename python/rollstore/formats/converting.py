@@ -2,7 +2,6 @@
 
 import logging
 import os
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -53,8 +52,8 @@ def convert(
 ) -> Dataset:
     """Make a dataset from another library's files, or from steps that you saved in your own way, and return it.
 
-    Whatever had to be guessed or left out is logged, and kept in `metadata["source"]["notes"]`. If anything goes wrong,
-    `path` stays as it was.
+    A fact that the source does not show is asked for by an error. What was left out, and how the source was read, is
+    logged and kept in `metadata["source"]["notes"]`. If anything goes wrong, `path` stays as it was.
 
     Args:
         source: A file, a folder or a hosted dataset's name; or a dict of arrays, a list or deque of transitions or
@@ -62,10 +61,11 @@ def convert(
         path: The new dataset's folder.
         format: The name of [the source's format](../formats.md#converting). By default it is recognised from the
             content.
-        done: "terminated" or "truncated": what a bare `done` flag means. By default terminated, with a warning.
-        episode_length: The time limit: an episode that reaches this many steps ends there, truncated. So does one
-            with a bare `done` flag on that step, unless `done` is given.
+        done: "terminated" or "truncated": what a bare `done` flag means. Such a flag needs this or `episode_length`.
+        episode_length: The time limit: an episode that reaches this many steps ends there, truncated. Unless `done`
+            is given, a bare `done` flag is a truncation on that step, and a termination before it.
         last_row: In a source with `is_last`, whether that row is the "final" observation alone, or a real "step".
+            It is needed if such a row has a reward.
         split: The split to take, of a source that has splits. By default all are taken.
         observation_space: The observation space, if you know it. Values get its shapes and dtypes.
         action_space: The action space, likewise.
@@ -94,16 +94,18 @@ def convert(
             f"source must be a path, a hosted name, a dict, a list or a DataFrame, got {type(source).__name__}"
         )
 
-    file = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
-    entry = hosted.lookup(str(file)) if file is not None and not file.exists() else None
-    path = Path(path).expanduser()
-    if file is not None and entry is None and file.resolve().is_relative_to(path.resolve()):
+    file, entry = None, None
+    if isinstance(source, str | os.PathLike):
+        file = folders.local_path(source)
+        if not file.exists():
+            entry = hosted.lookup(os.fspath(source))
+    path = folders.locate(path)
+    if file is not None and entry is None and file.resolve().is_relative_to(path):
         raise ValueError(f"the dataset at {path} would replace its own source, {file}")
 
     if file is not None and (folder := zipped.folder_in(file)) is not None:
-        if any(
-            option is not None for option in (format, done, episode_length, observation_space, action_space, dtypes)
-        ):
+        options = format, done, episode_length, last_row, split, observation_space, action_space, dtypes
+        if any(option is not None for option in options):
             raise ValueError(f"{file} holds a rollstore dataset, which is copied as it is: leave out the other options")
         path.parent.mkdir(parents=True, exist_ok=True)
         with scratch_folder(path.parent) as scratch:
@@ -134,13 +136,7 @@ def convert(
         _add_columns(Dataset(draft), reading)
         for note in reading.notes:
             _log.warning("%s: %s", label, note)
-        if reading.bare_done:
-            reading.note(
-                f"{reading.bare_done} done flags do not say why their episodes ended and were taken as terminated; "
-                "pass done='terminated' or done='truncated', or the time limit as episode_length"
-            )
-            warnings.warn(f"{label}: {reading.notes[-1]}", stacklevel=2)
-        origin = {"format": format, "path": file and str(file), "notes": reading.notes, **reading.origin}
+        origin = {"format": format, "path": file and file.name, "notes": reading.notes, **reading.origin}
         update_metadata(
             draft, {"source": {**origin, "done": done, "episode_length": episode_length and int(episode_length)}}
         )

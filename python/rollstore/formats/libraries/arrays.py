@@ -7,7 +7,7 @@ import numpy as np
 
 from rollstore.errors import FormatError
 from rollstore.formats.steps import names
-from rollstore.formats.steps.columns import Array, Column, Lazy, differs, mapped, take
+from rollstore.formats.steps.columns import Array, Column, Lazy, differs, mapped, scan, take
 from rollstore.formats.steps.fields import Fields
 from rollstore.formats.steps.flat import Rows, record
 from rollstore.formats.steps.recording import Reading, Recording
@@ -55,11 +55,13 @@ def rows_of(fields: Fields, reading: Reading, *, is_marked: bool = False) -> Row
     # With one of the two reasons beside it, a done flag that is set alone means the other.
     if rows.done is not None and (rows.terminated is not None or rows.truncated is not None):
         rows.done_means = "terminated" if rows.terminated is None else "truncated"
-    marked = any(column is not None for column in (rows.terminated, rows.truncated, rows.done, rows.first))
+    marked = any(column is not None for column in (rows.truncated, rows.done, rows.first))
+    if not marked and rows.terminated is not None:  # Flags that are never set would hide every time limit.
+        marked = any(chunk.any() for _, chunk in scan(rows.terminated)) or not rows.terminated.shape[0]
     if not (marked or is_marked) and rows.next_obs is None and reading.episode_length is None:
         raise FormatError(
-            "nothing tells where episodes end: expected the key 'terminated' (or 'terminals'), 'truncated', "
-            "'done' or 'next_obs', or the argument episode_length"
+            "nothing tells where episodes end: expected a flag that is set in 'terminated' (or 'terminals'), the key "
+            "'truncated', 'done' or 'next_obs', or the argument episode_length"
         )
     return rows
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rollstore.errors import FormatError
 from rollstore.formats.containers import hdf5
 from rollstore.formats.steps.columns import Array
 from rollstore.formats.steps.fields import Fields
@@ -52,9 +53,9 @@ def read(reading: Reading) -> Recording:
         extras=fields.extras(),
     )
     if rows.truncated is None and rows.next_obs is None and reading.episode_length is None:
-        reading.note(
-            "there are no timeouts and no next observations, so episodes that hit a time limit run on into the next; "
-            "pass the limit as episode_length"
+        raise FormatError(
+            "it has no timeouts and no next observations, so an episode that hit a time limit would run on into the "
+            "next: pass episode_length= with the limit, or with the number of rows if there was none"
         )
     return record(rows, reading)
 

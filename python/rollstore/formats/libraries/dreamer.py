@@ -9,7 +9,6 @@ dreamerv3-torch    that led there        that led there
 =================  ====================  ======================
 """
 
-import warnings
 from typing import Literal
 
 import numpy as np
@@ -72,8 +71,7 @@ def read(reading: Reading, writer: Literal["rlds", "dreamer"] | None = None) -> 
         rows.unknown_start = unknown_start
         return record(rows, reading)
     if writer != "dreamer" and not no_last_reward:
-        reading.note("rewards in the last rows of episodes are left out; pass last_row='step' if those are real steps")
-        warnings.warn(reading.notes[-1], stacklevel=3)
+        leave_out_last_rewards(reading)
     of_reward = episodes.after if writer == "dreamer" else episodes.before
     of_action = episodes.after if writer == "dreamer" and action_led_there else episodes.before
     library = "RLDS" if writer != "dreamer" else "dreamerv3-torch" if action_led_there else "DreamerV3"
@@ -92,6 +90,16 @@ def read(reading: Reading, writer: Literal["rlds", "dreamer"] | None = None) -> 
         extras={key: (of_reward if key in ("discount_", "cost") else of_action)(tree) for key, tree in extras.items()},
     )
     return record(rows, reading)
+
+
+def leave_out_last_rewards(reading: Reading) -> None:
+    """RLDS gives the reward of an `is_last` row no meaning, but some writers put a real step there."""
+    if reading.last_row is None:
+        raise FormatError(
+            "the last rows of episodes have rewards: pass last_row='step' if those rows are real steps, or "
+            "last_row='final' to keep only their observations"
+        )
+    reading.note("rewards in the last rows of episodes are left out")
 
 
 def _all_zero(tree: Tree, rows: Array | None) -> bool:

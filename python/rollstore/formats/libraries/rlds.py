@@ -61,7 +61,7 @@ def read(reading: Reading) -> Recording:
                 check_is_data(path := root / Path(splits[name].get("filepathTemplate", _SHARDS).format(**words)).name)
                 count = 0
                 for count, record in enumerate(tfrecord.records(path), 1):
-                    yield f"episode {count - 1} of {path}", partial(_episode, reading, described, record, name)
+                    yield f"episode {count - 1} of {path.name}", partial(_episode, reading, described, record, name)
                 if count < expected:
                     raise FormatError(f"{path} is short: expected {expected} episodes, got {count}")
 
@@ -139,8 +139,8 @@ def _episode(reading: Reading, described: dict[str, Any], record: bytes, split: 
             steps["instruction"] = holder.pop(key) if holder is steps else holder[key]
     is_last, is_terminal = bool(last[-1:].any()), bool(terminal[-1:].any())
     has_final_obs = reading.last_row == "final" or (reading.last_row is None and is_last)
-    if has_final_obs and reward is not None and reward[-1:].any() and reading.last_row is None:
-        reading.note("rewards in the last rows of episodes are left out; pass last_row='step' if those are real steps")
+    if has_final_obs and reward is not None and reward[-1:].any():
+        dreamer.leave_out_last_rewards(reading)
     if not is_last and reading.last_row is None:
         reading.note("where is_last is not set, every row is read as a step, and the final observation is unknown")
     others = {key: tree for key, tree in described.items() if key != "steps"}

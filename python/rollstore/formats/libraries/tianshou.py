@@ -84,5 +84,5 @@ def _arrays(group: Any, reading: Reading) -> dict[str, Any]:
         elif member.name.split("/")[2] in ("obs", "obs_next", "act"):
             raise FormatError(f"{member.name!r} holds pickled objects, which are never opened")
         else:
-            reading.note(f"left out: {member.name!r} holds pickled objects")
+            reading.note(f"left out: {member.name.lstrip('/')!r} holds pickled objects")
     return arrays

@@ -15,6 +15,7 @@ from rollstore.formats.steps.columns import Column, Encoded, Tree, constant, mar
 from rollstore.formats.steps.fields import checked_columns
 from rollstore.formats.steps.flat import Rows, pieces
 from rollstore.formats.steps.inference import space_of
+from rollstore.formats.steps.names import REWARD
 from rollstore.formats.steps.recording import Piece, Reading, Recording
 from rollstore.nested import leaves
 from rollstore.storage.schema import RESERVED
@@ -91,6 +92,9 @@ def _rows(episode: Episode, reading: Reading) -> Rows | None:
     obs, action = checked_columns("obs", episode.obs), checked_columns("action", episode.action)
     if not (count := next(iter(leaves(action).values())).shape[0]):
         return None
+    for key in list(episode.extras):
+        if episode.reward is None and key.lower() in REWARD:
+            episode.reward = episode.extras.pop(key)
     if episode.reward is None:
         reading.note("there are no rewards, so all are 0")
     reward = constant(0.0, count) if episode.reward is None else squeezed(checked_columns("reward", episode.reward))

@@ -10,6 +10,7 @@ import numpy as np
 from rollstore.arrays import to_numpy
 from rollstore.errors import FormatError
 from rollstore.formats.steps.columns import Array, Column, Encoded, Tree, constant, mapped, squeezed
+from rollstore.formats.steps.names import NEARLY_REWARD, REWARD
 from rollstore.formats.steps.recording import Reading
 from rollstore.nested import leaves
 from rollstore.storage.schema import RESERVED
@@ -82,9 +83,17 @@ class Fields:
         return mapped(column, check, (), bool)
 
     def rewards(self, *names: str) -> Column:
-        """As `numbers`, or zeros if no such key is present, as in many demonstrations."""
+        """As `numbers`, or zeros if no key is even like these, as in many demonstrations."""
         if self.find(*names):
             return self.numbers(*names)
+        for key in self._left:
+            if key.strip().lower() in REWARD:
+                return self.numbers(key)
+        for key in filter(NEARLY_REWARD.search, self._left):
+            raise FormatError(
+                f"the key {names[0]!r} is missing, and {key!r} may hold the rewards: rename it if so, "
+                f"and otherwise add {names[0]!r} with zeros"
+            )
         self._reading.note(f"there are no rewards, under {', '.join(map(repr, names))}, so all are 0")
         return constant(0.0, self.rows())
 

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space
 
 from rollstore.errors import FormatError
-from rollstore.formats.steps.columns import Array, Column, Tree, chunks, constant, differs, mapped, take
+from rollstore.formats.steps.columns import Array, Column, Tree, chunks, constant, differs, mapped, take, where
 from rollstore.formats.steps.inference import action_space_of, space_of
 from rollstore.formats.steps.recording import Ending, Piece, Reading, Recording
 from rollstore.nested import leaves, map_leaves
@@ -44,6 +44,11 @@ def record(rows: Rows, reading: Reading) -> Recording:
         rows.obs, rows.next_obs = _alike(rows.obs, rows.next_obs)
     if rows.interleaved and _has_unmarked_break(rows):
         rows.unknown_start = constant(True, rows.reward.shape[0])
+        if rows.done is not None and not (reading.done or rows.done_means) and len(where(rows.done)):
+            raise FormatError(
+                "its done flags do not say why their episodes ended, and it holds fragments, so no episode's length "
+                "shows it either: pass done='terminated' or done='truncated'"
+            )
     if reading.done and rows.done is None:
         reading.note(f"done={reading.done!r} was not needed: the source says why its episodes end")
     return Recording(
@@ -87,7 +92,7 @@ def pieces(rows: Rows, reading: Reading) -> Iterator[Piece]:
     columns = {"action": rows.action, "reward": rows.reward, **rows.extras}
     if rows.next_obs is not None:
         columns["next_obs"] = rows.next_obs
-    elapsed = 0
+    elapsed, was_unknown = 0, False
     for start, stop in chunks({"obs": rows.obs, **columns}, total):
         steps = take(columns, start, stop)
         steps["reward"] = steps["reward"].astype(np.float64, copy=False)
@@ -104,6 +109,7 @@ def pieces(rows: Rows, reading: Reading) -> Iterator[Piece]:
 
         bare = done & ~terminated & ~truncated
         meaning = reading.done or rows.done_means
+        unknown_start = _flags(rows.unknown_start, start, stop)
         if limit:
             if rows.next_obs is not None:
                 ends |= differs(steps["next_obs"], following)
@@ -112,15 +118,24 @@ def pieces(rows: Rows, reading: Reading) -> Iterator[Piece]:
             timeouts = (counts % limit == 0) & ~terminated
             if reading.done:
                 timeouts &= ~bare
+            starts = np.arange(len(counts)) + 1 - counts
+            uncounted = np.where(starts < 0, was_unknown, unknown_start[starts.clip(0)])
+            was_unknown = bool(uncounted[-1])
+            if meaning is None and (bare & uncounted).any():
+                reading.note("an episode of unknown start may have reached the time limit, so it is truncated")
+                timeouts |= bare & uncounted
             truncated, bare, ends = truncated | timeouts, bare & ~timeouts, ends | timeouts
-        if meaning is None:
-            reading.bare_done += int(bare.sum())
+        elif meaning is None and bare.any():
+            raise FormatError(
+                "its done flags do not say why their episodes ended: pass episode_length= with the time limit, or "
+                "done='terminated' or done='truncated' if all ended for that reason"
+            )
         steps["terminated"] = terminated if meaning == "truncated" else terminated | bare
         steps["truncated"] = truncated | bare if meaning == "truncated" else truncated
 
         marks: dict[str, Any] = {
             "first": first[:-1],
-            "unknown_start": _flags(rows.unknown_start, start, stop),
+            "unknown_start": unknown_start,
             "no_next_obs": ends if rows.next_obs is None else _flags(rows.no_next_obs, start, stop),
         }
         if rows.env is not None:

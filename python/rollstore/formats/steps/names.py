@@ -1,9 +1,12 @@
 """The names that people give to the fields of a step."""
 
+import re
+
 OBS = ("obs", "observations", "observation", "states", "state")
 NEXT_OBS = ("next_obs", "next_observations", "next_observation", "obs_next", "next_states", "next_state", "new_obs")
 ACTION = ("action", "actions", "act", "acts")
 REWARD = ("reward", "rewards", "rew", "rews")
+NEARLY_REWARD = re.compile(r"reward|^(r|rs|r_t|rwd|rwds)$", re.IGNORECASE)
 TERMINATED = ("terminated", "terminations", "terminals", "terminal", "terminateds")
 TRUNCATED = ("truncated", "truncations", "timeouts", "timeout", "truncateds")
 DONE = ("done", "dones")

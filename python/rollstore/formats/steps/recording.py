@@ -31,7 +31,6 @@ class Reading:
     metadata: dict[str, Any] = field(default_factory=dict)
     origin: dict[str, Any] = field(default_factory=dict)  # becomes metadata["source"]; exporters consult it
     notes: list[str] = field(default_factory=list)
-    bare_done: int = 0  # flags that were taken as terminations for want of `done`
     episodes: dict[str, list[Any]] = field(default_factory=dict)  # become columns of the table of episodes
 
     def has(self, *keys: str) -> bool:
@@ -47,7 +46,7 @@ class Reading:
         return list(splits) if wanted is None else [wanted]
 
     def note(self, text: str) -> None:
-        """Record, once, something that was guessed or lost."""
+        """Record, once, something that was left out, or how the source was read."""
         if text not in self.notes:
             self.notes.append(text)
 

@@ -100,7 +100,7 @@ def _render(folder: Path, episodes: int, length: int, size: tuple[int, int]) -> 
             }
             steps |= {"action": obs["state"][1:], "has_final_obs": False}
             writer.add_episode(steps | dict.fromkeys(("reward", "terminated", "truncated"), flags))
-    return rs.export(writer.path, folder / "a rendered one", "lerobot", fps=30, progress=False)
+    return rs.export(writer.path, folder / "a rendered one", "lerobot", progress=False)
 
 
 def _sampler(data: rs.Dataset) -> rs.Sampler:

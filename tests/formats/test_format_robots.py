@@ -196,3 +196,14 @@ def test_exorl(tmp_path):
         assert np.array_equal(data[key], arrays[key].reshape(data[key].shape))
     assert np.array_equal(data["terminated"], arrays["discount"][:, 0] == 0)
     assert len(convert(source / "episode_000001_11.npz", tmp_path, "exorl")) == 11
+
+
+def test_done_flags_that_all_come_on_one_step_are_not_taken_for_terminations(tmp_path):
+    with need("h5py").File(tmp_path / "demos.hdf5", "w") as file:
+        for number in range(3):
+            arrays = {"actions": np.ones((50, 1)), "obs/x": np.arange(50.0), "dones": np.arange(50) == 49}
+            file.update({f"data/demo_{number}/{key}": values for key, values in arrays.items()})
+    with pytest.raises(rs.FormatError, match="pass episode_length=50 if it is one"):
+        rs.convert(tmp_path / "demos.hdf5", tmp_path / "data")
+    for end, options in {"truncated": {"episode_length": 50}, "terminated": {"done": "terminated"}}.items():
+        assert convert(tmp_path / "demos.hdf5", tmp_path, "robomimic", **options).episodes["end"].tolist() == [end] * 3

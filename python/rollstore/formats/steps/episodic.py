@@ -21,6 +21,9 @@ from rollstore.nested import leaves
 from rollstore.storage.schema import RESERVED
 
 _LONGEST_TEXT = 1 << 16
+# So many episodes that all end with a done flag after equally many steps show a time limit. The first few decide.
+_FEWEST_ALIKE, _FIRST_FEW = 3, 10
+_SHORTEST_TIME_LIMIT = 50
 
 
 @dataclass(kw_only=True)
@@ -28,7 +31,8 @@ class Episode:
     """Its steps are its actions. `obs` has a row for each, and one more if `has_final_obs`.
 
     Attributes:
-        done: It ends with a flag that does not say why. That is a termination, unless the user says otherwise.
+        done: It ends with a flag that does not say why. Robot formats set it at success, so it is a
+            termination, unless the user says otherwise or the episodes look timed.
         columns: Its values for the table of episodes.
     """
 
@@ -77,15 +81,32 @@ def record_episodes(reading: Reading, entries: Iterable[Entry], steps: int | Non
 
 def _opened(reading: Reading, entries: Iterable[Entry]) -> Iterator[tuple[str, Episode, Rows]]:
     empty = []
+    flagged_at: list[int | None] = []
     for label, open_episode in entries:
         with blaming(label):
             rows = _rows(episode := open_episode(), reading)
         if rows is None:
             empty.append(label)
-        else:
-            yield label, episode, rows
+            continue
+        flagged_at.append(rows.reward.shape[0] if episode.done else None)
+        if len(flagged_at) == _FIRST_FEW:
+            _check_no_time_limit(flagged_at, reading)
+        yield label, episode, rows
+    _check_no_time_limit(flagged_at, reading)
     if empty:
         reading.note(f"{len(empty)} episodes have no step, and are left out; the first is {empty[0]}")
+
+
+def _check_no_time_limit(flagged_at: list[int | None], reading: Reading) -> None:
+    """`flagged_at` has the length of each episode that ends with a done flag, and None for any other."""
+    if reading.done or reading.episode_length or len(flagged_at) < _FEWEST_ALIKE:
+        return
+    length = flagged_at[0]
+    if length is not None and length >= _SHORTEST_TIME_LIMIT and set(flagged_at) == {length}:
+        raise FormatError(
+            f"its first {len(flagged_at)} episodes all have their done flag on step {length}, as at a time limit: "
+            f"pass episode_length={length} if it is one, and otherwise done='terminated'"
+        )
 
 
 def _rows(episode: Episode, reading: Reading) -> Rows | None:
@@ -110,7 +131,7 @@ def _rows(episode: Episode, reading: Reading) -> Rows | None:
     for name, column in leaves({"obs": obs, "action": action, "reward": reward, **extras}).items():
         if column.shape[0] != (expected := count + (episode.has_final_obs and name.split("/")[0] == "obs")):
             raise FormatError(f"expected {expected} rows of {name}, for {count} actions, got {column.shape[0]}")
-    if episode.done and not (reading.done or episode.terminated or episode.truncated):
+    if episode.done and not (reading.done or reading.episode_length or episode.terminated or episode.truncated):
         reading.note("a done flag at an episode's last step is taken as terminated; pass done='truncated' if it is not")
     last = {key: marks([count - 1] * getattr(episode, key), count) for key in ("terminated", "truncated", "done")}
     return Rows(

@@ -20,6 +20,8 @@ from numpy.typing import NDArray
 
 from rollstore.errors import FormatError
 
+StandIn = Callable[[str, str], Any]
+
 _TORCH_MAGIC = 119547037146038801333356
 _STORAGES = {
     "BoolStorage": "?",
@@ -119,10 +121,16 @@ def _read(file: IO[bytes], wrap: Callable[[NDArray[Any]], Any]) -> Any:
     return _finish(content, wrap, {})
 
 
-def loads(pickled: bytes, *, inert: bool = False) -> Any:
-    """With `inert`, what is not on the allow-list becomes an `Inert`, for the caller to read or refuse."""
+def loads(pickled: bytes, *, stand_in: StandIn | None = None, inert: bool = False) -> Any:
+    """Read a pickle of plain data.
+
+    Args:
+        stand_in: Is asked first for each module and name, and gives what is to stand for it, or None.
+        inert: What is not on the allow-list becomes an `Inert`, for the caller to read or refuse.
+    """
     unpickler = _Unpickler(io.BytesIO(pickled))
     unpickler.inert = inert
+    unpickler.stand_in = stand_in
     return _finish(unpickler.load(), np.asarray, {})
 
 
@@ -293,9 +301,13 @@ _SPACES = {
 
 class _Unpickler(pickle.Unpickler):
     inert = False
+    stand_in: StandIn | None = None
 
     def find_class(self, module: str, name: str) -> Any:
         # A pickle can set attributes on whatever it names, so it only gets objects made for it.
+        own = None if self.stand_in is None else self.stand_in(module, name)
+        if own is not None:
+            return own
         key = f"{module}.{name}".replace("numpy._core.", "numpy.core.").replace("__builtin__.", "builtins.")
         if key in _CALLS:
             return partial(_CALLS[key])

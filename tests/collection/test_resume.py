@@ -102,7 +102,7 @@ def test_contradicting_arguments_are_refused(tmp_path, change):
 def test_other_spaces_and_foreign_datasets_are_refused(tmp_path):
     run(tmp_path / "a", steps=5)
     with pytest.raises(ValueError, match="spaces"):
-        run(tmp_path / "a", "Pendulum-v1", steps=50, resume=True)
+        run(tmp_path / "a", "Pendulum-v1", steps=50, resume=True, assume_same="env")
     rs.DatasetWriter(tmp_path / "b", Count.observation_space, Count().action_space).close()
     with pytest.raises(ValueError, match="resume"):
         run(tmp_path / "b", steps=5, resume=True)

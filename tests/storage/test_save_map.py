@@ -156,7 +156,8 @@ def test_tasks_outlast_a_failure_and_a_resume(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         run(tmp_path / "data", failing(), episodes=4)
     assert tasks_of(rs.Dataset(tmp_path / "data")) == [{"tag": 0, "length": 2}, {"tag": 0, "length": 3}]
-    data = run(tmp_path / "data", iter(lambda: {"tag": 0, "length": 5}, None), episodes=4, resume=True)
+    tasks = ({"tag": 0, "length": length} for length in (2, 3, 5, 5, 5))
+    data = run(tmp_path / "data", tasks, episodes=4, resume=True)
     assert [task["length"] for task in tasks_of(data)] == data.episodes["length"].tolist() == [2, 3, 5, 5]
 
 

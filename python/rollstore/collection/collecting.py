@@ -7,17 +7,19 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from typing_extensions import Unpack
 
 from rollstore.arguments import whole_number
-from rollstore.collection.envs.make import divide, known_id
+from rollstore.collection import run_record, survey
+from rollstore.collection.envs.make import divide
 from rollstore.collection.loop.new_dataset import NewDataset, check_free
+from rollstore.collection.loop.quotas import Task
 from rollstore.collection.options import Engine, Options, RolloutOptions, check_quota, episode_quota, parse
-from rollstore.collection.resume import EarlierCall, as_json, split_steps
+from rollstore.collection.resume import EarlierCall, assumed_arguments, split_steps
+from rollstore.collection.run_record import Record
 from rollstore.collection.shares import deal_tasks, expected_episodes, first_ids, run_once
 from rollstore.collection.stats import summarize
 from rollstore.collection.workers import engines
@@ -28,6 +30,7 @@ from rollstore.policies.base import Policy
 from rollstore.storage.codecs import Compress, checked, recorded
 from rollstore.storage.dataset import Dataset
 from rollstore.storage.folder import is_dataset, locate, staged, update_metadata
+from rollstore.storage.metadata import publishable
 from rollstore.storage.spaces import dtype_name
 from rollstore.storage.tasks import TaskLog
 
@@ -41,6 +44,7 @@ def collect(
     episodes: int | Sequence[int] | None = None,
     tasks: Iterable[Any] | None = None,
     resume: bool = False,
+    assume_same: str | Iterable[str] = (),
     overwrite: bool = False,
     compress: Compress = False,
     dtypes: Mapping[str, Any] | None = None,
@@ -64,7 +68,10 @@ def collect(
         episodes: Start exactly this many episodes and finish them all. A list gives each env its own count.
         tasks: One [task](collecting.md#tasks) for each episode, passed as `reset(options=item)`. They are stored as
             `Dataset.tasks`.
-        resume: Keep the finished episodes at `path`, and run the missing ones.
+        resume: Keep the finished episodes at `path`, and run the missing ones. A call that is not the same run, with
+            the same env, policies, tasks, seed and options, is refused.
+        assume_same: With `resume`, those of "env", "policy", "noise", "preprocess" and "tasks" that are the same in
+            effect although they differ from the record, as after a bug was fixed or a file was moved.
         overwrite: Replace the dataset at `path`, once the new one is complete. Other files in its folder stay.
         compress: True for lossless LZ4, an `rs.Jpeg` or an `rs.Video` for images, or a dict of these by key. See
             [Compression](datasets.md#compression).
@@ -82,7 +89,10 @@ def collect(
     path = locate(path)
     if resume and overwrite:
         raise ValueError("expected resume or overwrite, got both")
-    earlier = EarlierCall(path) if resume and is_dataset(path) else None
+    assumed = assumed_arguments(assume_same)
+    if assumed and not resume:
+        raise ValueError("assume_same: expected resume=True, without which nothing is compared")
+    earlier = EarlierCall(path, assumed) if resume and is_dataset(path) else None
     replacing = overwrite and is_dataset(path)
     if earlier is None and not replacing:
         check_free(path, "pass resume=True to complete it, or overwrite=True to replace it")
@@ -100,11 +110,13 @@ def collect(
                 "with both steps and tasks, collect runs in this process, so that no task is lost", stacklevel=2
             )
         make_group, shares = LocalGroup, 1
-    arguments = _recorded(options, by_step, by_episode, tasks is not None, dtypes, compress)
+    record = _record(policies, options, by_step, by_episode, tasks is not None, dtypes, compress)
     if earlier is not None:
-        earlier.check(arguments, options.seed, known_id(env))
+        earlier.check(record)
         options, shares = _as_begun(earlier, options, shares), earlier.shares
-    arguments["shares"] = shares
+        if tasks is not None:
+            tasks = earlier.checked_tasks(tasks)
+    record["shares"] = shares
 
     envs = divide(env, options.num_envs, shares, options.env_kwargs)
     total = expected_episodes(by_episode, tasks) if by_step is None else sum(by_step)
@@ -116,36 +128,39 @@ def collect(
     elif earlier is not None and isinstance(by_episode, int):
         by_episode = earlier.id_limit(by_episode)
 
+    config = WorkerConfig(policies, options, shares, once=True, generation=earlier.episodes if earlier else 0)
     rates: list[float] = []
-    if not complete:
-        config = WorkerConfig(policies, options, shares, once=True, generation=earlier.episodes if earlier else 0)
-        log = TaskLog({} if earlier is None else earlier.tasks)
-        numbered = None if tasks is None else log.numbered(tasks)
-        requests = [
-            [
-                Request(first_id, split[number][worker] if split else None, by_episode, own_tasks, policy=number)
-                for number, first_id in enumerate(first_ids(by_step or (), shares))
-            ]
-            for worker, own_tasks in enumerate(
-                deal_tasks(numbered, by_episode, shares, lazily=make_group is LocalGroup)
-            )
-        ]
-        metadata = {"policies": [{"name": each.name} for each in policies], "seed": options.seed, "collect": arguments}
-        if earlier is not None:
-            update_metadata(
-                path, {"collect": {**earlier.arguments, "steps": by_step, "episodes": arguments["episodes"]}}
-            )
-        with staged(path, overwrite=True, keep=True) if replacing else contextlib.nullcontext(path) as draft:
-            new = NewDataset(Path(draft), metadata, options.info, dtypes, compress, exists=earlier is not None)
+    with contextlib.ExitStack() as stack:
+        # A new dataset learns of its envs from the first step, unless other workers may have other envs.
+        if earlier is not None or (shares > 1 and isinstance(envs[0].recipe, list)):
+            if make_group is LocalGroup:
+                found_envs, envs = survey.in_this_process(envs, config, stack)
+            else:
+                found_envs = survey.in_a_worker(envs, config, make_group)
+            record |= found_envs
+            if earlier is not None:
+                earlier.check_envs(found_envs)
+        if not complete:
+            log = TaskLog({} if earlier is None else earlier.tasks)
+            numbered = None if tasks is None else log.numbered(tasks)
+            dealt = deal_tasks(numbered, by_episode, shares, lazily=make_group is LocalGroup)
+            requests = _requests(by_step, split, by_episode, dealt)
+            if earlier is not None:
+                update_metadata(path, {"collect": earlier.continued(record)})
+            draft = path
+            if replacing:
+                draft = stack.enter_context(staged(path, overwrite=True, keep=True))
+            metadata = {"policies": [{"name": each.name} for each in policies], "seed": options.seed, "collect": record}
+            new = NewDataset(draft, metadata, options.info, dtypes, compress, exists=earlier is not None)
             unit = "episode" if by_step is None else "step"
-            log.path, store = Path(draft), None if tasks is None else log.store
+            log.path, store = draft, None if tasks is None else log.store
             try:
                 results = run_once(make_group(config, envs, new), requests, "collect", total, progress, unit, store)
                 new.create(results[0].spaces)  # For a run without a single step.
             finally:
                 log.store(at_once=True)
-        side_by_side = np.mean if make_group is LocalGroup else np.sum
-        rates = side_by_side([result.rates for result in results], axis=0).tolist()
+            side_by_side = np.mean if make_group is LocalGroup else np.sum
+            rates = side_by_side([result.rates for result in results], axis=0).tolist()
     data = Dataset(path)
     if progress:
         print(summarize(data, rates=rates, reward_metric=options.reward_metric))
@@ -168,23 +183,45 @@ def _mix(
     return tuple(as_policy(each, trust=trust) for each, _ in policy), by_step
 
 
-def _recorded(
-    options: Options, steps: Any, episodes: Any, has_tasks: bool, dtypes: Mapping[str, Any] | None, compress: Compress
-) -> dict[str, Any]:
-    """Return the arguments as the metadata keeps them, for a later `resume` to compare."""
-    return {
+def _requests(
+    by_step: list[int] | None,
+    split: Sequence[Sequence[int]],
+    by_episode: int | tuple[int, ...] | None,
+    dealt: Sequence[Iterable[Task] | None],
+) -> list[list[Request]]:
+    """Return each share's request for each policy. `split` has each policy's steps by share, and `dealt` the tasks."""
+    requests = []
+    for share, tasks in enumerate(dealt):
+        own = []
+        for number, first_id in enumerate(first_ids(by_step or (), len(dealt))):
+            steps = split[number][share] if split else None
+            own.append(Request(first_id, steps, by_episode, tasks, policy=number))
+        requests.append(own)
+    return requests
+
+
+def _record(
+    policies: Sequence[Policy],
+    options: Options,
+    steps: list[int] | None,
+    episodes: int | tuple[int, ...] | None,
+    has_tasks: bool,
+    dtypes: Mapping[str, Any] | None,
+    compress: Compress,
+) -> Record:
+    """Return the run as the metadata keeps it, for a later `resume` to compare. Only the envs are still to come."""
+    quota = {
         "steps": steps,
-        "episodes": as_json(episodes),
+        "episodes": list(episodes) if isinstance(episodes, tuple) else episodes,
         "tasks": has_tasks,
         "num_envs": options.num_envs,
-        "deterministic": bool(options.deterministic),
-        "clip_actions": bool(options.clip_actions),
-        "noise": None if options.noise is None else repr(options.noise),
-        "env_kwargs": as_json(options.env_kwargs),
+    }
+    storage = {
         "info": options.info is True or list(options.info or ()),
         "dtypes": {name: dtype_name(f"dtypes[{name!r}]", dtype) for name, dtype in dtypes.items()} if dtypes else None,
         "compress": recorded(checked(compress)),
     }
+    return quota | run_record.of_options(options) | run_record.of_policies(policies) | publishable(storage)
 
 
 def _as_begun(earlier: EarlierCall, options: Options, shares: int) -> Options:

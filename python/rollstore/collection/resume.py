@@ -2,27 +2,56 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollstore.arguments import names
+from rollstore.collection import fingerprints, run_record
 from rollstore.collection.envs.batch import Rows
 from rollstore.collection.loop.quotas import Trims
+from rollstore.collection.run_record import Record
+from rollstore.storage import values
 from rollstore.storage.access import task_texts
 from rollstore.storage.dataset import Dataset
 
 # The dataset's own setting holds for these where the call leaves them out.
 _STORAGE_DEFAULTS: dict[str, Any] = {"info": [], "dtypes": None, "compress": False}
+# The caller may know better than the record whether these are the same. The options that make an env are part of "env".
+_ASSUMABLE = {
+    "env": ("env", "env_kwargs", "autoreset"),
+    "policy": ("policy",),
+    "noise": ("noise",),
+    "preprocess": ("preprocess",),
+    "tasks": ("tasks",),
+}
+_ADVICE = {
+    argument: f'If it is the same in effect, pass assume_same="{name}"'
+    for name, arguments in _ASSUMABLE.items()
+    for argument in arguments
+}
+
+
+def assumed_arguments(assume_same: Any) -> set[str]:
+    """The arguments that `assume_same` takes out of the comparison."""
+    assumed: set[str] = set()
+    for name in names("assume_same", assume_same):
+        if name not in _ASSUMABLE:
+            raise ValueError(f"assume_same: expected some of {list(_ASSUMABLE)}, got {name!r}")
+        assumed.update(_ASSUMABLE[name])
+    return assumed
 
 
 class EarlierCall:
     """What an earlier call recorded about itself, and what it committed."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, assumed: Collection[str]) -> None:
         data = Dataset(path)
+        self._assumed = assumed
         self._metadata = data.metadata
         if "collect" not in self._metadata:
             raise ValueError(f"resume: expected a dataset that rollstore.collect made, but {path} was made otherwise")
@@ -37,28 +66,65 @@ class EarlierCall:
         # The stored tasks that the finished episodes ran, by number.
         self.tasks = {task: texts[task] for task in table["task"][self._finished].tolist() if 0 <= task < len(texts)}
 
-    def check(self, arguments: Mapping[str, Any], seed: int, env_id: str | None) -> None:
-        """Raise if the new arguments would make a different dataset, rather than more or less of the same."""
-        before = self.arguments
-        pairs = {name: (before[name], arguments[name]) for name in ("deterministic", "clip_actions", "noise", "tasks")}
-        pairs |= {
-            name: (before[name], arguments[name]) for name, v in _STORAGE_DEFAULTS.items() if arguments[name] != v
-        }
-        pairs["seed"] = self.seed, seed
-        if env_id and self._metadata["env"]["id"]:
-            pairs["env"] = self._metadata["env"]["id"], env_id
-        if before["env_kwargs"] is not None and arguments["env_kwargs"] is not None:
-            pairs["env_kwargs"] = before["env_kwargs"], arguments["env_kwargs"]
-        if isinstance(before["episodes"], list) or isinstance(arguments["episodes"], list):
-            pairs["episodes"] = before["episodes"], arguments["episodes"]
-            pairs["num_envs"] = before["num_envs"] or self.shares, arguments["num_envs"] or self.shares
-        old, new = before["steps"], arguments["steps"]
+    def check(self, given: Record) -> None:
+        """Raise if the new call would make a different dataset, rather than more or less of the same."""
+        recorded = self._record()
+        compared = self._without_defaults(given)
+        if isinstance(recorded["episodes"], list) or isinstance(given["episodes"], list):
+            recorded["num_envs"] = recorded["num_envs"] or self.shares
+            compared["num_envs"] = given["num_envs"] or self.shares
+        else:
+            del compared["episodes"], compared["num_envs"]
+        old, new = recorded["steps"], given["steps"]
         # Each policy's ids follow the quota of the one before, so only the last quota can change.
-        if (old is None) != (new is None) or (old and old[:-1] != new[:-1]):
-            pairs["steps"] = old, new
-        for name, (recorded, given) in pairs.items():
-            if recorded != given:
-                raise ValueError(f"{name}: expected {recorded!r}, with which this dataset was begun, got {given!r}")
+        if old is not None and new is not None and old[:-1] == new[:-1]:
+            del compared["steps"]
+        self._compare(recorded, compared)
+
+    def check_envs(self, given: Record) -> None:
+        recorded = self._record()
+        if "env/specs" not in recorded:
+            # Release 0.1.0 has only the spec of one env, and only its id if the spec held code.
+            env = self._metadata["env"]
+            spec = fingerprints.describe_spec(env["spec"])
+            specs = [each for each in given["env/specs"] if each is not None]
+            if spec is not None and spec not in specs:
+                recorded |= run_record.of_specs([spec])
+            elif env["id"] is not None and env["id"] not in [each["id"] for each in specs]:
+                recorded |= run_record.of_specs([{"id": env["id"]}])
+        self._compare(recorded, given)
+
+    def checked_tasks(self, tasks: Iterable[Any]) -> Iterable[Any]:
+        """`tasks`, once those that finished episodes have run are found to be the same."""
+        rest = iter(tasks)
+        first = list(itertools.islice(rest, max(self.tasks, default=-1) + 1))
+        # A kill may have come before a task was stored, which leaves null in its place.
+        recorded = {f"tasks/{number}": _comparable(text) for number, text in self.tasks.items() if text != "null"}
+        given = {f"tasks/{number}": _comparable(_task_text(task)) for number, task in enumerate(first)}
+        self._compare(recorded, given)
+        if isinstance(tasks, Sized) and rest is not tasks:
+            return tasks
+        return itertools.chain(first, rest)
+
+    def continued(self, given: Record) -> Record:
+        """What the dataset records once the new call goes on with it."""
+        return self.arguments | self._without_defaults(given) | {"num_envs": self.arguments["num_envs"]}
+
+    def _record(self) -> Record:
+        recorded = {**self.arguments, "seed": self.seed}
+        if "policy" not in recorded:  # Release 0.1.0 has only the names, and `env_kwargs` as they are or not at all.
+            recorded |= run_record.of_policy_names(policy["name"] for policy in self._metadata["policies"])
+            env_kwargs = recorded.pop("env_kwargs")
+            if env_kwargs is not None:
+                recorded["env_kwargs"] = fingerprints.describe(env_kwargs)
+        return recorded
+
+    def _without_defaults(self, given: Record) -> Record:
+        left_out = [name for name, default in _STORAGE_DEFAULTS.items() if given[name] == default]
+        return {name: value for name, value in given.items() if name not in left_out}
+
+    def _compare(self, recorded: Record, given: Record) -> None:
+        run_record.check_same(recorded, given, begun="this dataset was begun", ignore=self._assumed, advice=_ADVICE)
 
     def split(self, policy: int, total: int) -> tuple[list[int], bool]:
         """Return each share's steps of a policy, and whether they are all there."""
@@ -152,9 +218,12 @@ class ResumeState:
         return Kept(self._ids[rows], self._tasks[rows], steps, fragments, trims)
 
 
-def as_json(value: Mapping[str, Any] | Sequence[Any] | None) -> Any:
-    """Return `value` as the metadata would give it back, or None if it has no JSON form."""
+def _task_text(task: Any) -> str:
     try:
-        return json.loads(json.dumps(value, allow_nan=False))
+        return values.dumps(task, "tasks")
     except (TypeError, ValueError):
-        return None
+        return json.dumps(repr(task))
+
+
+def _comparable(text: str) -> Any:
+    return fingerprints.describe(values.loads(run_record.without_addresses(text)))

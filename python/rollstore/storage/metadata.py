@@ -83,7 +83,7 @@ def _clean_items(items: list[Any] | tuple[Any, ...], hashed: bool) -> list[Any]:
     flag = None
     for item in items:
         is_flag = isinstance(item, str) and item.startswith("--")
-        if isinstance(item, list | tuple) and len(item) == 2 and _is_secret(*item):
+        if isinstance(item, list | tuple) and len(item) == 2 and is_secret(*item):
             cleaned.append([item[0], _hide(item[1], hashed)])
         elif flag is not None and not is_flag:
             cleaned.append(_clean_named(flag, item, hashed))
@@ -96,7 +96,7 @@ def _clean_items(items: list[Any] | tuple[Any, ...], hashed: bool) -> list[Any]:
 
 
 def _clean_named(name: Any, value: Any, hashed: bool) -> Any:
-    if _is_secret(name, value):
+    if is_secret(name, value):
         return _hide(value, hashed)
     if isinstance(name, str) and _NO_FILE_NAME.search(_snake_case(name)) and not isinstance(value, Mapping):
         return value
@@ -106,7 +106,8 @@ def _clean_named(name: Any, value: Any, hashed: bool) -> Any:
     return cleaned
 
 
-def _is_secret(name: Any, value: Any) -> bool:
+def is_secret(name: Any, value: Any) -> bool:
+    """Whether `value` looks like a secret, under this name."""
     if not isinstance(name, str) or value is None or isinstance(value, bool):
         return False
     name = _snake_case(name)
@@ -135,7 +136,7 @@ def _hide_values(text: str, names: re.Pattern[str], hashed: bool) -> str:
         value = _VALUE.match(text, named.end() + is_quoted)
         if value is None or value[0] in ("None", "True", "False", "null", "true", "false"):
             continue
-        if _is_secret(named["name"], value[0]):
+        if is_secret(named["name"], value[0]):
             text = text[: value.start()] + _hide(value[0], hashed) + text[value.end() :]
     return text
 

@@ -37,6 +37,8 @@ class Envs(ABC):
     """The newest observations of all envs, as the env returned them, if the policy is to get those."""
     agents: AgentLayout | None = None
     spec: Any = None
+    originals: Sequence[Any] = ()
+    """The user's own env objects."""
     metadata: Mapping[str, Any] = MappingProxyType({})
 
     def __init__(

@@ -200,11 +200,3 @@ def describe(spec: Any) -> dict[str, Any]:
         text = spec.to_json()
     name = getattr(spec, "id", None)
     return {"id": name if isinstance(name, str) else None, "spec": json.loads(text) if text else None}
-
-
-def known_id(env: Any) -> str | None:
-    """Return the env's id, if that can be told without making one."""
-    if isinstance(env, str):
-        return env.rpartition(":")[2] if env.rpartition("-v")[2].isdigit() else None
-    name: str | None = describe(env if isinstance(env, EnvSpec) else getattr(env, "spec", None))["id"]
-    return name

@@ -26,7 +26,7 @@ class SingleEnvs(Envs):
     """Gymnasium, Safety-Gymnasium, old Gym or PettingZoo parallel envs. `owned` are those to close."""
 
     def __init__(self, envs: Sequence[Any], owned: Sequence[Any], arrays: ArrayKind) -> None:
-        self._originals, self._owned = envs, list(owned)
+        self.originals, self._owned = envs, list(owned)
         self._agents = [Agents(env) for env in envs] if is_parallel(envs[0]) else None
         envs = self._agents or envs
         found = [(current_space(env.observation_space), current_space(env.action_space)) for env in envs]
@@ -38,7 +38,7 @@ class SingleEnvs(Envs):
                     f"env: expected the same spaces in all envs, got {found[0]} and, in env {number}, {pair}"
                 )
         self.spec = getattr(envs[0], "spec", None)
-        self.metadata = getattr(self._originals[0], "metadata", {})
+        self.metadata = getattr(self.originals[0], "metadata", {})
         self.agents = self._agents[0].layout if self._agents else None
         self._bind()
         self._self_resetting = any(wrapped_autoreset(env) == "same_step" for env in envs)
@@ -46,12 +46,12 @@ class SingleEnvs(Envs):
         self._like = np.empty(space.shape, space.dtype) if isinstance(space, Box) and not self._agents else None
 
     def _bind(self) -> None:
-        self._resets = [resetter(env) for env in self._agents or self._originals]
-        self._steps = [env.step for env in self._agents or self._originals]
+        self._resets = [resetter(env) for env in self._agents or self.originals]
+        self._steps = [env.step for env in self._agents or self.originals]
 
     @property
     def limit(self) -> int | None:
-        limits = [getattr(getattr(env, "spec", None), "max_episode_steps", None) or 0 for env in self._originals]
+        limits = [getattr(getattr(env, "spec", None), "max_episode_steps", None) or 0 for env in self.originals]
         return max(limits) if all(limits) else None
 
     def reset(self, envs: Rows, seeds: list[int] | None, options: list[Any] | None) -> tuple[Any, Infos]:
@@ -99,33 +99,32 @@ class SingleEnvs(Envs):
     @cached_property
     def _masks(self) -> list[Any] | None:
         found = [
-            next((getattr(part, _MASKS) for part in layers(env) if _MASKS in dir(part)), None)
-            for env in self._originals
+            next((getattr(part, _MASKS) for part in layers(env) if _MASKS in dir(part)), None) for env in self.originals
         ]
         return found if all(found) else None
 
     def call(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
         results = []
-        for number, env in enumerate(self._originals):
+        for number, env in enumerate(self.originals):
             self.status[WHERE] = number
             results.append(attributes.call(env, name, arguments, keywords))
         return results
 
     def set_attr(self, name: str, value: Any) -> None:
-        for env in self._originals:
+        for env in self.originals:
             attributes.set_attr(env, name, value)
 
     def state(self) -> Any:
-        return list(self._originals)
+        return list(self.originals)
 
     def restore(self, state: Any) -> None:
-        for env, copy in zip(self._originals, state, strict=True):
+        for env, copy in zip(self.originals, state, strict=True):
             attributes.take_over(env, copy)
         vars(self).pop("_masks", None)
         self._bind()
 
     def render(self, envs: Rows) -> list[Any]:
-        return [self._originals[env].render() for env in envs]
+        return [self.originals[env].render() for env in envs]
 
     def close(self) -> None:
         while self._owned:

@@ -37,6 +37,7 @@ class VectorEnvs(Envs):
         super().__init__(*kinds.describe_vector(env), Arrays(arrays, stays_on_device=arrays != "numpy"))
         n, inner = self.num_envs, getattr(env, "unwrapped", env)
         self._env, self._owned = env, owned
+        self.originals = [env]
         self._state = AutoresetState(env, n, self.observations, self.arrays, autoreset)
         self.spec, self.metadata = getattr(env, "spec", None), getattr(env, "metadata", {})
         self._steerable = kinds.takes_seed_lists(env) and hasattr(inner, "autoreset_mode")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from rollstore.collection import run_record
 from rollstore.collection.loop.step import Step
 from rollstore.collection.options import InfoKeys
 from rollstore.interrupts import deferred
@@ -20,13 +21,19 @@ from rollstore.storage.spaces import widest_space
 
 @dataclass(frozen=True)
 class StepSpaces:
-    """What only the envs and the policy can tell. `env` is the env's entry in the metadata."""
+    """What only the envs and the policy can tell.
+
+    Attributes:
+        env: The env's entry in the metadata.
+        env_kinds: What `describe_env` says of one worker's envs, each answer once.
+    """
 
     observation_space: Space[Any]
     action_space: Space[Any]
     env: dict[str, Any]
     extras: dict[str, Space[Any]] = field(default_factory=dict)
     reward_shape: tuple[int, ...] = ()
+    env_kinds: list[dict[str, Any]] = field(default_factory=list)
 
     def fitted(self, step: Step, other_extras: Mapping[str, Any]) -> StepSpaces:
         """Return the spaces that hold `step`, whose fields `preprocess` may have changed, and `other_extras`."""
@@ -39,6 +46,7 @@ class StepSpaces:
             self.env,
             extras,
             step.reward.shape[1:],
+            self.env_kinds,
         )
 
 
@@ -58,6 +66,9 @@ class NewDataset:
         """Create the dataset, empty, unless this run has. One that someone else has made meanwhile is an error."""
         if self.exists:
             return
+        metadata = {"env": found.env, **self.metadata}
+        if "collect" in metadata:
+            metadata["collect"] = run_record.of_envs(found.env_kinds) | metadata["collect"]
         create_dataset(
             self.path,
             found.observation_space,
@@ -66,7 +77,7 @@ class NewDataset:
             reward_shape=found.reward_shape,
             dtypes=self.dtypes,
             info=self.info,
-            metadata={"env": found.env, **self.metadata},
+            metadata=metadata,
             compress=self.compress,
             optional_cost="cost" not in found.extras,
         )

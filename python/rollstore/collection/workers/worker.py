@@ -26,6 +26,7 @@ from rollstore.collection.envs.status import (
     env_range,
 )
 from rollstore.collection.episode_log import EpisodeLog
+from rollstore.collection.fingerprints import describe_env
 from rollstore.collection.loop.actor import Actor
 from rollstore.collection.loop.chunks import ChunkOutput, hand_over
 from rollstore.collection.loop.new_dataset import StepSpaces
@@ -37,6 +38,7 @@ from rollstore.collection.loop.rollout import Rollout
 from rollstore.collection.loop.step import Step
 from rollstore.collection.loop.trajectory import Trajectory
 from rollstore.collection.resume import NOTHING, Kept, ResumeState
+from rollstore.collection.run_record import distinct
 from rollstore.collection.seeds import Seeds
 from rollstore.collection.workers import checkpoint
 from rollstore.collection.workers.errors import Failure
@@ -111,7 +113,8 @@ class Worker:
             if config.video is not None:
                 self.rollout.viewer = stack.enter_context(contextlib.closing(Video(envs, config.video)))
             self._close = stack.pop_all().close
-        self._spaces = StepSpaces(envs.observation_space, envs.action_space, describe(envs.spec))
+        kinds = distinct(map(describe_env, envs.originals))
+        self._spaces = StepSpaces(envs.observation_space, envs.action_space, describe(envs.spec), env_kinds=kinds)
         self._call: Generator[Reply, Any, None]
         self._unseen: frozenset[str] | None = None
         self._extensible: Quota | None = None

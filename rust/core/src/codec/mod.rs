@@ -32,10 +32,13 @@ pub trait Encoder: Send {
         0
     }
 
-    /// Puts those into the heap, which is about to be written.
-    fn finish(&mut self, _heap: &mut Vec<u8>) -> Result<()> {
+    /// Encodes those. After an error it still has them, and can be asked again.
+    fn encode(&mut self) -> Result<()> {
         Ok(())
     }
+
+    /// Puts what `encode` has made into the heap, which is about to be written.
+    fn finish(&mut self, _heap: &mut Vec<u8>) {}
 
     /// The reference to store, now that the staged heap is known to lie at `offset` in the segment's.
     fn relocate(&self, staged: Reference, offset: u64) -> Reference {

@@ -11,6 +11,8 @@ pub struct Pictures {
     shape: [usize; 3],
     /// What stores them once they are encoded.
     encoded: Box<dyn Encoder>,
+    /// The extent's first pictures as they were encoded, and the `count` that follow them as they came.
+    values: Vec<Vec<u8>>,
     pixels: Vec<u8>,
     count: usize,
     stored: Vec<Reference>,
@@ -18,13 +20,14 @@ pub struct Pictures {
 
 impl Pictures {
     pub fn new(codec: Codec, shape: [usize; 3], encoded: Box<dyn Encoder>) -> Pictures {
-        Pictures { codec, shape, encoded, pixels: Vec::new(), count: 0, stored: Vec::new() }
+        Pictures { codec, shape, encoded, values: Vec::new(), pixels: Vec::new(), count: 0, stored: Vec::new() }
     }
 }
 
 impl Encoder for Pictures {
     fn append(&mut self, _heap: &mut Vec<u8>, value: &[u8], _written: u64) -> Reference {
-        let staged = Reference { start: self.count as u64, length: u32::from(!value.is_empty()), base: 0 };
+        let number = self.values.len() + self.count;
+        let staged = Reference { start: number as u64, length: u32::from(!value.is_empty()), base: 0 };
         self.pixels.extend_from_slice(value);
         self.count += staged.length as usize;
         staged
@@ -34,24 +37,29 @@ impl Encoder for Pictures {
         self.pixels.len()
     }
 
-    fn finish(&mut self, heap: &mut Vec<u8>) -> Result<()> {
-        let (pixels, count @ 1..) = (std::mem::take(&mut self.pixels), std::mem::take(&mut self.count)) else {
+    fn encode(&mut self) -> Result<()> {
+        if self.count == 0 {
             return Ok(());
-        };
-        let (mut values, shape) = (vec![Vec::new(); count], self.shape);
+        }
+        let (mut values, shape) = (vec![Vec::new(); self.count], self.shape);
         match self.codec {
             Codec::Jpeg(settings) => {
-                let tasks = pixels.chunks_exact(pixels.len() / count).zip(&mut values);
+                let tasks = self.pixels.chunks_exact(self.pixels.len() / self.count).zip(&mut values);
                 threads::try_each_long(tasks, |(picture, value)| {
                     jpeg::encode(settings, picture, shape).map(|it| *value = it)
                 })?;
             }
-            Codec::Video(settings) => values = video::library()?.encode(settings, &pixels, shape)?,
+            Codec::Video(settings) => values = video::library()?.encode(settings, &self.pixels, shape)?,
             Codec::Raw | Codec::Lz4 => unreachable!("those are not for pictures"),
         }
-        assert_eq!(values.len(), count);
-        self.stored = values.iter().map(|value| self.encoded.append(heap, value, 0)).collect();
+        assert_eq!(values.len(), self.count);
+        self.values.append(&mut values);
+        (self.pixels, self.count) = (Vec::new(), 0);
         Ok(())
+    }
+
+    fn finish(&mut self, heap: &mut Vec<u8>) {
+        self.stored = self.values.drain(..).map(|value| self.encoded.append(heap, &value, 0)).collect();
     }
 
     fn relocate(&self, staged: Reference, offset: u64) -> Reference {

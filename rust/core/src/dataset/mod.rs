@@ -6,6 +6,7 @@ mod catalog;
 mod claim;
 pub mod committer;
 pub mod description;
+mod ids;
 pub mod index;
 pub mod name;
 #[allow(unsafe_code)]

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use super::claim::{Claim, check_not_fenced};
 use super::committer::{Committer, Disk, Files};
-use super::index::{self, Commit, MAX_ID, Record};
+use super::ids::Ids;
+use super::index::{self, Commit, Record};
 use super::name::Name;
 use super::{Dataset, Description, Snapshot, roster};
 use crate::codec::{self, Encoder, FURTHEST_BASE};
@@ -14,7 +15,7 @@ use crate::error::fail;
 use crate::intake::Sink;
 use crate::layout::{Field, HEAP_REF_BYTES, Header, Layout, Place};
 use crate::os::{self, Owned};
-use crate::{Result, racy};
+use crate::{Error, Result, racy};
 
 /// Open episodes go out as extents that continue once they take this much together, or `EXTENT` alone.
 const BUDGET: usize = 32 << 20;
@@ -35,6 +36,8 @@ struct Stage {
     encoders: Vec<(usize, Box<dyn Encoder>)>,
     size: usize,
     record: Record,
+    /// Whether its episode takes more rows.
+    is_open: bool,
 }
 
 pub struct Writer {
@@ -44,7 +47,9 @@ pub struct Writer {
     inherited: Vec<(Name, Commit)>,
     committer: Owned<Committer>,
     commit: Commit,
-    next_id: u64,
+    ids: Ids,
+    /// Why an episode could not begin, until its first step reports that.
+    refusal: Option<Error>,
     first_env: u32,
     stages: Vec<Stage>,
     staged: usize,
@@ -81,11 +86,15 @@ impl Writer {
         // This syncs the folder, and with it the names of the data files.
         roster::enrol(folder, name)?;
         let committer = Owned::new(Committer::start(disk(files), paths, index::header_size(name.attempt))?);
+        let next_id = inherited.iter().map(|(_, commit)| commit.next_id).max().unwrap_or(0);
+        let earlier = episodes_of(folder, &description, &inherited)?;
+        let ids = Ids::new(earlier.episodes().map(|episode| (episode.id, episode.length)).collect(), next_id);
         let mut writer = Writer {
             folder: folder.to_owned(),
             description,
             name,
-            next_id: inherited.iter().map(|(_, commit)| commit.next_id).max().unwrap_or(0),
+            ids,
+            refusal: None,
             inherited,
             committer,
             commit: Commit::default(),
@@ -129,7 +138,7 @@ impl Writer {
 
     /// The episodes that earlier attempts at this share committed, under the ids that they were given.
     pub fn inherited(&self) -> Result<Dataset> {
-        Dataset::new(Arc::new(Snapshot::of(&self.folder, self.description.clone(), self.inherited.clone())?))
+        episodes_of(&self.folder, &self.description, &self.inherited)
     }
 
     pub fn note_cost(&mut self) {
@@ -139,9 +148,10 @@ impl Writer {
     /// Shortens an episode of this share that is no longer open from `length` steps to `keep`. 0 drops it.
     pub fn trim(&mut self, id: u64, length: u64, keep: u64) -> Result<()> {
         committer(&self.committer)?.check()?;
-        if keep > length || id >= self.next_id {
-            fail!(Invalid, "cannot trim episode {id} from {length} steps to {keep}");
+        if self.stages.iter().any(|stage| stage.is_open && stage.record.id == id) {
+            fail!(Invalid, "cannot trim episode {id}: it is still open");
         }
+        self.ids.trim(id, length, keep)?;
         if keep == length {
             return Ok(());
         }
@@ -163,6 +173,18 @@ impl Writer {
         self.committer.get().is_none()
     }
 
+    /// Refuses a step that has no open episode. The rest of its call is not stored either, so no episode may go on.
+    #[cold]
+    fn refuse(&mut self) -> Result<()> {
+        self.stages.iter_mut().for_each(|stage| stage.is_open = false);
+        let refusal = self.refusal.take();
+        self.emit_all()?;
+        match refusal {
+            Some(error) => Err(error),
+            None => fail!(Invalid, "expected a new episode, since a refused step has cut the open ones"),
+        }
+    }
+
     fn emit_all(&mut self) -> Result<()> {
         (0..self.stages.len()).try_for_each(|env| self.emit(env))?;
         self.emptied_at = self.commit.heap;
@@ -176,12 +198,11 @@ impl Writer {
         if rows == 0 {
             return Ok(());
         }
+        // After an encoder's error the stage is whole, so it can be emitted later.
+        stage.encoders.iter_mut().try_for_each(|(_, encoder)| encoder.encode())?;
         let heap_start = self.commit.heap;
         for (offset, encoder) in &mut stage.encoders {
-            if let Err(error) = encoder.finish(&mut stage.parts[1 + layout.planes.len()]) {
-                stage.parts.iter_mut().for_each(Vec::clear); // They must never be written without their pictures.
-                return Err(error);
-            }
+            encoder.finish(&mut stage.parts[1 + layout.planes.len()]);
             for row in stage.parts[0].chunks_exact_mut(layout.row_size) {
                 let bytes = &mut row[*offset..][..HEAP_REF_BYTES];
                 let reference = encoder.relocate(bytemuck::pod_read_unaligned(bytes), heap_start);
@@ -193,6 +214,7 @@ impl Writer {
         self.commit.steps += rows as i64 - i64::from(stage.record.timestep == 0);
         let appended = append(committer(&self.committer)?, &mut self.commit, stage.record, &stage.parts);
         stage.record.timestep += rows;
+        self.ids.grew(stage.record.id, stage.record.timestep - 1);
         stage.encoders.iter_mut().for_each(|(_, encoder)| encoder.written(heap_start));
         self.unchecked += stage.size;
         self.staged -= std::mem::take(&mut stage.size);
@@ -202,6 +224,10 @@ impl Writer {
         }
         appended
     }
+}
+
+fn episodes_of(folder: &Path, description: &Description, commits: &[(Name, Commit)]) -> Result<Dataset> {
+    Dataset::new(Arc::new(Snapshot::of(folder, description.clone(), commits.to_vec())?))
 }
 
 #[inline]
@@ -234,9 +260,14 @@ impl Sink for Writer {
     }
 
     fn begin(&mut self, env: usize, tag: &Tag) {
-        let id = tag.id.unwrap_or(self.next_id);
-        assert!(id < MAX_ID, "episode ids are checked where they come in");
-        self.next_id = self.next_id.max(id + 1);
+        let id = match self.ids.take(tag.id) {
+            Ok(id) => id,
+            Err(error) => {
+                self.refusal = Some(error);
+                return;
+            }
+        };
+        self.stages[env].is_open = true;
         self.stages[env].encoders.iter_mut().for_each(|(_, encoder)| encoder.restart());
         self.stages[env].record = Record {
             id,
@@ -253,6 +284,9 @@ impl Sink for Writer {
     #[inline(always)]
     fn push<'a>(&mut self, env: usize, row: &[u8], value: impl Fn(usize) -> &'a [u8]) {
         let (layout, stage) = (&*self.description.layout, &mut self.stages[env]);
+        if !stage.is_open {
+            return;
+        }
         let (rows, outside) = stage.parts.split_first_mut().expect("there is a file of rows");
         let (start, mut size) = (rows.len(), layout.row_size);
         rows.extend_from_slice(row);
@@ -290,6 +324,9 @@ impl Sink for Writer {
     #[inline]
     fn stepped(&mut self, env: usize, end: Option<End>) -> Result<()> {
         let stage = &self.stages[env];
+        if !stage.is_open {
+            return self.refuse();
+        }
         if end.is_some() || stage.size >= self.extent || stage.parts[0].len() >= self.extent_row_bytes {
             self.stages[env].record.end = end.unwrap_or(End::Cut) as u8;
             self.emit(env)?;
@@ -302,11 +339,14 @@ impl Sink for Writer {
             (0..self.stages.len())
                 .try_for_each(|env| if self.stages[env].size >= least { self.emit(env) } else { Ok(()) })?;
         }
+        // Last, so that a call whose encoder has failed can be made again.
+        self.stages[env].is_open = end.is_none();
         Ok(())
     }
 
     fn cut(&mut self, env: usize) -> Result<()> {
         committer(&self.committer)?.check()?;
+        self.stages[env].is_open = false;
         self.emit(env)
     }
 

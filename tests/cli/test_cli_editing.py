@@ -93,7 +93,7 @@ def test_merge_keeps_the_policies_apart(mixed, tmp_path):
     other = write(tmp_path / "other", [(7, 3, 0, "terminated", 2)], metadata={"policies": [{"name": "third"}]})
     facts = run_json("merge", mixed, other, tmp_path / "both")
     assert [(each["name"], each["steps"]) for each in facts["policies"]] == [("good", 11), ("poor", 10), ("third", 3)]
-    assert f"from {other}" in run("info", tmp_path / "both").stdout
+    assert f"from {other.name}" in run("info", tmp_path / "both").stdout
 
 
 def test_merge_refuses_unlike_spaces_and_a_forgotten_destination(mixed, tmp_path):

@@ -81,12 +81,12 @@ def test_annotations_work_as_extras_and_as_columns(data, tmp_path):
 
 
 def test_a_name_is_replaced_or_removed_and_older_snapshots_keep_theirs(data):
-    first = data.annotate(steps={"x": np.arange(24)}, episodes={"x": np.ones(6), "y": np.ones(6)})
+    first = data.annotate(steps={"x": np.arange(24)}, episodes={"z": np.ones(6), "y": np.ones(6)})
     handle = pickle.dumps(first)
     second = data.annotate(steps={"x": np.ones((24, 2), np.float16)}, episodes={"y": None})
     assert first["x"].tolist() == list(range(24)) and second["x"].shape == (24, 2)
-    assert "y" in first.episodes and "y" not in second.episodes and "x" in second.episodes
-    assert "x" not in second.annotate(steps={"x": None}, episodes={"x": None})
+    assert "y" in first.episodes and "y" not in second.episodes and "z" in second.episodes
+    assert "x" not in second.annotate(steps={"x": None}, episodes={"z": None})
     if WINDOWS:  # The files stay while they are mapped, and until the next change.
         del first, second
         gc.collect()
@@ -108,10 +108,6 @@ def test_steps_that_come_later_lack_it_and_say_so(tmp_path):
     for key in ("x", "prev_x", "episode_won"):
         with pytest.raises(ValueError, match="2 episodes lack the annotation"):
             rs.Sampler(data, 2, fields=[key])
-    exports = (lambda: rs.export(data, tmp_path / "d.npz", "omnisafe"), lambda: rs.save(data, tmp_path / "copy"))
-    for use in (lambda: rs.Sampler(data, 2), *exports):
-        with pytest.warns(UserWarning, match="2 episodes lack the annotation"):
-            use()
     assert data.select([0])["x"].tolist() == [0, 1, 2] and data.select([0]).episodes["won"].tolist() == [True]
     assert data.annotate(steps={"x": lambda episode: episode["obs"]})["x"].tolist() == data["obs"].tolist()
 
@@ -142,6 +138,15 @@ def fails_late(episode):
         ({"steps": {"reward": np.ones(24)}}, "stored or reserved"),
         ({"steps": {"obs/x": np.ones(24)}}, "without a slash"),
         ({"steps": {"x": None}}, "None removes"),
+        ({"steps": {"task": np.ones(24)}}, "stored or reserved"),
+        ({"episodes": {"kept": np.ones(6)}}, "is an annotation of steps"),
+        ({"steps": {"x": np.ones(24)}, "episodes": {"x": np.ones(6)}}, "is an annotation of episodes"),
+        ({"steps": {"x": np.ones((24, *[1] * 17))}}, "at most 16 axes"),
+        ({"steps": {"x": {"a": {"b": np.ones(24)}, "a/b": np.ones(24)}}}, "a name for each leaf"),
+        ({"steps": {"x": {"\udcff": np.ones(24)}}}, "UTF-8"),
+        ({"steps": {"x": {str(leaf): np.ones(24) for leaf in range(1019)}}}, "at most 1,024 fields"),
+        ({"steps": {"x": np.ma.masked_less(np.arange(24), 3)}}, "masked"),
+        ({"episodes": {"x": lambda episode: 2**60 + 1 if episode["id"] else 0.5}}, "would round"),
         ({"steps": [np.ones(24)]}, "expected a dict"),
         ({"episodes": {"x": np.ones(24)}}, "each of 6 episodes"),
         ({"episodes": {"x": lambda episode: episode["obs"]}}, "like the first"),
@@ -168,18 +173,17 @@ def test_a_cost_can_be_added_to_what_collect_made(tmp_path):
 
 
 @unix_only
-def test_every_damaged_byte_is_found_and_the_steps_stay_readable(data):
+def test_every_damaged_byte_is_found(data):
     data.annotate(steps={"x": np.arange(24, dtype=np.uint8)}, episodes={"y": np.ones(6)})
     for file in [data.path / "annotations", *data.path.glob("annotation-*")]:
         whole = file.read_bytes()
         flipped = [whole[:at] + bytes([whole[at] ^ 64]) + whole[at + 1 :] for at in range(0, len(whole), 7)]
         for content in (*flipped, whole[:-1], whole[:9], b""):
             file.unlink(), file.write_bytes(content)
-            with pytest.warns(UserWarning) if file.name == "annotations" else np.errstate():
-                opened = rs.Dataset(data.path)
             with pytest.raises(rs.FormatError, match=file.name):
-                opened.verify()
-            assert len(opened.select([0]).episodes["id"]) == 1 if file.name == "annotations" else len(opened) == 24
+                rs.Dataset(data.path).verify()
+            if file.name != "annotations":
+                assert len(rs.Dataset(data.path)) == 24
         file.unlink(), file.write_bytes(whole)
 
 

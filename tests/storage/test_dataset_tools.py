@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import operator
 import pickle
 import subprocess
 import sys
@@ -23,7 +24,7 @@ from helpers.dataset_model import (
     episodes_of,
     pick,
 )
-from helpers.systems import overwrite
+from helpers.systems import overwrite, unix_only
 
 
 @pytest.mark.parametrize("seed", range(300, 320))
@@ -86,6 +87,60 @@ def test_split_deals_out_whole_episodes_by_its_seed(tmp_path):
     assert sum(map(len, data.split([1 / 3] * 3))) == len(data)
 
 
+def test_split_is_the_same_without_a_seed_and_leaves_no_part_empty(tmp_path):
+    data = counting_dataset(tmp_path, [1] * 20)
+    parts = [[part.episodes["id"].tolist() for part in rs.Dataset(tmp_path).split([0.5, 0.5])] for _ in range(2)]
+    assert parts[0] == parts[1]
+    assert [len(part) for part in data.split([0.98, 0, 0.01, 0.01])] == [18, 0, 1, 1]
+    with pytest.raises(ValueError, match="an episode for each of 2 parts"):
+        data.select([0]).split([0.5, 0.5])
+    with pytest.raises(ValueError, match="each episode once"):
+        data.select([0, 0, 1]).split([0.5, 0.5])
+
+
+def test_an_assignment_is_refused(tmp_path):
+    data = counting_dataset(tmp_path, [1, 2])
+    for each in data, data.select([1]):
+        for name in "metadata", "path", "tasks", "observation_space", "extras", "episodes", "transform":
+            with pytest.raises(AttributeError, match=f"{name}: a Dataset is read-only"):
+                setattr(each, name, None)
+        with pytest.raises(TypeError, match="annotate"):
+            each.episodes["success"] = True
+
+    class Scaled(rs.Dataset):
+        def __init__(self, path):
+            super().__init__(path)
+            self.scale = 2
+
+    assert Scaled(tmp_path).scale == 2
+
+
+@unix_only
+@pytest.mark.parametrize("moment", ["_core.Snapshot", "storage.manifest.read"])
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_dataset_that_is_replaced_while_it_is_opened_is_opened_again(tmp_path, monkeypatch, moment, fails):
+    new = counting_dataset(tmp_path / "new", [3]).annotate(episodes={"label": [7]})
+    path = counting_dataset(tmp_path / "data", [1, 1]).path
+    original = operator.attrgetter(moment)(rs)
+
+    def replace_first(*arguments):
+        monkeypatch.undo()
+        rs.save(new, path, overwrite=True)
+        if fails:
+            raise rs.FormatError("an index belongs to another dataset")
+        return original(*arguments)
+
+    monkeypatch.setattr(f"rollstore.{moment}", replace_first)
+    data = rs.Dataset(path)
+    assert len(data) == 3 and data.episodes["label"].tolist() == [7]
+
+
+def test_a_copy_names_its_source_without_the_folders_above(tmp_path):
+    copied = rs.save(counting_dataset(tmp_path / "someone" / "raw", [1]), tmp_path / "copy")
+    assert copied.metadata["saved_from"][0]["path"] == "raw"
+    assert b"someone" not in (copied.path / "dataset.json").read_bytes()
+
+
 def test_a_merge_keeps_each_episodes_policy(tmp_path):
     def dataset(name, policies, used, **metadata):
         named = {"policies": [{"name": policy} for policy in policies]} if policies else {}
@@ -103,7 +158,7 @@ def test_a_merge_keeps_each_episodes_policy(tmp_path):
     assert names == ["b", "unknown", "c", "x", "a", "unknown"]
     assert len(merged.metadata["policies"]) == 6
     assert merged.metadata["env"] == "E" and "seed" not in merged.metadata
-    assert merged.metadata["saved_from"][2] == {"path": str(second.path), "metadata": second.metadata}
+    assert merged.metadata["saved_from"][2] == {"path": "second", "metadata": second.metadata}
 
 
 def test_saving_keeps_what_is_unknown_unknown(tmp_path):

@@ -68,6 +68,11 @@ def test_it_takes_more_annotations(name, tmp_path):
     assert data.episodes["new"].tolist() == [1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("name", CODECS)
+def test_a_copy_has_all_of_it(name, tmp_path):
+    check(rs.save(rs.Dataset(FOLDER / name), tmp_path / "copy"))
+
+
 if __name__ == "__main__":
     for name, compress in CODECS.items():
         write(Path(sys.argv[1]) / name, compress)

@@ -8,6 +8,7 @@ from gymnasium import spaces
 import rollstore as rs
 from helpers.dataset_model import assert_same, checksums, episodes_of
 from helpers.toy_envs import Count
+from rollstore.storage.bulk import add_steps
 
 STEP_KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 pytestmark = pytest.mark.filterwarnings("error")
@@ -84,6 +85,71 @@ def test_parts_of_an_episode_know_where_they_came_from(tmp_path):
     assert_same(new[:], data[:])
 
 
+@pytest.fixture
+def swings(tmp_path):
+    return rs.collect("Pendulum-v1", None, tmp_path / "swings", episodes=1, seed=0, progress=False)
+
+
+def part_of(episode, steps):
+    return episode | {key: episode[key][steps].copy() for key in STEP_KEYS}
+
+
+def with_other_numbers(episode):
+    return episode | {key: episode[key] + 9 for key in ("obs", "next_obs", "action")}
+
+
+def skipping(episode):
+    return part_of(episode, slice(None, None, 2)) | {"next_obs": episode["next_obs"][1::2]}
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda episode: episode | {"end": "terminated"}, ("reset", "terminated", True)),
+        (lambda episode: episode | {"end": "cut", "seed": None}, ("reset", "cut", False)),
+        (lambda episode: episode | {"terminated": episode["truncated"]}, ("reset", "terminated", True)),
+        (lambda episode: part_of(episode, slice(50)), ("reset", "cut", True)),
+        (lambda episode: part_of(episode, slice(50)) | {"end": "truncated"}, ("reset", "truncated", True)),
+        (lambda episode: part_of(episode, slice(50, 100)), ("unknown", "cut", False)),
+        (lambda episode: part_of(episode, slice(50, None)) | {"seed": 3}, ("unknown", "truncated", True)),
+        (lambda episode: part_of(with_other_numbers(episode), slice(50)), ("unknown", "cut", False)),
+        (lambda episode: part_of(with_other_numbers(episode), slice(50)) | {"start": "reset"}, ("reset", "cut", True)),
+        (skipping, ("reset", "cut", True)),
+    ],
+)
+def test_start_end_and_seed_are_true_of_what_is_returned(swings, tmp_path, function, expected):
+    episode = rs.save(swings, tmp_path / "new", map=function).episode(0)
+    assert (episode["start"], episode["end"], episode["has_seed"]) == expected
+
+
+def test_a_copied_slice_has_its_own_infos_and_deleted_ones_are_gone(tmp_path):
+    def deleting(episode):
+        del episode["infos"]
+        return episode
+
+    data = rs.collect(Count, None, tmp_path / "data", episodes=1, info=True, progress=False)
+    tail = rs.save(data, tmp_path / "tail", map=lambda episode: part_of(episode, slice(2, None)))
+    assert_same(tail.episode(0)["infos"], data.episode(0)["infos"][2:])
+    assert not any(rs.save(data, tmp_path / "bare", map=deleting).episode(0)["infos"])
+
+
+def test_infos_that_cannot_be_stored_are_refused(swings, tmp_path):
+    with pytest.raises(ValueError, match="the source stores none"):
+        rs.save(swings, tmp_path / "new", map=lambda episode: episode | {"info": {"x": episode["reward"]}})
+    data = rs.collect(Count, None, tmp_path / "data", episodes=1, info=["t"], progress=False)
+    with pytest.raises(ValueError, match=r"info keys among \['t'\]"):
+        rs.save(data, tmp_path / "new", map=lambda episode: episode | {"info": {"x": episode["reward"]}})
+
+
+def test_a_column_that_an_extra_hides_is_kept(swings, tmp_path):
+    extras = {"seed": ((), "int8")}
+    with rs.DatasetWriter(tmp_path / "data", swings.observation_space, swings.action_space, extras=extras) as writer:
+        steps = swings[:] | {"seed": np.ones(200, np.int8)}
+        add_steps(writer, steps, seed=7)
+    new = rs.save(rs.Dataset(writer.path), tmp_path / "new", map=lambda episode: episode)
+    assert new.episodes["seed"].tolist() == [7] and new["seed"].all()
+
+
 def test_a_buffer_and_a_dataset_are_mapped_into_one(tmp_path):
     data = rs.collect("CartPole-v1", None, tmp_path / "data", episodes=2, progress=False)
     buffer = rs.ReplayBuffer(999, data.observation_space, data.action_space, extras={"x": ((), "int8")})
@@ -108,7 +174,15 @@ def test_a_buffer_and_a_dataset_are_mapped_into_one(tmp_path):
             lambda episode: episode | {"action": episode["action"] / 2 if episode["id"] else episode["action"]},
             "as at first",
         ),
-        (lambda episode: sliced(episode, [0, 1]), "its own infos"),
+        (lambda episode: episode | {"id": 99}, "no new id"),
+        (lambda episode: episode | {"length": 1}, "length to be the"),
+        (lambda episode: episode | {"return": -1.0}, "the sum of the rewards"),
+        (lambda episode: episode | {"return": episode["reward"].cumsum()}, "one value as 'return'"),
+        (lambda episode: episode | {"task": "pick"}, "task: expected a whole number"),
+        (lambda episode: episode | {"end": "done"}, "end to be one of"),
+        (lambda episode: episode | {"end": "truncated", "terminated": episode["truncated"]}, "agree with the flags"),
+        (lambda episode: episode | {"cost": 1.0}, "a cost for each step"),
+        (lambda episode: sliced(episode, [0, 2]), "its own infos"),
     ],
 )
 def test_a_mistake_raises_and_changes_nothing(data, function, message):

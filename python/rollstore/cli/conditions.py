@@ -14,8 +14,12 @@ from numpy.typing import NDArray
 import rollstore as rs
 from rollstore.cli import episodes
 from rollstore.nested import leaves
+from rollstore.storage.access import schema_of
+from rollstore.storage.columns import is_under
+from rollstore.storage.source import ENDS, STARTS
 
 _BY_TOTALS = ("min_return", "max_return", "min_cost", "max_cost", "best")
+_WORDS = {"start": STARTS.tolist(), "end": ENDS.tolist()}
 _OPERATORS = {"<=": "le", ">=": "ge", "!=": "ne", "==": "eq", "=": "eq", "<": "lt", ">": "gt"}
 _COMPARISON = re.compile(rf"\s*(.+?)\s*({'|'.join(_OPERATORS)})\s*(.*?)\s*")
 
@@ -36,18 +40,32 @@ def _with_ids(ids: NDArray[np.int64], flag: str, given: Sequence[list[list[int]]
     return found
 
 
-def _holds(table: Mapping[str, Any], flag: str, text: str) -> NDArray[np.bool_]:
+def _check_not_lacking(data: rs.Dataset, flag: str, name: str) -> None:
+    for annotation, reason in schema_of(data).lacking.items():
+        if is_under(name, annotation):
+            raise ValueError(f"{flag}: {reason}, with --episode or --drop-episode")
+
+
+def _holds(data: rs.Dataset, flag: str, text: str) -> NDArray[np.bool_]:
+    """For each episode, whether a comparison is true. It is not where the episode has no such value."""
     match = _COMPARISON.fullmatch(text)
     name, sign, value = match.groups() if match else (text, "=", "true")
-    columns = {key: column for key, column in leaves(dict(table)).items() if column.ndim == 1}
+    columns = {key: column for key, column in leaves(dict(data.episodes)).items() if column.ndim == 1}
     if name not in columns:
+        _check_not_lacking(data, flag, name)
         raise ValueError(f"{flag}: expected a comparison with one of the columns {', '.join(columns)}, got {text!r}")
+    if not match and not all(each in (0, 1, None) for each in columns[name].tolist()):
+        raise ValueError(f"{flag}: expected a comparison such as '{name}>0', since {name} is not just true or false")
+    if name in _WORDS and value not in _WORDS[name]:
+        raise ValueError(f"{flag}: expected {name} to be one of {', '.join(_WORDS[name])}, got {value!r}")
+    mask = "has_seed" if name == "seed" else name.replace("info/", "info/_", 1)
+    is_known = columns[mask] if mask != name and mask in columns else True
     try:
         wanted: Any = value
         if columns[name].dtype.kind in "biuf":
             wanted = {"true": 1, "false": 0}.get(value.lower(), value)
             wanted = int(wanted) if str(wanted).isdigit() else float(wanted)
-        return np.asarray(getattr(operator, _OPERATORS[sign])(columns[name], wanted), bool)
+        return np.asarray(getattr(operator, _OPERATORS[sign])(columns[name], wanted), bool) & is_known
     except (TypeError, ValueError):
         raise ValueError(f"{flag}: cannot compare {name}, of {columns[name].dtype}, with {value!r}") from None
 
@@ -56,19 +74,23 @@ def choose(data: rs.Dataset, conditions: Mapping[str, Any]) -> tuple[NDArray[np.
     """The positions of the episodes that meet the conditions, and a note on fragments that the user may miss."""
     table = data.episodes
     keep = np.ones(len(table["id"]), bool)
-    for name, bound in conditions.items():
-        side, _, key = name.partition("_")
-        if side in ("min", "max"):
-            if key not in table:
-                raise ValueError(f"--{side}-{key}: {data.path} stores no {key}")
-            keep &= table[key] >= bound if side == "min" else table[key] <= bound
     if "episode" in conditions:
         keep &= _with_ids(table["id"], "--episode", conditions["episode"])
     keep &= ~_with_ids(table["id"], "--drop-episode", conditions.get("drop_episode", ()))
+    # Only these need to have the annotations that the other conditions read.
+    candidates = np.flatnonzero(keep)
+    view = data.select(candidates)
+    for name, bound in conditions.items():
+        side, _, key = name.partition("_")
+        if side in ("min", "max"):
+            if key not in view.episodes:
+                _check_not_lacking(view, f"--{side}-{key}", key)
+                raise ValueError(f"--{side}-{key}: {data.path} stores no {key}")
+            keep[candidates] &= view.episodes[key] >= bound if side == "min" else view.episodes[key] <= bound
     for text in conditions.get("where", ()):
-        keep &= _holds(table, "--where", text)
+        keep[candidates] &= _holds(view, "--where", text)
     for text in conditions.get("drop_where", ()):
-        keep &= ~_holds(table, "--drop-where", text)
+        keep[candidates] &= ~_holds(view, "--drop-where", text)
     if "policy" in conditions:
         keep &= np.isin(table["policy"], _policy_numbers(data, conditions["policy"]))
 

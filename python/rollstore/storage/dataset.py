@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import copy
 import math
-import warnings
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, cached_property
@@ -21,12 +20,12 @@ from rollstore.errors import FormatError
 from rollstore.nested import OnDemand, leaves, map_leaves, subtrees
 from rollstore.storage import codecs, folder, infos, values
 from rollstore.storage.annotating import annotate
-from rollstore.storage.annotations import Annotations, Covering
+from rollstore.storage.annotations import Annotations, Covering, Identities
 from rollstore.storage.columns import AFTER, BEFORE, Columns, Reads, is_under, stored_keys, stored_reads, stored_tree
 from rollstore.storage.folder import PathLike
 from rollstore.storage.manifest import Entry
 from rollstore.storage.schema import Schema
-from rollstore.storage.source import Array, Source, Steps, Table, position_in, read_only
+from rollstore.storage.source import Array, Explaining, Source, Steps, Table, position_in, read_only
 from rollstore.storage.statistics import field_statistics
 
 _MAPPED_BYTES = 1 << 20  # No field of a smaller episode is worth a map of its own.
@@ -45,14 +44,16 @@ class Dataset(Source):
     - `data["reward"]` is one field of all steps, and `data["obs/state"]` one leaf of a Dict or Tuple space.
 
     It pickles as a small handle, and is a map-style dataset for torch's `DataLoader`, read in one native call a batch.
-    For training, use a [`Sampler`](sampling.md#rollstore.Sampler).
+    For training, use a [`Sampler`](sampling.md#rollstore.Sampler). Its attributes cannot be assigned: `annotate` and
+    `rs.save` are what change a dataset.
 
     Args:
         path: The dataset's folder.
 
     Attributes:
         path: The folder.
-        metadata: What the writer recorded: the env, the policies, the seed, the versions, and your own entries.
+        metadata: What the writer recorded: the env, the policies, the seed, the versions, and your own entries. This
+            dict is a copy in memory. Views, `rs.save` and `rs.export` take over the entries that you change in it.
     """
 
     path: Path
@@ -68,16 +69,29 @@ class Dataset(Source):
             raise FormatError(
                 f"{path} is not a rollstore dataset, a folder with a {folder.DESCRIPTION}; rs.convert reads others"
             )
-        self.path, self._snapshot = path, _core.Snapshot(path, pin)
+        self._snapshot, self._annotations = _snapshot_of(path, pin, entries)
         described = self._snapshot.describe()
-        self._stored_schema, self.metadata = folder.interpret(path, *described, self._snapshot.cost_given())
-        self._annotations = Annotations(self._snapshot.folder(), self._snapshot.uid(), entries)
+        self._stored_schema, metadata = folder.interpret(path, *described, self._snapshot.cost_given())
+        vars(self).update(path=path, metadata=metadata)
         # For a view, the positions of its episodes in the snapshot.
         self._chosen = chosen
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass may have attributes of its own.
+        is_own = type(self) is Dataset or hasattr(Dataset, name) or name in ("path", "metadata")
+        if is_own and not name.startswith("_"):
+            raise AttributeError(
+                f"{name}: a Dataset is read-only. Store changes with annotate, or with rs.save's map= or metadata="
+            )
+        super().__setattr__(name, value)
+
+    @cached_property
+    def _identities(self) -> Identities:
+        return Identities(self._stored_source)
+
     @cached_property
     def _covering(self) -> Covering:
-        return Covering(self._annotations, self._stored_schema, self._snapshot.pin(), self._raw_table)
+        return Covering(self._annotations, self._stored_schema, self._snapshot.pin(), lambda: self._identities)
 
     @cached_property
     def _schema(self) -> Schema:  # type: ignore[override]
@@ -106,9 +120,9 @@ class Dataset(Source):
         return self.path, self._snapshot.pin(), gaps, [tuple(entry) for entry in self._annotations.entries()]
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        path, pin, gaps, *entries = state  # The first release pickled no entries.
+        path, pin, gaps, entries = state
         chosen = None if gaps is None else np.frombuffer(zlib.decompress(gaps), np.uint32).cumsum(dtype=np.uint32)
-        self._open(path, pin, chosen, [Entry(*entry) for entry in entries[0]] if entries else None)
+        self._open(path, pin, chosen, [Entry(*entry) for entry in entries])
 
     def __len__(self) -> int:
         """The number of steps."""
@@ -135,13 +149,13 @@ class Dataset(Source):
 
     @cached_property
     def _annotated_columns(self) -> Table:
-        return self._covering.columns(self._table) if self._covering.of_episodes else {}
+        return self._covering.columns(self._identities) if self._covering.of_episodes else {}
 
     def _episode_table(self) -> Table:
-        return self._explaining(dict(self._finished_table))
+        return map_leaves(lambda column: column, self._finished_table)  # type: ignore[no-any-return]
 
     def _explaining(self, found: Steps) -> Steps:
-        return _Explaining(found, self._schema.lacking) if self._schema.lacking else found
+        return Explaining(found, self._schema.lacking) if self._schema.lacking else found
 
     def __getitem__(self, index: str | int | slice | ArrayLike) -> Any:
         if isinstance(index, str):
@@ -264,16 +278,17 @@ class Dataset(Source):
 
     def _derived(self, chosen: Array | None, source: _core.Source, annotations: Annotations) -> Dataset:
         other = Dataset.__new__(Dataset)
-        other.path, other._snapshot, other._stored_schema = self.path, self._snapshot, self._stored_schema
+        other._snapshot, other._stored_schema = self._snapshot, self._stored_schema
         other._chosen, other._stored_source, other._annotations = chosen, source, annotations
-        other.metadata = copy.deepcopy(self.metadata)
+        vars(other).update(path=self.path, metadata=copy.deepcopy(self.metadata))
         return other
 
     def annotate(self, *, steps: Mapping[str, Any] | None = None, episodes: Mapping[str, Any] | None = None) -> Dataset:
         """Add fields to the dataset on disk, without copying it, and return a new snapshot of these episodes.
 
         All names are committed at once: after a kill or an error, none is. A name that was annotated before is
-        replaced, and None removes it. A stored field's name is refused. See [Annotations](datasets.md#annotations).
+        replaced, and None removes it. The name of a stored field or column is refused. See
+        [Annotations](datasets.md#annotations).
 
         Args:
             steps: New fields of steps, by name. Each is an array with a row for each step, or a function that takes an
@@ -295,21 +310,18 @@ class Dataset(Source):
         """Divide whole episodes at random among views, such as a training and a validation set.
 
         Args:
-            fractions: Each view's fraction of the episodes. They must add up to 1.
-            seed: Fixes the division.
+            fractions: Each view's fraction of the episodes. They must add up to 1. A view whose fraction is not 0 gets
+                at least one episode.
+            seed: Chooses the division. None is as 0, so that every process and every run gets the same parts.
         """
         shares = np.asarray(fractions)
         are_numbers = shares.ndim == 1 and shares.dtype.kind in "iuf"
         if not are_numbers or not (shares >= 0).all() or not math.isclose(shares.sum(), 1, abs_tol=1e-6):
             raise ValueError(f"fractions: expected numbers that are not negative and add up to 1, got {fractions!r}")
-        order = np.random.default_rng(seed).permutation(self._stored_source.episode_count())
-        edges = np.round(np.cumsum(shares)[:-1] * len(order)).astype(int)
-        parts = np.split(order, edges)
-        if empty := [float(share) for share, part in zip(shares, parts, strict=True) if share and not len(part)]:
-            warnings.warn(
-                f"fractions: {empty[0]} of {len(order)} episodes is none, so that part is empty. Give it more",
-                stacklevel=2,
-            )
+        if self._chosen is not None and len(np.unique(self._chosen)) < len(self._chosen):
+            raise ValueError("split: expected a view that has each episode once, so that no two parts share one")
+        order = np.random.default_rng(0 if seed is None else seed).permutation(self._stored_source.episode_count())
+        parts = np.split(order, np.cumsum(_part_sizes(shares, len(order)))[:-1])
         return [self.select(np.sort(part)) for part in parts]
 
     def statistics(self, keys: Sequence[str] | None = None, *, quantiles: ArrayLike | None = None) -> dict[str, Any]:
@@ -336,7 +348,12 @@ class Dataset(Source):
             FormatError: Something is damaged. The message names the episodes.
         """
         total = self._snapshot.size()
-        self._snapshot.verify(lambda checked: progress and progress(checked, total))
+        try:
+            self._snapshot.verify(lambda checked: progress and progress(checked, total))
+        except FormatError:
+            if _snapshot_of(self.path, None, ())[0].uid() != self._snapshot.uid():
+                raise FormatError(f"{self.path} was replaced by another dataset after it was opened") from None
+            raise
         self._annotations.verify()
 
     def __repr__(self) -> str:
@@ -345,18 +362,37 @@ class Dataset(Source):
         return f"Dataset({'' if self._chosen is None else 'a view of '}{str(self.path)!r}: {counts}; {self._summary()})"
 
 
-class _Explaining(dict[str, Any]):
-    """Says why an annotation is not among its keys."""
+def _snapshot_of(path: Path, pin: str | None, entries: Sequence[Entry] | None) -> tuple[_core.Snapshot, Annotations]:
+    """Opens one dataset's files. If `overwrite=True` replaces them meanwhile, it starts again."""
+    while True:
+        before = _description(path)
+        try:
+            snapshot = _core.Snapshot(path, pin)
+            annotations = Annotations(snapshot.folder(), snapshot.uid(), entries)
+        except (FormatError, OSError):
+            if _description(path) == before:
+                raise
+        else:
+            if _description(path) == before:
+                return snapshot, annotations
 
-    def __init__(self, found: Steps, lacking: Mapping[str, str]) -> None:
-        super().__init__(found)
-        self._lacking = lacking
 
-    def __missing__(self, key: str) -> Any:
-        raise KeyError(self._lacking.get(key, key))
+def _description(path: Path) -> bytes:
+    """The start of `dataset.json`. It has the dataset's uid, and changes before any file of a replaced one goes."""
+    with (path / folder.DESCRIPTION).open("rb") as file:
+        return file.read(256)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
+
+def _part_sizes(shares: Array, count: int) -> Array:
+    """How many of `count` episodes each share gets. One that is not 0 gets at least one."""
+    sizes = np.diff(np.round(np.cumsum(shares)[:-1] * count).astype(int), prepend=0, append=count)
+    wanted = np.count_nonzero(shares)
+    if 0 < count < wanted:
+        raise ValueError(f"fractions: expected an episode for each of {wanted} parts, got {count} in all")
+    for part in np.flatnonzero((shares > 0) & (sizes == 0) & (count > 0)):
+        sizes[sizes.argmax()] -= 1
+        sizes[part] = 1
+    return sizes
 
 
 def _positions(name: str, index: Any, count: int) -> Array:

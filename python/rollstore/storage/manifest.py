@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -18,6 +18,7 @@ from rollstore.storage.spaces import Json
 
 NAME, _LOCK, _PREFIX = "annotations", "annotations.lock", "annotation-"
 _VERSION = 1
+_CURE = "Restore it from a copy, or move it away to open the dataset without its annotations and tasks"
 Kind = Literal["steps", "episodes", "tasks"]
 
 
@@ -43,6 +44,8 @@ def read(path: Path, uid: int) -> list[Entry]:
         content = _core.Annotation.read(path / NAME)
     except FileNotFoundError:
         return []
+    except FormatError as error:
+        raise FormatError(f"{error}. {_CURE}") from None
     try:
         listed = json.loads(content)
         if listed["version"] != _VERSION:
@@ -53,12 +56,20 @@ def read(path: Path, uid: int) -> list[Entry]:
         ):
             raise ValueError("it names a file that is not an annotation's")
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
-        raise FormatError(f"{path / NAME} is malformed: {error}") from error
+        raise FormatError(f"{path / NAME} is malformed: {error}. {_CURE}") from error
     return entries if listed.get("uid") == uid else []
 
 
 def _files(entries: list[Entry]) -> set[str]:
     return {name for entry in entries for name in entry.files}
+
+
+def check_same(path: Path, uid: int) -> _core.Snapshot:
+    """What is committed now, if the folder still has the dataset with this uid."""
+    snapshot = _core.Snapshot(path)
+    if snapshot.uid() != uid:
+        raise FileNotFoundError(f"{path} was replaced since it was opened: open it again")
+    return snapshot
 
 
 def _discard(file: Path) -> None:
@@ -83,11 +94,15 @@ class Change:
         _core.Annotation.publish(file := self.new_file(), content.encode())
         return file.name
 
-    def commit(self, changes: Mapping[tuple[Kind, str], Entry | None]) -> None:
-        """Add, replace and remove entries, all at once. Those that others have committed meanwhile stay."""
+    def commit(self, changes: Mapping[tuple[Kind, str], Entry | None], check: Callable[[], None] | None = None) -> None:
+        """Add, replace and remove entries, all at once. Those that others have committed meanwhile stay.
+
+        `check` may refuse the change, and runs while nobody else can commit.
+        """
         with folder.locked(self._path):
-            if _core.Snapshot(self._path).uid() != self._uid:
-                raise FileNotFoundError(f"{self._path} was replaced since it was opened: open it again")
+            check_same(self._path, self._uid)
+            if check is not None:
+                check()
             before = read(self._path, self._uid)
             merged = {(entry.kind, entry.name): entry for entry in before} | dict(changes)
             after = [entry for entry in merged.values() if entry is not None]
@@ -106,8 +121,10 @@ def changing(path: Path, uid: int) -> Iterator[Change]:
     path, pid = _core.follow(path), os.getpid()
     if alone := _core.FileLock.of_file(path / _LOCK, shared=False):
         with closing(alone):
-            needed = _files(read(path, _core.Snapshot(path).uid()))
-            for file in path.glob(f"{_PREFIX}*"):
+            files, needed = list(path.glob(f"{_PREFIX}*")), _files(read(path, uid))
+            # Last, so that the files are known not to be those of a dataset that has taken this one's place.
+            check_same(path, uid)
+            for file in files:
                 if _core.is_own_file(file.name) and file.name not in needed:
                     _discard(file)
     with folder.awaited(lambda: _core.FileLock.of_file(path / _LOCK, shared=True)):

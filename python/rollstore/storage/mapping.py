@@ -1,74 +1,24 @@
 """`save(map=)`: writing what a function makes of each episode, in the spaces that its values turn out to have."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from rollstore import _core
 from rollstore.arrays import Array
 from rollstore.nested import leaves, map_leaves
 from rollstore.storage import folder, spaces
+from rollstore.storage.bulk import add_steps
 from rollstore.storage.codecs import Compress
-from rollstore.storage.dataset import Dataset
-from rollstore.storage.observed import Leaf, Observed, as_arrays, check_length
+from rollstore.storage.observed import Leaf, Observed, as_arrays, check_distinct, check_length
+from rollstore.storage.results import Result
 from rollstore.storage.schema import MAX_VALUE_BYTES, RESERVED, STEP_KEYS, Schema
 from rollstore.storage.shares import ShareWriter
-from rollstore.storage.source import LINE_KEYS, Steps
+from rollstore.storage.source import Steps
 from rollstore.storage.spaces import Json
-
-Map = Callable[[Steps], Mapping[str, Any] | Sequence[Mapping[str, Any]] | None]
-_INFO_KEYS = ("info", "infos")
-
-
-def results_of(function: Map, episode: Steps, data: Dataset) -> Iterator[Steps]:
-    """The episodes that `function` makes of one, each with what it inherits."""
-    returned = function(map_leaves(lambda value: value, episode))
-    results = [] if returned is None else [returned] if isinstance(returned, Mapping) else returned
-    if not isinstance(results, list | tuple) or not all(isinstance(result, Mapping) for result in results):
-        raise TypeError(f"map: expected it to return an episode, a list of them or None, got {returned!r:.80}")
-    for result in results:
-        if missing := [key for key in STEP_KEYS if key not in result]:
-            raise ValueError(f"map: expected episodes with the keys {', '.join(STEP_KEYS)}, got one without {missing}")
-        if np.shape(result["terminated"]) == (0,):
-            raise ValueError("map: expected episodes of at least one step, got an empty one; return None to drop it")
-        yield _with_inherited(dict(result), episode, data)
-
-
-def _with_inherited(result: Steps, episode: Steps, data: Dataset) -> Steps:
-    """What a result does not say of itself, or has left as it was, is what is true of the steps that it has."""
-    count, length = len(np.atleast_1d(result["terminated"])), len(episode["terminated"])
-    line = [key for key in LINE_KEYS if key not in data.extras]
-    own = {key: episode[key] for key in (*line, *data._covering.of_episodes) if key not in data.extras}
-    first = 0 if count == length else _first_step(result, episode)
-    if first is not None:
-        own |= {"length": count} if "length" in own else {}
-        own |= {"start": "unknown", "seed": None, "has_seed": False} if first > 0 else {}
-        own |= {"has_final_obs": True} if first + count < length else {}
-        own |= {"infos": episode["infos"][first : first + count + 1]} if "infos" in episode else {}
-        own |= {"info": map_leaves(lambda v: v[first : first + count], episode["info"])} if "info" in episode else {}
-    for key in (key for key in (*line, *_INFO_KEYS) if key in result and key in episode):
-        before, after = (leaves(side[key]).values() for side in (episode, result))
-        if len(before) == len(after) and all(old is new for old, new in zip(before, after, strict=True)):
-            del result[key]
-    if data.info and not any(key in own or key in result for key in _INFO_KEYS):
-        raise ValueError(
-            f"map: expected an episode of {count} steps that was made from one of {length} to have its own "
-            f"{'infos' if data.info is True else 'info'}, since its arrays do not show which steps it has"
-        )
-    return own | result
-
-
-def _first_step(result: Steps, episode: Steps) -> int | None:
-    """Where a result begins in its episode, if one of its arrays is a slice of the episode's."""
-    for key in STEP_KEYS:
-        for part, whole in zip(leaves(result[key]).values(), leaves(episode[key]).values(), strict=False):
-            if isinstance(part, np.ndarray) and part.strides == whole.strides and np.may_share_memory(part, whole):
-                first, rest = divmod(part.ctypes.data - whole.ctypes.data, whole.strides[0])
-                if not rest and 0 <= first <= len(whole) - len(part):
-                    return int(first)
-    return None
 
 
 class MappedWriter(ExitStack):
@@ -77,7 +27,7 @@ class MappedWriter(ExitStack):
     A field keeps the space that it has in `like` while its values have that shape and dtype and stay within it.
 
     Attributes:
-        columns: For each key that has one value for an episode, those values.
+        columns: For each key that has one value for an episode, those values by the episode's position.
     """
 
     def __init__(self, path: Path, like: Schema, metadata: Mapping[str, Any], compress: Compress) -> None:
@@ -86,44 +36,55 @@ class MappedWriter(ExitStack):
         self._known = _leaf_spaces(like)
         self._observed: dict[str, Observed] = {}
         self._bounds: dict[str, tuple[Array, ...] | None] = {}
-        self.columns: dict[str, list[Any]] = {}
+        self._single: Sequence[str] = ()
+        self._count = 0
+        self.columns: dict[str, dict[int, Any]] = {}
 
-    def add(self, episode: Steps, unchanged: Steps, of_episodes: Sequence[str]) -> None:
+    def add(self, result: Result, unchanged: Steps) -> None:
         """The arrays of `unchanged` are known to suit the spaces of `like`."""
-        line = {
-            key: episode[key] for key in (*LINE_KEYS, *_INFO_KEYS) if key in episode and key not in self.like.extras
-        }
-        given = {key: as_arrays(key, value) for key, value in episode.items() if key not in line}
-        single = [
-            key
-            for key in given
-            if key not in STEP_KEYS and ((key in of_episodes and key not in self.like.extras) or _is_single(given[key]))
-        ]
+        given, count = result.fields, len(result.fields["terminated"])
+        single = [key for key in given if _is_single(given[key])]
         steps = {key: tree for key, tree in given.items() if key not in single}
         for key, tree in steps.items():
-            check_length(key, tree, max(1, len(np.atleast_1d(steps["terminated"]))), "steps")
+            check_length(key, tree, count, "steps")
         if steps["reward"].dtype.name != self.like.fields[self.like.tree["reward"]].dtype:
             steps["reward"] = steps["reward"].astype(np.float64)
         if not self._observed:
             self._begin(steps, single)
-        if (keys := sorted(given)) != (expected := sorted({*self._observed, *self.columns, *STEP_KEYS})):
-            raise ValueError(f"map: expected each episode to have the keys {expected}, as the first had, got {keys}")
+        for got, expected in ((steps, {*self._observed, *STEP_KEYS}), (single, set(self._single))):
+            if set(got) != expected:
+                raise ValueError(
+                    f"map: expected each episode to have the keys {sorted(expected)}, as the first had, got {list(got)}"
+                )
         for key in ("next_obs", *self._observed):
             own = "obs" if key == "next_obs" else key
             rows, before = self._observed[own].take(steps[key]), leaves(unchanged.get(key), own)
             for name, values in rows.items():
                 self._check_bounds(name, values, before.get(name))
         _check_whole(steps)
-        for key in single:
-            self.columns[key].append(map_leaves(np.copy, given[key]))
-        self._writer.add_episode(line | steps)
+        for key, value in (result.labels | {key: given[key] for key in single}).items():
+            self.columns.setdefault(key, {})[self._count] = map_leaves(np.copy, as_arrays(key, value))
+        line, step = result.line, np.arange(count)
+        add_steps(
+            self._writer,
+            steps | {"info": result.infos},
+            first=step == 0,
+            unknown_start=line["start"] == "unknown",
+            no_next_obs=(step == count - 1) & (not line["has_final_obs"]),
+            reset_infos=[result.reset_info],
+            **{key: line[key] for key in ("seed", "policy", "task", "env")},
+        )
+        self._count += 1
 
     def _begin(self, steps: Steps, single: Sequence[str]) -> None:
         names = [key for key in steps if key not in STEP_KEYS]
-        if taken := [name for name in (*names, *single) if not isinstance(name, str) or name in RESERVED]:
+        if taken := [name for name in (*names, *single) if not _is_free(name)]:
             raise ValueError(f"map: expected new keys to have names that batches do not use, got {taken[0]!r}")
+        check_distinct("map", steps)
+        if "cost" in single:
+            raise ValueError("map: expected a cost for each step, got a single value; give that another name")
         self._observed = {key: Observed(key, steps[key]) for key in ("obs", "action", "reward", *names)}
-        self.columns = {key: [] for key in single}
+        self._single = single
         for leaf in (leaf for observed in self._observed.values() for leaf in observed.leaves.values()):
             if self._is_alike(leaf) and not leaf.is_text:
                 self._bounds[leaf.name] = spaces.bounds_of(spaces.from_json(self._known[leaf.name]))
@@ -159,9 +120,17 @@ class MappedWriter(ExitStack):
     def finish(self) -> None:
         self.close()
         if self._observed:
+            if _core.Snapshot(self.path).source().episode_count() != self._count:  # As -0.0 after 0.0 does.
+                raise ValueError(
+                    "map: expected next_obs to have the very bits of the next step's obs; change both alike"
+                )
             folder.replace_schema(self.path, self._schema(is_final=True))
         else:
             folder.create(self.path, self.like, self._metadata, self._compress)
+
+
+def _is_free(name: Any) -> bool:
+    return isinstance(name, str) and name != "" and name not in RESERVED
 
 
 def _is_single(tree: Any) -> bool:

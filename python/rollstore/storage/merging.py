@@ -1,6 +1,5 @@
 """The one schema and metadata of several sources that are copied into a dataset."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate, chain
@@ -8,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.nested import leaves, map_leaves
 from rollstore.storage import spaces
 from rollstore.storage.access import task_texts
 from rollstore.storage.buffer import ReplayBuffer
@@ -22,22 +20,34 @@ Range = Callable[[], tuple[Any, Any]]  # Gives the least and the greatest values
 def merged_schema(sources: Sequence[Dataset | ReplayBuffer], extras: Sequence[str] | None) -> Schema:
     """Their schema, with only these extras. A space that `convert` had to guess gives way to a known one."""
     schemas = [_keeping(source._schema, extras) for source in sources]
-    statistics = cache(lambda number: sources[number].statistics())  # type: ignore[union-attr]
+    statistics = cache(lambda number, key: sources[number].statistics([key])[key])  # type: ignore[union-attr]
+
+    def range_of(number: int, key: str) -> Range:
+        return lambda: (statistics(number, key)["min"], statistics(number, key)["max"])
+
+    is_converted = [isinstance(source, Dataset) and "source" in source.metadata for source in sources]
     for name, key in (("observation_space", "obs"), ("action_space", "action")):
-        ranges: list[Range | None] = [
-            (lambda n=n, key=key: tuple(statistics(n)[key][end] for end in ("min", "max")))  # type: ignore[misc]
-            if isinstance(source, Dataset) and "source" in source.metadata
-            else None
-            for n, source in enumerate(sources)
-        ]
-        if common := _common([schema.about[name] for schema in schemas], ranges):
+        ranges = [range_of(number, key) if guessed else None for number, guessed in enumerate(is_converted)]
+        common = _common([schema.about[name] for schema in schemas], ranges)
+        if common:
             schemas = [Schema(schema.about | {name: common}) for schema in schemas]
     for number, other in enumerate(schemas):
-        if difference := schemas[0].difference(other):
-            is_converted = any("source" in getattr(sources[n], "metadata", ()) for n in (0, number))
-            cure = ". rs.convert takes observation_space= and action_space=" * ("_space" in difference and is_converted)
-            raise ValueError(f"cannot merge source {number} with the first: {difference}{cure}")
-    return schemas[0]
+        difference = schemas[0].difference(other)
+        if difference:
+            if "_space" in difference and (is_converted[0] or is_converted[number]):
+                difference += ". rs.convert takes observation_space= and action_space="
+            raise ValueError(f"cannot merge source {number} with the first: {difference}")
+    # The space of a dataset's extra may have been taken from its values, as an annotation's is.
+    merged = []
+    for name in schemas[0].extras:
+        each = [dict(schema.about["extras"])[name] for schema in schemas]
+        ranges = [range_of(n, name) if isinstance(source, Dataset) else None for n, source in enumerate(sources)]
+        common = _common(each, ranges)
+        if not common:
+            found = ", ".join(dict.fromkeys(str(spaces.from_json(space)) for space in each))
+            raise ValueError(f"cannot merge {name}: expected one space, got {found}. extras= names those to keep")
+        merged.append([name, common])
+    return Schema(schemas[0].about | {"extras": merged})
 
 
 def _common(each: list[Json], ranges: list[Range | None]) -> Json | None:
@@ -108,7 +118,7 @@ def merged_metadata(sources: Sequence[Dataset | ReplayBuffer]) -> tuple[dict[str
     # A copy is not the run that `resume=True` could complete, and is written by today's versions.
     merged = {key: value for key, value in merged.items() if key not in ("collect", "versions")}
     merged["saved_from"] = [
-        {"path": source.path, "metadata": {key: value for key, value in metadata.items() if key != "saved_from"}}
+        {"path": _name_of(source), "metadata": {key: value for key, value in metadata.items() if key != "saved_from"}}
         for source, metadata in zip(sources, each, strict=True)
     ]
     if not any(isinstance(metadata.get("policies"), list) for metadata in each):
@@ -125,6 +135,11 @@ def merged_metadata(sources: Sequence[Dataset | ReplayBuffer]) -> tuple[dict[str
     return merged | {"policies": list(chain(*lists.values()))}, [starts[origin] for origin in origins]
 
 
+def _name_of(source: Dataset | ReplayBuffer) -> str | None:
+    """Without the folders above it, which are nobody else's business."""
+    return None if source.path is None else source.path.name
+
+
 def merged_tasks(sources: Sequence[Dataset | ReplayBuffer]) -> tuple[list[str], list[int]]:
     """Their tasks in one list, and where each one's start in it. Sources with equal tasks share them."""
     each = [tuple(task_texts(source)) for source in sources]
@@ -137,20 +152,3 @@ def merged_tasks(sources: Sequence[Dataset | ReplayBuffer]) -> tuple[list[str], 
     starts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
     merged = [text for texts, size in sizes.items() for text in (*texts, *["null"] * (size - len(texts)))]
     return merged, [starts[texts] for texts in each]
-
-
-def merged_columns(sources: Sequence[Dataset | ReplayBuffer]) -> dict[str, Any]:
-    """The annotations of episodes that all sources have."""
-    each = [source._annotated_columns if isinstance(source, Dataset) else {} for source in sources]
-    merged = {}
-    for name in dict.fromkeys(chain(*each)):
-        kinds = [
-            {key: (v.shape[1:], v.dtype.hasobject) for key, v in leaves(own.get(name, {})).items()} for own in each
-        ]
-        if any(kind != kinds[0] for kind in kinds):
-            warnings.warn(
-                f"the annotation {name!r} is left out, since the sources do not all have it alike", stacklevel=3
-            )
-        else:
-            merged[name] = map_leaves(lambda *columns: np.concatenate(columns), *(own[name] for own in each))
-    return merged

@@ -1,12 +1,12 @@
 """Values that come without a space: checking that they stay alike, and finding the space that holds them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rollstore.arrays import Array, checked_cast, to_numpy
-from rollstore.nested import leaves, map_named
+from rollstore.nested import leaves, map_leaves, map_named
 from rollstore.storage import spaces
 from rollstore.storage.schema import MAX_VALUE_BYTES
 from rollstore.storage.spaces import Json
@@ -17,9 +17,13 @@ def as_arrays(name: str, values: Any, depth: int = 0) -> Any:
     if depth > spaces.MAX_NESTING:
         raise ValueError(f"{name}: expected values nested at most {spaces.MAX_NESTING} deep")
     if isinstance(values, Mapping) and values and all(isinstance(key, str) for key in values):
-        return {key: as_arrays(f"{name}/{key}", item, depth + 1) for key, item in values.items()}
+        tree = {key: as_arrays(f"{name}/{key}", item, depth + 1) for key, item in values.items()}
+        check_distinct(name, tree)
+        return tree
     if isinstance(values, tuple) and not all(np.isscalar(item) for item in values):
         return tuple(as_arrays(f"{name}/{key}", item, depth + 1) for key, item in enumerate(values))
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        raise ValueError(f"{name}: expected no masked values, since a mask is not stored; use filled()")
     # NumPy would make text of numbers that stand beside it, and drop trailing NULs.
     has_text = isinstance(values, str) or (isinstance(values, list | tuple) and any(isinstance(v, str) for v in values))
     try:
@@ -34,10 +38,42 @@ def as_arrays(name: str, values: Any, depth: int = 0) -> Any:
     return array
 
 
+def check_distinct(name: str, tree: dict[str, Any]) -> None:
+    if len(leaves(tree, name)) < sum(len(leaves(item, name)) for item in tree.values()):
+        raise ValueError(f"{name}: expected a name for each leaf, got two with the same: a key contains a slash")
+
+
 def check_length(name: str, tree: Any, count: int, each: str) -> None:
     for path, array in leaves(tree, name).items():
         if array.shape[:1] != (count,):
             raise ValueError(f"{path}: expected a value for each of {count:,} {each}, got the shape {array.shape}")
+
+
+def concatenated(name: str, trees: Sequence[Any]) -> Any:
+    """The rows of all these trees of arrays, in a dtype that holds each."""
+
+    def form(tree: Any) -> dict[str, Any]:
+        return {path: "text" if rows.dtype.hasobject else rows.shape[1:] for path, rows in leaves(tree, name).items()}
+
+    def join(*parts: Array) -> Array:
+        whole = np.concatenate(parts)
+        for part in parts:
+            is_widened = part.dtype.kind in "iu" and whole.dtype.kind == "f"
+            if is_widened and part.astype(whole.dtype).tolist() != part.tolist():
+                raise ValueError(f"{name}: expected values of one dtype, got integers that {whole.dtype} would round")
+        return whole
+
+    expected = form(trees[0])
+    for number, tree in enumerate(trees):
+        if form(tree) != expected:
+            raise ValueError(f"{name}: expected values like the first, {expected}, got {form(tree)} at {number}")
+    return map_leaves(join, *trees)
+
+
+def stacked(name: str, each: Sequence[Any]) -> Any:
+    """The arrays of one value for each episode."""
+    trees = [map_leaves(lambda value: value[None], as_arrays(name, value)) for value in each]
+    return as_arrays(name, concatenated(name, trees))
 
 
 class Leaf:

@@ -1,9 +1,9 @@
 """What datasets and replay buffers share as things to read."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,6 +51,30 @@ def position_in(name: str, index: Any, count: int) -> int:
     return position % count
 
 
+class Explaining(dict[str, Any]):
+    """Says why an annotation is not among its keys."""
+
+    def __init__(self, found: Mapping[str, Any], lacking: Mapping[str, str]) -> None:
+        super().__init__(found)
+        self._lacking = lacking
+
+    def __missing__(self, key: str) -> Any:
+        raise KeyError(self._lacking.get(key, key))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+class _EpisodeTable(Explaining):
+    """Refuses a column, which would seem to be stored."""
+
+    def __setitem__(self, key: str, value: Any) -> NoReturn:
+        raise TypeError(
+            f"episodes: cannot assign {key!r}. Dataset.annotate(episodes=) stores a column, and dict(episodes) is a "
+            "table of your own"
+        )
+
+
 class Source(Described):
     _source: _core.Source
 
@@ -79,7 +103,7 @@ class Source(Described):
         Its columns are `id`, `length`, `return`, `start`, `end`, `seed`, `has_seed`, `policy`, `task`, `env` and
         `has_final_obs`, and `cost` and `info` if those are stored.
         """
-        return self._episode_table()
+        return _EpisodeTable(self._episode_table(), self._schema.lacking)
 
     def _episode_table(self) -> Table:
         raw = self._raw_table()

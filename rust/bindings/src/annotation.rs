@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use numpy::PyReadonlyArray1;
+use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use rollstore_core::dataset::annotation;
@@ -31,6 +31,17 @@ impl Annotation {
     #[staticmethod]
     fn read(path: PathBuf) -> PyResult<Vec<u8>> {
         annotation::Annotation::read(&path).or_raise()
+    }
+
+    /// Four numbers for each episode of a dataset: the series, share and attempt of its first row, and that row.
+    #[staticmethod]
+    fn origins<'py>(py: Python<'py>, source: &Source) -> PyResult<Bound<'py, PyArray1<i64>>> {
+        let dataset = source.dataset()?;
+        let origin = |track| {
+            let (name, row) = dataset.origin(track);
+            [name.series.into(), name.share.into(), name.attempt.into(), row as i64]
+        };
+        Ok(PyArray1::from_iter(py, (0..dataset.episode_count()).flat_map(origin)))
     }
 
     fn verify(&self, py: Python<'_>) -> PyResult<()> {

@@ -79,6 +79,12 @@ impl Dataset {
         (segment.name, distance / self.layout.row_size)
     }
 
+    /// The segment that an episode's first row is in, and its number there. Unlike its id, no other episode gets that.
+    pub fn origin(&self, track: usize) -> (Name, usize) {
+        let (segment, distance) = self.locate(self.entries[track].rows);
+        (segment.name, distance / self.layout.row_size)
+    }
+
     /// The slots of `count` rows from `row` on in an annotation, if it has them.
     #[inline]
     fn annotated_slots(&self, row: Row, count: usize, number: usize) -> Option<&[u8]> {

@@ -183,8 +183,9 @@ def check_no_unfinished_overwrite(path: Path) -> None:
     """Raise if `resume` could mean either the dataset at `path`, or a recording that was to replace it."""
     if not is_dataset(path):
         return
-    for draft in filter(is_dataset, recorded_drafts(path)):
+    drafts = [draft for draft in recorded_drafts(path) if is_dataset(draft)]
+    if drafts:
         raise FileExistsError(
             f"resume: {path} still has the data that a run with overwrite=True was to replace, and that run's steps "
-            f"are in {draft}. Give that path to complete the run, or move or delete it to go on with the old data"
+            f"are in {drafts[0]}. Give that path to complete the run, or move or delete it to go on with the old data"
         )

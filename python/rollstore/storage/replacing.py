@@ -98,12 +98,12 @@ def replacing(
                 if is_recording and draft.exists():
                     warnings.warn(f"{target} is unchanged; what was written until now is in {draft}", stacklevel=3)
             raise
-        with ExitStack() as turn, deferred():
+        with deferred():
             try:
-                if is_dataset and target.is_dir():  # Or labels that were committed after the check would be lost.
-                    turn.enter_context(locked(target))
-                _swap(journal, folder, check, own_files)
-                turn.close()
+                with ExitStack() as turn:
+                    if is_dataset and target.is_dir():  # Or labels that were committed after the check would be lost.
+                        turn.enter_context(locked(target))
+                    _swap(journal, folder, check, own_files)
             except Exception:
                 if not _is_swapped(journal, draft):  # Without a journal the draft stays, as the error says.
                     lock.close()

@@ -89,9 +89,10 @@ class Fields:
         for key in self._left:
             if key.strip().lower() in REWARD:
                 return self.numbers(key)
-        for key in filter(NEARLY_REWARD.search, self._left):
+        near = [key for key in self._left if NEARLY_REWARD.search(key)]
+        if near:
             raise FormatError(
-                f"the key {names[0]!r} is missing, and {key!r} may hold the rewards: rename it if so, "
+                f"the key {names[0]!r} is missing, and {near[0]!r} may hold the rewards: rename it if so, "
                 f"and otherwise add {names[0]!r} with zeros"
             )
         self._reading.note(f"there are no rewards, under {', '.join(map(repr, names))}, so all are 0")

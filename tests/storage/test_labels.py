@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 import rollstore as rs
 from helpers.dataset_model import CHOICE, NUMBER, add_counting, checksums, counting_dataset
-from rollstore.cli.conditions import choose
+from rollstore.cli.conditions import choose, id_ranges
 
 STEP_KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 pytestmark = pytest.mark.filterwarnings("error")
@@ -191,3 +191,9 @@ def test_filter_reads_a_label_of_the_episodes_that_it_considers(grown):
 def test_filter_takes_no_condition_for_another(grown, text, message):
     with pytest.raises(ValueError, match=message):
         choose(grown, {"where": [text]})
+
+
+def test_a_thousands_separator_does_not_make_two_ids():
+    assert id_ranges("1,0,10-20") == [[1, 1], [0, 0], [10, 20]]
+    with pytest.raises(ValueError, match="such as 1000"):
+        id_ranges("1,000")

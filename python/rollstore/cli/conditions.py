@@ -28,6 +28,8 @@ def id_ranges(text: str) -> list[list[int]]:
     """The first and last of each range in a text such as 3,10-20."""
     if not re.fullmatch(r"\d+(-\d+)?(,\d+(-\d+)?)*", text):
         raise ValueError(f"expected episode ids such as 3 or 3,10-20, got {text!r}")
+    if re.search(r",0\d", text):
+        raise ValueError(f"expected episode ids without a thousands separator, such as 1000, got {text!r}")
     return [[int(part.partition("-")[0]), int(part.rpartition("-")[2])] for part in text.split(",")]
 
 

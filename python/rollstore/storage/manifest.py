@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 from rollstore import _core
 from rollstore.errors import FormatError
 from rollstore.interrupts import deferred
-from rollstore.storage import folder
+from rollstore.storage.locks import awaited, locked
 from rollstore.storage.spaces import Json
 
 NAME, _LOCK, _PREFIX = "annotations", "annotations.lock", "annotation-"
@@ -99,7 +99,7 @@ class Change:
 
         `check` may refuse the change, and runs while nobody else can commit.
         """
-        with folder.locked(self._path):
+        with locked(self._path):
             check_same(self._path, self._uid)
             if check is not None:
                 check()
@@ -127,7 +127,7 @@ def changing(path: Path, uid: int) -> Iterator[Change]:
             for file in files:
                 if _core.is_own_file(file.name) and file.name not in needed:
                     _discard(file)
-    with folder.awaited(lambda: _core.FileLock.of_file(path / _LOCK, shared=True)):
+    with awaited(lambda: _core.FileLock.of_file(path / _LOCK, shared=True)):
         change = Change(path, uid)
         try:
             yield change

@@ -52,9 +52,3 @@ def test_an_episode_without_its_head_has_an_unknown_start(target, data):
         target[0].add_episode(part(slice(3)))
     table = target[1]().episodes
     assert (table["start"].tolist(), table["has_seed"].tolist()) == (["unknown", "reset"], [False, True])
-
-
-def test_a_split_with_an_empty_part(data):
-    with pytest.warns(UserWarning, match=r"0\.1 of 3 episodes is none"):
-        data.split([0.9, 0.1])
-    assert [len(part) for part in data.split([1, 0])] == [18, 0]

@@ -174,6 +174,7 @@ def test_a_buffer_and_a_dataset_are_mapped_into_one(tmp_path):
             lambda episode: episode | {"action": episode["action"] / 2 if episode["id"] else episode["action"]},
             "as at first",
         ),
+        (lambda episode: episode | {"reward": {"a": episode["reward"]}}, "reward: expected an array"),
         (lambda episode: episode | {"id": 99}, "no new id"),
         (lambda episode: episode | {"length": 1}, "length to be the"),
         (lambda episode: episode | {"return": -1.0}, "the sum of the rewards"),
@@ -212,6 +213,17 @@ def test_merges_keep_each_episodes_task(tmp_path, function):
     merged = rs.save(sources, tmp_path / "merged", map=function)
     assert tasks_of(merged) == [*one, *other, one[1], None] and merged.episodes["task"].tolist() == [0, 1, 2, 1, -1]
     assert sources[3].tasks == [] and sources[2].tasks == one
+
+
+def test_a_map_cannot_give_an_episode_another_sources_task(tmp_path):
+    sources = [run(tmp_path / name, [{"tag": 0, "length": length}]) for name, length in (("a", 2), ("b", 3))]
+    with pytest.raises(ValueError, match="a task that source 0 has, got 1"):
+        rs.save(sources, tmp_path / "merged", map=lambda episode: episode | {"task": 1})
+
+
+def test_a_label_keeps_its_form(swings, tmp_path):
+    data = swings.annotate(episodes={"pair": (np.ones(1), ["a"])})
+    assert_same(rs.save(data, tmp_path / "new", map=dict).episodes["pair"], data.episodes["pair"])
 
 
 def test_a_task_that_cannot_be_stored_never_stops_a_run(tmp_path):

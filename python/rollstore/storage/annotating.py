@@ -59,7 +59,10 @@ class StepWriter:
             chunk = map_leaves(lambda rows, start=start: rows[start : start + size], tree)
             for name, rows in self._observed.take(chunk).items():
                 if rows.dtype.hasobject:
-                    self._writers[name].write_texts(self._written + start, rows.tolist())
+                    try:
+                        self._writers[name].write_texts(self._written + start, rows.tolist())
+                    except UnicodeEncodeError as error:
+                        raise ValueError(f"{name}: expected text that UTF-8 can encode ({error})") from None
                 else:
                     raw = np.ascontiguousarray(rows).reshape(-1).view(np.uint8)
                     self._writers[name].write(self._written + start, len(rows), raw)

@@ -150,13 +150,13 @@ class MappedLabels:
         self.names = list(self._held)
 
     def at(self, number: int, position: int) -> dict[str, Any]:
-        """Those that one episode of source `number` has."""
+        """Those that one episode of source `number` has, as arrays."""
         found = {}
         for name, each in self._held.items():
             for held in each:
                 index = int(np.searchsorted(held.positions, position))
                 if held.number == number and position in held.positions[index : index + 1]:
-                    found[name] = held.annotation.values(held.rows[index])
+                    found[name] = held.annotation.values((held.rows[index], ...))
         return found
 
 

@@ -103,7 +103,7 @@ def _keeping(schema: Schema, names: Sequence[str] | None) -> Schema:
     """The schema with only these extras. None leaves out just a cost that was reserved and never given."""
     if names is None:
         names = list(schema.extras)
-    if isinstance(names, str) or not all(name in schema.extras for name in names):
+    if not all(name in schema.extras for name in names):
         raise ValueError(f"extras: expected a list of names among {list(schema.extras)}, got {names!r}")
     extras = [[name, space] for name, space in schema.about["extras"] if name in names]
     about: Json = schema.about | {"extras": extras, "optional_cost": False}

@@ -52,7 +52,7 @@ class Original:
         self._line = data._episode(data._source.episodes(position), {})
         self._line_keys = [key for key in LINE_KEYS if key not in data.extras]
         self._label_keys = [key for key in label_names if key not in data.extras]
-        self.episode = dict(labels) | data.episode(position)
+        self.episode: Steps = map_leaves(lambda value: value[()], dict(labels)) | data.episode(position)
         self.deleted: set[str] = set()
         self._finder = SliceFinder(self.episode)
 
@@ -77,9 +77,12 @@ class Original:
         _check_derived(stated, fields)
         if "end" in stated:
             fields |= self._flags_for(stated["end"], fields, first)
-        labels = {key: value for key, value in self._labels.items() if key not in self.deleted}
-        labels |= {key: returned[key] for key in self._label_keys if key in returned}
+        labels = {key: value for key, value in self._labels.items() if key in returned or key not in self.deleted}
+        labels |= {key: returned[key] for key in self._changed(returned, self._label_keys)}
         return Result(fields, self._line_of(stated, fields, first), labels, *self._infos(returned, first, count))
+
+    def _changed(self, returned: Mapping[str, Any], keys: Sequence[str]) -> list[str]:
+        return [key for key in keys if key in returned and not _is_same(returned[key], self.episode.get(key))]
 
     def _stated(self, returned: Mapping[str, Any]) -> dict[str, Any]:
         """The values of the episode table that the map has set, rather than passed on."""
@@ -136,7 +139,7 @@ class Original:
     ) -> tuple[Mapping[Any, Any], Sequence[Mapping[Any, Any]] | None]:
         """The reset's info, and each step's."""
         stored = self._data.info
-        changed = [key for key in _INFO_KEYS if key in returned and not _is_same(returned[key], self.episode.get(key))]
+        changed = self._changed(returned, _INFO_KEYS)
         if changed and not stored:
             raise ValueError(f"map: expected no {changed[0]}, since the source stores none; return each as a field")
         if len(changed) > 1:
@@ -173,8 +176,10 @@ def _step_count(fields: Steps) -> int:
     missing = [key for key in STEP_KEYS if key not in fields]
     if missing:
         raise ValueError(f"map: expected episodes with the keys {', '.join(STEP_KEYS)}, got one without {missing}")
+    if not isinstance(fields["reward"], np.ndarray) or fields["reward"].dtype.hasobject:
+        raise ValueError(f"reward: expected an array of numbers, got {fields['reward']!r:.80}")
     for key in ("terminated", "truncated"):
-        if np.ndim(fields[key]) != 1 or isinstance(fields[key], tuple):
+        if not isinstance(fields[key], np.ndarray) or fields[key].ndim != 1:
             raise ValueError(f"{key}: expected a flag for each step, got {fields[key]!r:.80}")
     count = len(fields["terminated"])
     if not count:

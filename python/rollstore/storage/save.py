@@ -77,7 +77,7 @@ def save(
         raise TypeError(f"map: expected a function of an episode, got {map!r:.80}")
     if not isinstance(metadata, Mapping | None):
         raise TypeError(f"metadata: expected a dict, got {type(metadata).__name__}")
-    if isinstance(extras, str):
+    if isinstance(extras, str) or not isinstance(extras, Collection | None):
         raise ValueError(f"extras: expected a list of names, got {extras!r}")
     path = folder.locate(path)
     own = [item for item in sources if isinstance(item, Dataset) and item.path == path]
@@ -183,6 +183,15 @@ class _Mapped:
                 stacklevel=3,
             )
 
+    def _renumber(self, line: dict[str, Any], number: int) -> None:
+        """Turn the positions of a policy and a task in source `number` into those in the merged lists."""
+        for key, firsts in zip(("policy", "task"), zip(*self._offsets, strict=True), strict=True):
+            if line[key] < 0:
+                continue
+            if any(firsts[number] < first <= firsts[number] + line[key] for first in firsts):
+                raise ValueError(f"map: expected a {key} that source {number} has, got {line[key]}; merge them first")
+            line[key] += firsts[number]
+
     def _map(self, number: int, source: Dataset, writer: MappedWriter, advance: Callable[[int], object]) -> None:
         schema, like = schema_of(source), self._schema
         if source.info != like.info:
@@ -191,7 +200,6 @@ class _Mapped:
         is_alike &= all(extra in schema.about["extras"] for extra in like.about["extras"])
         dropped = [name for name in source.extras if self._extras is not None and name not in self._extras]
         only_copies = schema.annotations if source.path == self._target else ()
-        first_policy, first_task = self._offsets[number]
         for position in range(source._stored_source.episode_count()):
             original = Original(source, position, self._labels.at(number, position), self._labels.names)
             for result in original.results(self._function):
@@ -203,9 +211,7 @@ class _Mapped:
                     )
                 for name in dropped:
                     result.fields.pop(name, None)
-                result.line["policy"] += first_policy
-                if result.line["task"] >= 0:
-                    result.line["task"] += first_task
+                self._renumber(result.line, number)
                 writer.add(result, original.episode if is_alike else {})
             advance(len(original.episode["terminated"]))
 

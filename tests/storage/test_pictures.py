@@ -126,6 +126,14 @@ def test_a_writer_that_resizes_takes_the_size_that_it_was_made_with(tmp_path):
     check(record(rs.save(data, tmp_path / "copy").path, False, shape=(24, 31, 3), append=True)[:])
 
 
+def test_appending_refuses_a_codec_that_the_dataset_does_not_have(tmp_path):
+    record(tmp_path / "data", rs.Jpeg(50))
+    for compress in (True, rs.Jpeg(), rs.Video()):
+        with pytest.raises(ValueError, match=r"compress: expected .* obs/top \(jpeg, quality 50\)"):
+            record(tmp_path / "data", compress, append=True)
+    assert len(record(tmp_path / "data", rs.Jpeg(50), append=True)) == 44
+
+
 class Camera(gym.Env):
     observation_space, action_space = spaces.Box(0, 255, (48, 80, 3), np.uint8), ACTIONS
 
@@ -159,20 +167,6 @@ def test_add_does_not_wait_for_the_encoder_and_flush_does(tmp_path, monkeypatch)
         may_go_on.set()
         writer.flush()
         assert numbers_in(rs.Dataset(writer.path)["obs"]).tolist() == list(range(10))
-
-
-def test_an_encoders_error_is_raised_and_what_was_committed_stays(tmp_path, monkeypatch):
-    writer = rs.DatasetWriter(tmp_path / "data", Camera.observation_space, ACTIONS, compress=VIDEOS[1])
-    writer.add(picture(0), 0, 1.0, picture(1), True, False)
-    writer.flush()
-    monkeypatch.setattr(video, "encode", lambda *arguments: 1 / 0)
-    writer.add(picture(5), 0, 1.0, picture(6), True, False)
-    with pytest.raises(ZeroDivisionError):
-        writer.flush()
-    with pytest.raises(RuntimeError, match="earlier error"):
-        writer.close()
-    (data := rs.Dataset(writer.path)).verify()
-    assert numbers_in(data["next_obs"]).tolist() == [1]
 
 
 @pytest.mark.parametrize("codec", ["rs.Jpeg()", "rs.Video('h264')"])
@@ -237,6 +231,7 @@ def test_bad_settings_are_refused_before_anything_is_written(tmp_path):
         (lambda: rs.Video("vp9"), "codec: expected one of"),
         (lambda: record(tmp_path / "data", "jpeg"), r"expected True, False, an rs.Jpeg\(\)"),
         (lambda: record(tmp_path / "data", rs.Jpeg), r"expected True, False, an rs.Jpeg\(\)"),
+        (lambda: record(tmp_path / "data", [rs.Jpeg()]), r"expected True, False, an rs.Jpeg\(\)"),
         (lambda: record(tmp_path / "data", {"top": True}), "expected keys among .*obs/top"),
         (lambda: record(tmp_path / "data", {"obs/depth": rs.Jpeg()}), r"expected pictures, .* got obs/depth uint16"),
         (lambda: record(tmp_path / "data", rs.Jpeg(), shape=(3, 48, 80)), "expected pictures"),

@@ -69,9 +69,11 @@ Compress = bool | Jpeg | Video | Mapping[str, bool | Jpeg | Video]
 
 def checked(compress: Any) -> Compress:
     def one(name: str, value: Any) -> bool | Jpeg | Video:
-        if isinstance(value, str | type):
+        if isinstance(value, Jpeg | Video):
+            return value
+        if value not in (True, False, None):
             raise TypeError(f"{name}: expected True, False, an rs.Jpeg() or an rs.Video(), got {value!r:.80}")
-        return value if isinstance(value, Jpeg | Video) else bool(value)
+        return bool(value)
 
     if isinstance(compress, Mapping):
         return {str(key): one(f"compress[{key!r}]", value) for key, value in compress.items()}
@@ -149,6 +151,20 @@ def arrange(schema: Schema, compress: Compress, otherwise: Mapping[str, Codec]) 
         (number, (codecs | dict(otherwise)).get(field.name, "raw")) for number, field in enumerate(schema.fields)
     ]
     return resized(schema, sizes), [(number, json.dumps(codec)) for number, codec in spelled if codec != "raw"]
+
+
+def check_same(schema: Schema, compress: Compress, stored: Mapping[str, Codec]) -> None:
+    """Raise if `compress` asks for other pixels than a dataset's own codecs keep. False asks for nothing."""
+    chosen = choices(schema, compress)
+    for field in schema.fields:
+        if not chosen.get(field.name):
+            continue
+        wanted, own = codec_of(field, chosen[field.name]), stored[field.name]
+        if wanted != own and not (isinstance(wanted, str) and isinstance(own, str)):
+            raise ValueError(
+                f"compress: expected the codec that the dataset has for {field.name} ({described(own)}) with the same "
+                f"settings, got {chosen[field.name]}. Leave compress out to append with the dataset's own"
+            )
 
 
 def given_sizes(codecs: Mapping[str, Codec]) -> dict[str, Sequence[int]]:

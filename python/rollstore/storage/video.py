@@ -17,12 +17,14 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from rollstore import _core, system
 from rollstore.arrays import Array
 from rollstore.errors import FormatError
 from rollstore.extras import require
 
 av = require("av", "video")
 os.environ.setdefault("SVT_LOG", "1")  # Or that encoder prints its settings for each extent.
+system.register_at_fork(**_core.fork_hooks())
 
 _HEAD = struct.Struct("<8sII")
 _DECODERS = {"av1": "libdav1d", "h264": "h264", "hevc": "hevc", "mpeg4": "mpeg4"}
@@ -203,7 +205,11 @@ def _usual_priority() -> Iterator[None]:
 
 
 def write(file: Any, pictures: Iterator[Array], settings: dict[str, Any], fps: Any = 30) -> None:
-    """Encode pictures of one shape into an MP4 file."""
+    """Encode pictures of one shape into an MP4 file. A fork waits until that is done."""
+    _core.as_encoding(lambda: _write(file, pictures, settings, fps))
+
+
+def _write(file: Any, pictures: Iterator[Array], settings: dict[str, Any], fps: Any) -> None:
     codec, crf = settings["codec"], settings["crf"] or 30
     options = {"g": str(settings["keyframe_interval"] or 2), "crf": str(crf)}
     options |= {

@@ -7,19 +7,24 @@ import os
 import weakref
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
+from importlib import import_module
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from rollstore import _core
-from rollstore.storage import folder
+from rollstore.interrupts import deferred
+from rollstore.storage import codecs, folder
+from rollstore.storage.annotations import check_not_hidden
 from rollstore.storage.codecs import Compress
 from rollstore.storage.folder import Metadata, PathLike
+from rollstore.storage.postponed import make_postponed_calls, postpone
 from rollstore.storage.schema import Dtypes, Extras, InfoKeys, Schema
 from rollstore.storage.target import Target, check_num_envs
 
 if TYPE_CHECKING:
     from gymnasium import Space
+    from numpy.typing import ArrayLike
 
 
 class _NeverClosed(Exception):
@@ -46,8 +51,9 @@ class DatasetWriter(Target):
         metadata: A dict of anything that JSON can hold. It becomes part of `Dataset.metadata`.
         compress: True for lossless LZ4, an `rs.Jpeg` or an `rs.Video` for images, or a dict of these by key. See
             [Compression](datasets.md#compression).
-        append: Add to the dataset at `path`, or create it. Its spaces and fields must be the same. Several processes
-            may append at once, each with a writer of its own.
+        append: Add to the dataset at `path`, or create it. Its spaces and fields must be the same. It keeps its
+            codecs, so `compress` must name the same JPEG or video, or be left out. Several processes may append at
+            once, each with a writer of its own.
         overwrite: Replace the dataset at `path`, at `close` and only if no exception came first. Other files in its
             folder stay.
 
@@ -88,11 +94,13 @@ class DatasetWriter(Target):
             except FileExistsError:
                 if not (append and folder.is_dataset(where)):
                     raise
-                _check_append(where, schema)
+                _check_append(where, schema, compress)
                 if metadata:
                     folder.update_metadata(where, metadata)
-            self._start(where, num_envs)
-            self.path, self._replacing = target, replacing.pop_all()
+            with deferred():
+                self._start(where, num_envs)
+                self.path = target
+                self._replacing.push(replacing.pop_all())
 
     def _start(
         self,
@@ -103,21 +111,35 @@ class DatasetWriter(Target):
         encoded: Collection[str] = (),
     ) -> None:
         self._schema = folder.given_schema(path)
+        stored = codecs.by_name(self._schema, _core.codecs(path))
+        if any(codecs.kind_of(codec) == "video" and name not in encoded for name, codec in stored.items()):
+            import_module("rollstore.storage.video")  # Without PyAV, steps would be taken that cannot be stored.
         numbers = [number for number, field in enumerate(self._schema.fields) if field.name in encoded]
         self._series = self._open_files(path, self._schema.arguments(), num_envs, first_env, share, numbers)
         self.path, self.num_envs, self._replacing, self._pid = path, num_envs, ExitStack(), os.getpid()
         # Where the files are. While a dataset is being replaced, that is not yet `path`.
         self._folder = path
         _OPEN.add(self)
+        _REPLACING.add(self._replacing)
 
     @property
     def closed(self) -> bool:
         """Whether it can no longer write."""
         return self._pid != os.getpid()
 
+    def cut(self, envs: ArrayLike | None = None) -> None:
+        """End the open episodes of `envs`, or of all, as cut. The next step of each starts a new episode."""
+        if _core.is_encoding():
+            postpone(lambda: self.cut(envs))
+        else:
+            super().cut(envs)
+
     def flush(self) -> None:
         """Make every added step durable. An open episode reads as cut until more of it is committed."""
-        self._flush()
+        if _core.is_encoding():
+            postpone(self.flush)
+        else:
+            self._flush()
 
     def close(self) -> None:
         """Cut the open episodes, commit everything, and stop writing. Closing again does nothing."""
@@ -131,13 +153,13 @@ class DatasetWriter(Target):
     ) -> None:
         if self.closed:
             return
-        self._pid = None
-        with self._replacing:
-            try:
-                self._close()
-            except RuntimeError:  # The error that has ended this writer is on its way, and says more.
-                if not isinstance(error, OSError):
-                    raise
+        if _core.is_encoding():
+            postpone(lambda: self.__exit__(kind, error, trace))
+            return
+        with deferred(), self._replacing:
+            self._pid = None
+            _REPLACING.discard(self._replacing)
+            self._close()
             self._replacing.__exit__(kind, error, trace)
 
     def __del__(self) -> None:
@@ -151,19 +173,32 @@ class DatasetWriter(Target):
         return f"DatasetWriter({str(self.path)!r}, num_envs={self.num_envs}{', closed' if self.closed else ''})"
 
 
-def _check_append(path: Path, schema: Schema) -> None:
+def _check_append(path: Path, schema: Schema, compress: Compress) -> None:
     stored = folder.given_schema(path)
     if stored.about["optional_cost"] and "cost" not in schema.extras:
         stored = folder.given_schema(path, _core.cost_given(path))
     if difference := stored.difference(schema):
         raise ValueError(f"cannot append to {path}: {difference}")
+    check_not_hidden(path, schema.extras)
+    codecs.check_same(schema, compress, codecs.by_name(stored, _core.codecs(path)))
 
 
 _OPEN: weakref.WeakSet[DatasetWriter] = weakref.WeakSet()
+# A draft that was collected along with its writer would be removed as empty, before the steps are committed.
+_REPLACING: set[ExitStack] = set()
 
 
 @atexit.register
 def _keep_what_was_written() -> None:
-    with ExitStack() as writers:
+    with deferred(), ExitStack() as last_first:
+        last_first.callback(_abandon_drafts)
+        last_first.callback(make_postponed_calls)
         for writer in _OPEN:
-            writers.callback(writer.__del__)
+            last_first.callback(writer.__del__)
+        last_first.callback(make_postponed_calls)
+
+
+def _abandon_drafts() -> None:
+    """Those of writers whose finalizer Ctrl-C has ended."""
+    while _REPLACING:
+        _REPLACING.pop().__exit__(_NeverClosed, _NeverClosed(), None)

@@ -6,6 +6,7 @@ mod advantages;
 mod annotation;
 #[allow(unsafe_code)]
 mod array;
+mod encoding;
 mod envs;
 mod errors;
 mod files;
@@ -32,6 +33,8 @@ mod _core {
     use super::advantages::gae;
     #[pymodule_export]
     use super::annotation::{Annotation, AnnotationWriter};
+    #[pymodule_export]
+    use super::encoding::{as_encoding, fork_hooks, is_encoding};
     #[pymodule_export]
     use super::files::{
         Snapshot, codecs, cost_given, create_dataset, describe, follow, is_own_file, replace_dataset, set_about,

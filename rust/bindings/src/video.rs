@@ -10,6 +10,7 @@ use rollstore_core::layout::Video;
 use rollstore_core::{Error, Result};
 
 use crate::array::Array;
+use crate::encoding::Encoding;
 use crate::errors::FormatError;
 
 pub struct PyAv;
@@ -18,14 +19,19 @@ static DECODING: AtomicUsize = AtomicUsize::new(0);
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 fn with_module<T>(call: impl FnOnce(Bound<'_, PyModule>) -> PyResult<T>) -> Result<T> {
-    Python::attach(|py| {
+    let outcome = Python::try_attach(|py| {
         py.import("rollstore.storage.video").and_then(call).map_err(|error| {
             match error.is_instance_of::<FormatError>(py) {
                 true => Error::Format(error.value(py).to_string()),
                 false => Error::Foreign(Box::new(error)),
             }
         })
-    })
+    });
+    outcome.unwrap_or_else(exiting)
+}
+
+fn exiting<T>() -> Result<T> {
+    Err(Error::Busy("video cannot be encoded or decoded while the interpreter exits".into()))
 }
 
 impl Library for PyAv {
@@ -46,7 +52,6 @@ impl Library for PyAv {
             Ok(())
         };
         DECODING.fetch_add(1, SeqCst);
-        let exiting = || Err(Error::Busy("video cannot be decoded while the interpreter exits".into()));
         let outcome = if IS_EXITING.load(SeqCst) { exiting() } else { with_module(decode) };
         DECODING.fetch_sub(1, SeqCst);
         outcome
@@ -54,6 +59,7 @@ impl Library for PyAv {
 
     fn encode(&self, video: Video, pictures: &[u8], shape: [usize; 3]) -> Result<Vec<Vec<u8>>> {
         let settings = serde_json::json!(video).to_string();
+        let _encoding = Encoding::begin();
         with_module(|module| {
             let frames = module.call_method1("encode", (settings, PyBytes::new(module.py(), pictures), shape))?;
             frames.try_iter()?.map(|frame| Ok(frame?.cast::<PyBytes>()?.as_bytes().to_vec())).collect()

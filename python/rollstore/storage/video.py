@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import os
+import re
 import struct
 import sys
 import threading
@@ -33,6 +34,9 @@ _ENCODERS = {"av1": "libsvtav1", "h264": "libx264", "hevc": "libx265", "mpeg4": 
 _ONE_THREAD = {"threads": 1} if int(av.__version__.partition(".")[0]) >= 17 else {}
 _LEAST_SIDE = 64  # SVT-AV1's.
 _REORDERED = 2  # The most frames by which x264 and x265 show one sooner than they decode it.
+# For a NAL unit: the shift and mask that give its type, the types of an IDR picture's slices, and those of later ones.
+_NAL_TYPES = {"h264": (0, 0x1F, {5}, {1, 5}), "hevc": (1, 0x3F, {19, 20}, {0, 1, 19, 20})}
+_SEQUENCE_HEADER = re.compile(rb"\x0a[\x01-\x7f]")  # The type of that AV1 unit, and its size.
 
 
 class Group(NamedTuple):
@@ -57,33 +61,68 @@ class Group(NamedTuple):
         start, packets = _HEAD.size + 8 * count + size, []
         name, extradata = codec.rstrip(b"\0").decode("latin-1"), packed[start - size : start]
         for frame, length in zip(table[::2], table[1::2], strict=True):
-            packets.append((frame, packed[start : (start := start + length)]))
+            packets.append((frame, packed[start : start + length]))
+            start += length
         if name not in _DECODERS or start != len(packed) or min(table[1::2], default=0) <= 0:
             raise FormatError("its group is malformed")
         return cls(name, extradata, packets)
 
 
+def _sharing_key(group: Group) -> tuple[str, bytes, bytes] | None:
+    """Groups with the same key can share a decoder. With None, a group needs a new one, which no other may use.
+
+    Flushing drops a decoder's pictures. It keeps the headers that came in packets, and how far it has seen frames
+    reordered. And it makes a picture that lacks its references from whatever its buffers held.
+    """
+    if any(frame != place for place, (frame, _) in enumerate(group.packets)):
+        return None
+    keyframe = group.packets[0][1]
+    if group.codec == "av1" and _SEQUENCE_HEADER.match(keyframe):
+        return group.codec, group.extradata, keyframe[: 2 + keyframe[1]]
+    if group.codec in _NAL_TYPES and _has_only_slices(group):
+        return group.codec, group.extradata, b""
+    return None
+
+
+def _has_only_slices(group: Group) -> bool:
+    """Whether its packets have nothing but an IDR picture's slices, and then other pictures'."""
+    shift, mask, allowed, later = _NAL_TYPES[group.codec]
+    for _, packet in group.packets:
+        start = 0
+        while start + 4 < len(packet) and (packet[start + 4] >> shift & mask) in allowed:
+            start += 4 + int.from_bytes(packet[start : start + 4], "big")
+        if start != len(packet):
+            return False
+        allowed = later
+    return True
+
+
 class _Decoder:
-    """Opening one takes longer than a frame, so they are used again, whatever file a group is from."""
+    """Opening one takes as long as a small frame, so they are used again where that cannot change a pixel."""
 
     idle: deque[_Decoder] = deque(maxlen=64)  # noqa: RUF012
 
-    def __init__(self, codec: str, extradata: bytes, is_strict: bool) -> None:
-        self.key, self._converter = (codec, extradata, is_strict), av.video.reformatter.VideoReformatter()
-        self._context = av.CodecContext.create(_DECODERS[codec], "r")
+    def __init__(self, group: Group, key: object) -> None:
+        self._key, self._converter = key, av.video.reformatter.VideoReformatter()
+        # The frames before an open group's keyframe miss their references, which is no error.
+        is_strict = all(frame >= 0 for frame, _ in group.packets)
+        self._context = av.CodecContext.create(_DECODERS[group.codec], "r")
         self._context.thread_count, self._context.options = 1, {"err_detect": "explode"} if is_strict else {}
-        self._context.extradata = extradata or None
+        self._context.extradata = group.extradata or None
 
     @classmethod
     def take(cls, group: Group) -> _Decoder:
-        # The frames before an open group's keyframe miss their references, which is no error.
-        key = group.codec, group.extradata, all(frame >= 0 for frame, _ in group.packets)
+        key = _sharing_key(group)
         for decoder in reversed(cls.idle.copy()):
-            if decoder.key == key:
+            if decoder._key == key:
                 with suppress(ValueError):  # Another thread was sooner.
                     cls.idle.remove(decoder)
                     return decoder
-        return cls(*key)
+        return cls(group, key)
+
+    def give_back(self) -> None:
+        if self._key is not None:
+            self.idle.append(self)
 
     def frames(self, packets: Sequence[tuple[int, bytes]]) -> Iterator[Any]:
         for frame, data in packets:
@@ -116,7 +155,7 @@ def decode(packed: bytes, frames: Sequence[int], shape: Sequence[int], layout: s
                 )
     except av.FFmpegError as error:
         raise FormatError(f"FFmpeg says: {error.strerror}") from None
-    _Decoder.idle.append(decoder)
+    decoder.give_back()
 
 
 def coded_size(height: int, width: int) -> tuple[int, int]:

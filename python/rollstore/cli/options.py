@@ -8,8 +8,8 @@ import functools
 import json
 import re
 import sys
-import warnings
 from collections.abc import Callable
+from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -20,23 +20,37 @@ from rollstore.storage.codecs import Jpeg, Video, VideoCodec
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path, readable=False)
+_IN_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
+_MOST = 1 << 63
 
 
 def count(text: str) -> int:
-    """A whole number, also as 100_000 or 1e5."""
-    with contextlib.suppress(ValueError):
-        if float(text).is_integer() and float(text) >= 0:
-            return int(float(text))
+    """A whole number, also as 100,000, 100_000 or 1e5."""
+    if re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", text):
+        raise ValueError(f"a point does not part thousands: expected {text.replace('.', '')}, got {text!r}")
+    with contextlib.suppress(InvalidOperation):
+        number = Decimal(text.replace(",", "") if _IN_THOUSANDS.fullmatch(text) else text)
+        if 0 <= number < _MOST and number == int(number):
+            return int(number)
     raise ValueError(f"expected a whole number that is not negative, got {text!r}")
 
 
+def _is_one_number(text: str) -> bool:
+    """Whether its commas can only part thousands. Nobody writes 000 or 050 in a list."""
+    return _IN_THOUSANDS.fullmatch(text) is not None and ",0" in text
+
+
 def counts(text: str) -> int | list[int]:
-    """One count, or several with commas between them."""
-    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text):
-        if ",0" in text:
-            raise ValueError(f"commas part the counts of several envs: write {text} as {text.replace(',', '_')}")
-        warnings.warn(f"{text} is a count for each env; as one number, write {text.replace(',', '_')}", stacklevel=1)
-    return [count(part) for part in text.split(",")] if "," in text else count(text)
+    """One count, or several with commas between them, and perhaps one after them."""
+    if "," not in text or _is_one_number(text):
+        return count(text)
+    parts = text.removesuffix(",").split(",")
+    if _IN_THOUSANDS.fullmatch(text) and len(set(parts)) > 1:
+        raise ValueError(
+            f"{text} has two meanings: write {text.replace(',', '')} for a total, "
+            f"or end it with a comma for a count for each env"
+        )
+    return [count(part) for part in parts]
 
 
 def _entries(text: str) -> dict[str, Any]:
@@ -49,7 +63,11 @@ def _entries(text: str) -> dict[str, Any]:
 
 
 def _value(text: str) -> Any:
-    """A literal as JSON or Python writes it, or else the text itself."""
+    """A literal as JSON or Python writes it, or else the text itself. True and false may have any case."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if _is_one_number(text):
+        return count(text)
     for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(ValueError, SyntaxError):
             return parse(text)

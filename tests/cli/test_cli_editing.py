@@ -120,11 +120,18 @@ def test_convert_and_export_give_the_file_back(tmp_path):
     assert "--overwrite" in error_of("export", data, copy, "--format", "omnisafe")
 
 
-def test_a_warning_is_one_line_that_names_the_option(tmp_path):
-    result = run("convert", OMNISAFE / "Pendulum-v1_data.npz", tmp_path / "data")
-    (line,) = result.stderr.splitlines()
-    assert line.startswith("warning: ") and "--done truncated" in line
-    assert "(omnisafe)" in result.stdout
+def test_an_error_names_the_flags_that_state_what_is_missing(tmp_path):
+    line = error_of("convert", OMNISAFE / "Pendulum-v1_data.npz", tmp_path / "data")
+    assert "--done truncated" in line and "--episode-length" in line and "=" not in line
+
+
+def test_annotations_are_kept_unless_told_otherwise(mixed, tmp_path):
+    rs.Dataset(mixed).annotate(episodes={"good": [1, 0, 0, 1, 1], "seen": [1] * 5})
+    for number, (flags, kept) in enumerate(
+        [([], {"good", "seen"}), (["--annotations=good"], {"good"}), (["--no-annotations"], set())]
+    ):
+        run("merge", mixed, tmp_path / str(number), *flags)
+        assert rs.Dataset(tmp_path / str(number)).episodes.keys() & {"good", "seen"} == kept
 
 
 def test_a_format_gets_its_own_options(mixed, tmp_path):

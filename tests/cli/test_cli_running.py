@@ -105,7 +105,7 @@ def test_own_env_and_policy_reach_the_workers(env):
     assert data[0]["info"]["letters"] == 2
 
 
-@pytest.mark.parametrize("arguments", ["loud=True", "loud=true", '{"loud": true}'])
+@pytest.mark.parametrize("arguments", ["loud=True", "loud=true", "loud=TRUE", '{"loud": true}'])
 def test_json_parses_although_the_env_prints(arguments):
     result = run("collect", "own_code:make", "data", "--episodes=1", "--env-kwargs", arguments, "--progress", "--json")
     assert json.loads(result.stdout)["steps"] == 3
@@ -133,6 +133,41 @@ def test_episodes_for_each_env():
         1,
         1,
     ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "key", "expected"),
+    [
+        ("--steps=1,500", "steps", 1500),
+        ("--episodes=1,000", "episodes", 1000),
+        ("--episodes=1,500, --num-envs=2", "episodes", 501),
+        ("--episodes=100,100 --num-envs=2", "episodes", 200),
+        ("--episodes=1 --env-kwargs length=1,000", "steps", 1000),
+    ],
+)
+def test_commas_in_numbers(flags, key, expected):
+    assert run_json("collect", "own_code:make", "data", *flags.split())[key] == expected
+
+
+def test_false_in_capitals_is_false():
+    assert "resetting" not in run("evaluate", "own_code:make", "--env-kwargs", "loud=FALSE").stdout
+
+
+def test_rollout_flags_reach_the_python_call(monkeypatch):
+    given = {}
+    monkeypatch.setattr(rs, "evaluate", lambda env, policy, **options: given.update(options))
+    flags = "--autoreset same_step --trust --action-mask --frame-stack 4 --arrays torch --no-clip-actions"
+    run("evaluate", "CartPole-v1", *flags.split(), "--step-timeout=0", "--no-seed-episodes")
+    expected = {"autoreset": "same_step", "trust": True, "action_mask": True, "frame_stack": 4, "arrays": "torch"}
+    expected |= {"clip_actions": False, "step_timeout": None, "seed_episodes": False}
+    assert {name: given[name] for name in expected} == expected
+
+
+def test_a_refused_resume_names_the_flag_that_lets_it_go_on():
+    run("collect", "own_code:make", "data", "--episodes=1")
+    again = "collect", "own_code:make", "data", "--episodes=2", "--resume", "--env-kwargs", "label=other"
+    assert "--assume-same env" in invoke(*again).stderr
+    assert run_json(*again, "--assume-same", "env")["episodes"] == 2
 
 
 def test_a_taken_path_is_kept_until_resume_or_overwrite():
@@ -192,7 +227,9 @@ def test_engine_and_resources_are_passed_on(monkeypatch):
         ("CartPole-v1 data --steps 5 --env-kwargs g", 2, "KEY=VALUE"),
         ("CartPole-v1 data --steps 5 --model own_code:network", 2, "need a checkpoint"),
         ("CartPole-v1 data --steps 5 --episodes 5", 2, "got both"),
-        ("CartPole-v1 data --episodes 1,000 --num-envs 2", 2, "write 1,000 as 1_000"),
+        ("CartPole-v1 data --episodes 1,500 --num-envs 2", 2, "write 1500 for a total"),
+        ("CartPole-v1 data --steps 10.000", 2, "expected 10000"),
+        ("CartPole-v1 data --steps nan", 2, "whole number"),
         ("CartPole-v1 data --steps 5 --workers -1", 2, "workers"),
         ("CartPole-v1 data --steps 5 --resume --overwrite", 2, "resume"),
         ("CartPol-v1 data --steps 5", 1, "CartPole"),
@@ -212,8 +249,8 @@ def test_an_error_is_one_line_and_leaves_no_dataset(tmp_path, arguments, code, w
 
 
 def test_traceback_on_request():
-    with pytest.raises(KeyError, match="no such weight"):
-        invoke("--traceback", "evaluate", "own_code:make", "--policy", "own_code:broken")
+    result = invoke("--traceback", "evaluate", "own_code:make", "--policy", "own_code:broken")
+    assert result.exit_code == 1 and ", in broken\n" in result.stderr and "no such weight" in result.stderr
 
 
 @unix_only

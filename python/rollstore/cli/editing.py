@@ -11,18 +11,21 @@ import click
 import rollstore as rs
 from rollstore.cli import options, report
 from rollstore.cli.conditions import choose, id_ranges
+from rollstore.cli.messages import echo
 from rollstore.storage.access import schema_of
 
 _saving = options.together(
     click.option("--extras", multiple=True, metavar="NAME", help="Keep only this extra, such as cost. Repeatable."),
     click.option("--no-extras", is_flag=True, help="Keep no extras."),
+    click.option("--annotations", multiple=True, metavar="NAME", help="Keep only this annotation. Repeatable."),
+    click.option("--no-annotations", is_flag=True, help="Keep no annotations."),
     options.overwrite,
     click.option("--compress/--no-compress", default=None, help="Compress large fields.  [default: as the source]"),
     options.picture_codecs,
     options.progress,
     options.as_json,
 )
-_SAVING = ("extras", "no_extras", "overwrite", "compress", "progress", "as_json")
+_SAVING = ("extras", "no_extras", "annotations", "no_annotations", "overwrite", "compress", "progress", "as_json")
 
 
 @click.command(short_help="Copy the episodes that meet some conditions.")
@@ -71,7 +74,7 @@ def filter(source: Path, path: Path, **given: Any) -> None:
     }
     _save([view], path, **saving)
     if note:
-        click.echo(f"note: {note}", err=True)
+        echo(f"note: {note}", err=True)
 
 
 @click.command(short_help="Join several datasets into a new one.")
@@ -88,7 +91,7 @@ def merge(sources: Sequence[Path], path: Path, **saving: Any) -> None:
     rollstore merge data/expert data/random data/mixed --extras cost
     """
     datasets = [rs.Dataset(source) for source in sources]
-    names = [set(schema_of(data).extras) for data in datasets]
+    names = [set(schema.extras) - set(schema.annotations) for schema in map(schema_of, datasets)]
     common, every = set.intersection(*names), set.union(*names)
     if common != every and not (saving["extras"] or saving["no_extras"]):
         cure = " ".join(f"--extras {name}" for name in sorted(common)) or "--no-extras"
@@ -96,9 +99,11 @@ def merge(sources: Sequence[Path], path: Path, **saving: Any) -> None:
     _save(datasets, path, **saving)
 
 
-def _save(
-    sources: list[rs.Dataset], path: Path, *, extras: Sequence[str], no_extras: bool, as_json: bool, **given: Any
-) -> None:
-    if extras and no_extras:
-        raise click.UsageError("expected --extras or --no-extras, got both")
-    report.print_dataset(rs.save(sources, path, extras=[] if no_extras else list(extras) or None, **given), as_json)
+def _save(sources: list[rs.Dataset], path: Path, *, as_json: bool, **given: Any) -> None:
+    for kind in ("extras", "annotations"):
+        named, wants_none = list(given.pop(kind)), given.pop(f"no_{kind}")
+        if named and wants_none:
+            raise click.UsageError(f"expected --{kind} or --no-{kind}, got both")
+        if named or wants_none:
+            given[kind] = named
+    report.print_dataset(rs.save(sources, path, **given), as_json)

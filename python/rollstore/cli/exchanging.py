@@ -10,6 +10,7 @@ import click
 
 import rollstore as rs
 from rollstore.cli import options, references, report
+from rollstore.cli.messages import echo
 from rollstore.formats.registry import READABLE, WRITABLE
 
 
@@ -22,13 +23,11 @@ from rollstore.formats.registry import READABLE, WRITABLE
     metavar="FORMAT",
     help=f"One of {', '.join(READABLE)}.  [default: recognised from the content]",
 )
-@click.option(
-    "--done",
-    type=click.Choice(["terminated", "truncated"]),
-    help="What a bare done flag means.  [default: terminated, with a warning]",
-)
+@click.option("--done", type=click.Choice(["terminated", "truncated"]), help="What a bare done flag means.")
 @click.option("--episode-length", type=options.count, metavar="N", help="The time limit, where episodes are truncated.")
-@click.option("--last-row", type=click.Choice(["final", "step"]), help="What a row with is_last is.  [default: final]")
+@click.option(
+    "--last-row", type=click.Choice(["final", "step"]), help="What a row with is_last is, if the file does not show it."
+)
 @click.option("--split", metavar="NAME", help="The split to take.  [default: all]")
 @click.option("--env", metavar="ENV", help="Take the spaces from this env: a Gymnasium id, or module:function.")
 @options.overwrite
@@ -38,7 +37,8 @@ from rollstore.formats.registry import READABLE, WRITABLE
 def convert(source: str, path: Path, env: str | None, as_json: bool, **given: Any) -> None:
     """Make a dataset at PATH from SOURCE: another library's file or folder, or a hosted dataset's name.
 
-    No code in SOURCE is run. What had to be guessed or left out is shown, and kept with the dataset.
+    No code in SOURCE is run. What SOURCE does not show is asked for. What was left out is shown, and kept with the
+    dataset.
 
     \b
     rollstore convert hopper-medium-v2.hdf5 data/hopper
@@ -68,11 +68,12 @@ def convert(source: str, path: Path, env: str | None, as_json: bool, **given: An
 @click.option("--n-step", type=int, metavar="N", help="ding, ding-hdf5: the rewards in a transition.  [default: 1]")
 @click.option("--gamma", type=float, help="ding: the discount in value_gamma.  [default: 0.99]")
 @click.option("--fps", type=float, help="lerobot: the frame rate.  [default: from the metadata]")
+@click.option("--drop-last-step", is_flag=True, help="Leave out the last step of episodes without a final observation.")
 @options.overwrite
 @options.progress
 @options.as_json
 def export(source: Path, path: Path, format: Any, overwrite: bool, progress: bool, as_json: bool, **given: Any) -> None:
-    """Write the dataset at SOURCE to PATH in another library's format. What the format cannot hold draws a warning.
+    """Write the dataset at SOURCE to PATH in another library's format.
 
     \b
     rollstore export data/hopper hopper.hdf5 --format d4rl
@@ -84,4 +85,4 @@ def export(source: Path, path: Path, format: Any, overwrite: bool, progress: boo
     if as_json:
         report.print_json({"path": str(written.absolute()), "format": format})
     else:
-        click.echo(written)
+        echo(written)

@@ -17,6 +17,8 @@ from rollstore.cli import episodes
 from rollstore.cli.frames import Strip, strips
 from rollstore.cli.report import number
 from rollstore.storage.dataset import Dataset
+from rollstore.storage.replacing import replacing_file
+from rollstore.terminal import printable
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#7F7F7F")
@@ -50,8 +52,8 @@ class Group(NamedTuple):
 def save(data: Dataset, path: Path, *, title: str | None, frames: int, dpi: int) -> None:
     with matplotlib.rc_context(_STYLE):
         figure = draw(data, title=title, frames=frames)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, dpi=dpi)
+        with replacing_file(path) as draft:
+            figure.savefig(draft, format=path.suffix[1:].lower(), dpi=dpi)
 
 
 def draw(data: Dataset, *, title: str | None = None, frames: int = 8) -> Figure:
@@ -72,7 +74,8 @@ def draw(data: Dataset, *, title: str | None = None, frames: int = 8) -> Figure:
     figure = Figure(figsize=(width, sum(heights)), layout="constrained")
     grid = figure.add_gridspec(len(heights), height_ratios=heights)
     heading, charts, *rows = (figure.add_subfigure(grid[row]) for row in range(len(heights)))
-    heading.text(0.01, 0.78, title or episodes.env_name(data) or data.path.name, size=13, weight="bold", va="top")
+    title = title or printable(episodes.env_name(data) or data.path.name)
+    heading.text(0.01, 0.78, title, size=13, weight="bold", va="top")
     heading.text(0.01, 0.32, f"{len(data):,} steps in {len(table['id']):,} episodes{remark}", color=_FAINT, va="top")
 
     axes = charts.subplots(1, 2 + has_cost, width_ratios=[3, 2, 2.6][: 2 + has_cost], gridspec_kw={"wspace": 0.06})
@@ -103,7 +106,7 @@ def _groups(data: Dataset) -> tuple[list[Group], str]:
     names = episodes.policy_names(data)
     members = {}
     for policy, name in names.items():
-        label = name if len(name) <= 32 else f"…{name[-31:]}"
+        label = printable(name if len(name) <= 32 else f"…{name[-31:]}")
         label = "all" if len(names) == 1 and name == "unnamed" else f"{policy}  {label}" if len(names) > 1 else label
         if len(positions := np.flatnonzero(chosen & finite & (table["policy"] == policy))):
             members[label] = positions
@@ -169,7 +172,8 @@ def _return_against_cost(axes: Axes, table: Mapping[str, Any], groups: Sequence[
 
 def _strip(row: Any, table: Mapping[str, Any], group: Group, strip: Strip, columns: int) -> None:
     episode = f"id {table['id'][strip.position]}, return {number(table['return'][strip.position])}"
-    row.suptitle(f"{group.label}: {strip.field} along its median episode ({episode})", x=0.01, ha="left", size=9)
+    title = f"{group.label}: {printable(strip.field)} along its median episode ({episode})"
+    row.suptitle(title, x=0.01, ha="left", size=9)
     cells = row.subplots(1, columns, squeeze=False)[0]
     for axes, timestep, picture in zip(cells, strip.timesteps, strip.pictures, strict=False):
         axes.imshow(picture, cmap="gray", vmin=0, vmax=1)

@@ -11,8 +11,10 @@ import click
 
 import rollstore as rs
 from rollstore.cli import options, report
+from rollstore.cli.messages import echo
 from rollstore.extras import require
 from rollstore.storage.access import stored_bytes
+from rollstore.storage.folder import local_path
 
 _episode = click.option("--episode", type=options.count, metavar="ID", help="The episode's id.  [default: the first]")
 
@@ -44,12 +46,12 @@ def plot(source: Path, path: Path | None, title: str | None, frames: int, dpi: i
     If PATH is an .mp4, it is a video of one episode's cameras, side by side. That needs rollstore[video].
     """
     data = rs.Dataset(source)
-    path = (path or Path(f"{data.path.name}.png")).expanduser()
+    path = path or Path(f"{data.path.name}.png")
     if path.suffix.lower() == ".mp4":
         from rollstore.cli import playback
 
-        playback.write_video(data, episode, path)
-        click.echo(path)
+        playback.write_video(data, episode, local_path(path))
+        echo(path.expanduser())
         return
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise click.UsageError(f"expected PATH to end in .png, .svg or .pdf, or in .mp4 for a video, got {path}")
@@ -58,8 +60,8 @@ def plot(source: Path, path: Path | None, title: str | None, frames: int, dpi: i
     require("matplotlib", "plot")
     from rollstore.cli import figure
 
-    figure.save(data, path, title=title, frames=frames, dpi=dpi)
-    click.echo(path)
+    figure.save(data, local_path(path), title=title, frames=frames, dpi=dpi)
+    echo(path.expanduser())
 
 
 @click.command(short_help="Show an episode's cameras, curves and text in Rerun.")
@@ -72,9 +74,9 @@ def view(source: Path, episode: int | None, save: Path | None) -> None:
 
     if save is not None and save.suffix.lower() != ".rrd":
         raise click.UsageError(f"expected --save to end in .rrd, got {save}")
-    playback.show(rs.Dataset(source), episode, save and save.expanduser())
+    playback.show(rs.Dataset(source), episode, save and local_path(save))
     if save is not None:
-        click.echo(save)
+        echo(save)
 
 
 @click.command(short_help="Check every byte of some datasets.")
@@ -87,9 +89,9 @@ def verify(paths: Sequence[Path], progress: bool, as_json: bool) -> None:
     for path in paths:
         results.append(result := _verify(path, progress))
         if not result["ok"]:
-            click.echo(f"error: {result['error']}", err=True)
+            echo(f"error: {result['error']}", err=True)
         elif not as_json:
-            click.echo(f"{path}: ok, {result['steps']:,} steps")
+            echo(f"{path}: ok, {result['steps']:,} steps")
     intact = all(result["ok"] for result in results)
     if as_json:
         report.print_json({"ok": intact, "datasets": results})

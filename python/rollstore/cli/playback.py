@@ -15,7 +15,7 @@ from rollstore.extras import require
 from rollstore.nested import leaves
 from rollstore.storage.access import chunks
 from rollstore.storage.dataset import Dataset
-from rollstore.storage.scratch import scratch_folder
+from rollstore.storage.replacing import replacing_file
 
 _MOST_CURVES = 64  # Of one field.
 
@@ -59,11 +59,9 @@ def write_video(data: Dataset, episode: int | None, path: Path) -> None:
                 [np.pad(own, [(0, 0), (0, height - own.shape[1]), (0, 0), (0, 0)]) for own in cameras], 2
             )
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with scratch_folder(path.parent) as scratch:
-        settings, rate = {"codec": "h264", "crf": 20, "keyframe_interval": 30}, Fraction(_fps(data) or 30)
-        video.write(str(scratch / "video.mp4"), pictures(), settings, rate.limit_denominator(1001))
-        (scratch / "video.mp4").replace(path)
+    settings, rate = {"codec": "h264", "crf": 20, "keyframe_interval": 30}, Fraction(_fps(data) or 30)
+    with replacing_file(path) as draft:
+        video.write(str(draft), pictures(), settings, rate.limit_denominator(1001))
 
 
 def show(data: Dataset, episode: int | None, path: Path | None) -> None:

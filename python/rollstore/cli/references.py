@@ -65,8 +65,8 @@ def is_checkpoint(text: str) -> bool:
     return text != "random" and not _is_reference(text)
 
 
-def policy(text: str, model: str | None, vecnormalize: str | None) -> Any:
-    """Random actions, the user's own object, or a checkpoint."""
+def policy(text: str, model: str | None = None, vecnormalize: str | None = None, **loading: Any) -> Any:
+    """Random actions, the user's own object, or a checkpoint, which `loading` goes to."""
     if text == "random":
         return None
     if _is_reference(text):
@@ -75,7 +75,7 @@ def policy(text: str, model: str | None, vecnormalize: str | None) -> Any:
     network = None if model is None else find(model)
     if network is not None and (isinstance(network, type) or not hasattr(network, "state_dict")):
         network = network()
-    return policies.load(text, model=network, vecnormalize=False if vecnormalize == "none" else vecnormalize)
+    return policies.load(text, model=network, vecnormalize=False if vecnormalize == "none" else vecnormalize, **loading)
 
 
 def noise(text: str) -> Noise:

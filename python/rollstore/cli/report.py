@@ -7,14 +7,15 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import click
 import numpy as np
 
 from rollstore.cli import episodes
+from rollstore.cli.messages import echo
 from rollstore.storage.access import field_codecs, field_sizes, schema_of, stored_bytes
 from rollstore.storage.codecs import described
 from rollstore.storage.dataset import Dataset
 from rollstore.storage.spaces import Json, leaf_layout
+from rollstore.terminal import printable
 
 _MOST_SOURCES = 5
 _USUAL = (("clip_actions", True), ("shares", 1))
@@ -66,7 +67,7 @@ def _figures(table: Mapping[str, Any], chosen: Any, whole: Any) -> dict[str, Any
 
 
 def print_json(value: Any) -> None:
-    click.echo(json.dumps(_plain(value), indent=2, default=str))
+    echo(*json.dumps(_plain(value), indent=2, default=str).split("\n"))
 
 
 def _plain(value: Any) -> Any:
@@ -95,13 +96,11 @@ def print_dataset(data: Dataset, as_json: bool) -> None:
         *_field_rows(facts),
         *_provenance_rows(facts["metadata"]),
     ]
-    click.echo(_aligned(rows, text_columns=2))
+    echo(*_aligned(rows, text_columns=2))
     if facts["policies"]:
-        click.echo(f"\n{_policy_table(facts)}")
+        echo("", *_policy_table(facts))
     if facts["fragments"]:
-        click.echo(
-            f"\nFragments (cut, or of unknown start) left out of the returns and lengths: {facts['fragments']:,}"
-        )
+        echo("", f"Fragments (cut, or of unknown start) left out of the returns and lengths: {facts['fragments']:,}")
 
 
 def _size(count: int) -> str:
@@ -177,7 +176,7 @@ def _provenance_rows(metadata: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "versions", ", ".join(f"{name} {version}" for name, version in versions.items())
 
 
-def _policy_table(facts: Mapping[str, Any]) -> str:
+def _policy_table(facts: Mapping[str, Any]) -> list[str]:
     columns = {"return": ("return", "mean"), "std": ("return", "std"), "min": ("return", "min")}
     columns |= {"max": ("return", "max"), "cost": ("cost", "mean"), "length": ("length", "mean")}
     columns = {title: place for title, place in columns.items() if place[0] in facts}
@@ -196,8 +195,9 @@ def number(value: float | None) -> str:
     return f"{value:,.1f}" if 10 <= abs(value) < 1e9 else f"{value:.3g}"
 
 
-def _aligned(rows: Sequence[Sequence[str]], *, text_columns: int) -> str:
+def _aligned(rows: Sequence[Sequence[str]], *, text_columns: int) -> list[str]:
+    rows = [[printable(cell) for cell in row] for row in rows]  # An escape is wider than its character.
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     pads = [str.ljust if column < text_columns else str.rjust for column in range(len(widths))]
     lines = ("  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)) for row in rows)
-    return "\n".join(line.rstrip() for line in lines)
+    return [line.rstrip() for line in lines]

@@ -6,16 +6,20 @@ import contextlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 import rollstore as rs
+from rollstore.arrays import ArrayKind
 from rollstore.cli import options, references, report
+from rollstore.cli.messages import echo
+from rollstore.collection.options import Autoreset
 from rollstore.storage.folder import is_dataset
 
 _POLICY = "random (the default), a checkpoint, or module:name of a function, a torch module or an rs.Policy."
 _HOOKS = ("preprocess", "on_step", "reward_metric")
+_LOADING = ("model", "vecnormalize")
 
 _episodes = options.together(
     click.option("--episodes", type=options.counts, metavar="N", help="Run N whole episodes; N,N,... is per env."),
@@ -23,12 +27,26 @@ _episodes = options.together(
 )
 _rollout = options.together(
     click.option("--seed", type=int, metavar="N", help="Equal arguments give equal episodes.  [default: drawn]"),
+    click.option(
+        "--seed-episodes/--no-seed-episodes",
+        default=None,
+        help="Seed every reset, and not only each env's first.  [default: do]",
+    ),
     click.option("--num-envs", type=int, metavar="N", help="Envs, over all workers."),
     click.option("--workers", type=int, metavar="N", help="Processes that step them.  [default: 0, this one]"),
     options.dict_option("--env-kwargs", "KEY=VALUE", "An argument of the env, as in g=9.81."),
+    click.option(
+        "--autoreset", type=click.Choice(get_args(Autoreset)), help="How a vector env resets.  [default: detected]"
+    ),
+    click.option(
+        "--arrays", type=click.Choice(get_args(ArrayKind)), help="What the env takes and gives.  [default: numpy]"
+    ),
+    click.option("--action-mask", is_flag=True, help="Read the env's legal actions, keep to them, and store them."),
+    click.option("--frame-stack", type=int, metavar="N", help="Show the policy the newest N frames.  [default: 1]"),
     click.option("--noise", type=references.noise, metavar="KIND:SIZE", help="gaussian:0.1, ou:0.2 or epsilon:0.05."),
     click.option("--clip-actions/--no-clip-actions", default=True, help="Clip to the action space.  [default: clip]"),
     click.option("--info", multiple=True, metavar="KEY", help="Keep this info key. Repeatable."),
+    click.option("--trust", is_flag=True, help="Let a checkpoint run its own code."),
     click.option("--model", metavar="MODULE:NAME", help="The network for a state dict, or a function that makes it."),
     click.option("--vecnormalize", metavar="FILE", help="A Stable-Baselines3 zip's statistics, or none."),
     click.option("--preprocess", metavar="MODULE:NAME", help="A function that replaces fields of each vector step."),
@@ -60,6 +78,9 @@ _rollout = options.together(
 )
 @_episodes
 @click.option("--resume", is_flag=True, help="Keep what is at PATH, and run the missing episodes.")
+@click.option(
+    "--assume-same", multiple=True, metavar="NAME", help="With --resume: do not compare this, such as env. Repeatable."
+)
 @options.overwrite
 @options.encoding
 @click.option("--deterministic", is_flag=True, help="Take the likeliest action, not a sampled one.")
@@ -95,7 +116,8 @@ def collect(
     if as_json:
         report.print_json(report.describe(data))
     elif not given["progress"]:  # With a bar, rs.collect has printed this.
-        click.echo(summarize(data, **{key: arguments[key] for key in arguments.keys() & {"reward_metric"}}))
+        stats = summarize(data, **{key: arguments[key] for key in arguments.keys() & {"reward_metric"}})
+        echo(*str(stats).split("\n"))
 
 
 @click.command(short_help="Measure a policy's return, and store nothing.")
@@ -121,7 +143,7 @@ def evaluate(env: str, policy: Sequence[str], as_json: bool, **given: Any) -> No
         (actor,) = _policies(policy[:1] or ["random"], given)
         stats = rs.evaluate(references.env(env), actor, **_arguments(given))
     if not as_json:
-        click.echo(stats)
+        echo(*str(stats).split("\n"))
         return
     summaries = {key: stats.summary(key)._asdict() for key in ("return", "cost", "length") if key in stats.episodes}
     head = {"steps": stats.steps, "seed": stats.seed, "seconds": stats.seconds}
@@ -139,10 +161,12 @@ def _quotas(policies: int, steps: Sequence[int]) -> Sequence[int]:
 
 def _policies(names: Sequence[str], given: dict[str, Any]) -> list[Any]:
     """Find the policies, and take the options that say how to load them out of `given`."""
-    model, vecnormalize = given.pop("model"), given.pop("vecnormalize")
-    if (model or vecnormalize) and not any(map(references.is_checkpoint, names)):
-        raise click.UsageError("--model and --vecnormalize need a checkpoint as --policy")
-    return [references.policy(name, model, vecnormalize) for name in names]
+    loading = {name: given.pop(name) for name in _LOADING}
+    loading = {name: value for name, value in loading.items() if value is not None}
+    if loading and not any(map(references.is_checkpoint, names)):
+        flags = " and ".join(f"--{name}" for name in loading)
+        raise click.UsageError(f"with {flags}, you need a checkpoint as --policy")
+    return [references.policy(name, trust=given["trust"], **loading) for name in names]
 
 
 def _arguments(given: dict[str, Any]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ class AgentLayout(NamedTuple):
 
 
 class AgentPolicies(Policy):
-    """Each sees its own agent's values, without the agent axis. Extras get that axis, and zeros where not given."""
+    """Each sees its own agent's values, without the agent axis. Extras get that axis, and NaN where not given."""
 
     _needs_numpy = True
 
@@ -73,8 +73,16 @@ class AgentPolicies(Policy):
 
 
 def _joined(name: str, given: Sequence[Mapping[str, Any]]) -> Any:
-    zeros = map_leaves(np.zeros_like, next(own[name] for own in given if name in own))
-    return _stacked(name, [own.get(name, zeros) for own in given])
+    def missing(leaf: Any) -> Any:
+        if leaf.dtype.kind != "f":
+            raise ValueError(
+                f"{name}: expected this extra from every agent's policy, since {leaf.dtype} has no NaN to stand for a "
+                "missing value. Give it as floats, or from all"
+            )
+        return np.full_like(leaf, np.nan)
+
+    example = next(own[name] for own in given if name in own)
+    return _stacked(name, [own[name] if name in own else map_leaves(missing, example) for own in given])
 
 
 def _stacked(name: str, each: Sequence[Any]) -> Any:

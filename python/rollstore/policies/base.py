@@ -48,6 +48,8 @@ class Policy:
 
     @name.setter
     def name(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"name: expected a string, got {name!r:.80}")
         vars(self)["name"] = name
 
     def _may_draw_from_torch(self) -> bool:
@@ -75,8 +77,8 @@ class Policy:
         """Return `(action, state, extras)` for a batch of observations.
 
         `extras` maps names to one value for each row, such as a `log_prob`, and may be empty or None. A dataset that
-        the run creates stores all extras, as zeros for the steps of a policy that does not give them. A buffer or a
-        writer that you pass stores the extras that it was made with.
+        the run creates stores all extras. One of floats is NaN for the steps of a policy that does not give it, and any
+        other must be given by all. A buffer or a writer that you pass stores the extras that it was made with.
 
         Args:
             obs: The observations, as the kind of array that the option `arrays` names. The batch holds only the envs

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,10 @@ from rollstore.nested import map_leaves
 from rollstore.policies.base import Context, Policy
 from rollstore.tensors import to_tensor
 
+_RANDOM_DRAWS = frozenset(
+    ["rand", "rand_like", "randint", "randn", "randn_like", "normal", "normal_", "multinomial", "sample", "rsample"]
+)
+_TORCH_REGULARIZERS = (torch.nn.modules.batchnorm._NormBase, torch.nn.modules.dropout._DropoutNd)
 _CPU = torch.device("cpu")
 _HOST_DTYPES: dict[torch.dtype, Any] = {torch.float64: np.float64, torch.int64: np.int64}
 
@@ -39,10 +44,12 @@ class ModulePolicy(Policy):
 
     def bind(self, observation_space: Space[Any], action_space: Space[Any]) -> None:
         self._space = action_space
-        self._forward = Forward(self.module, in_eval_mode(self.module, self.module))
+        self._exploring = Forward(self.module, _in_exploring_mode(self.module, self.module))
+        self._deterministic = Forward(self.module, _in_eval_mode(self.module, self.module))
 
     def act(self, obs: Any, state: Any, context: Context) -> tuple[Any, None, None]:
-        output = self._forward.call(obs)
+        forward = self._deterministic if context.deterministic else self._exploring
+        output = forward.call(obs)
         return output if type(output) is torch.Tensor else actions_of(output, self._space, context), None, None
 
 
@@ -122,6 +129,11 @@ def _most_likely(distribution: distributions.Distribution) -> Any:
         return _most_likely(distribution.base_dist)
     if isinstance(distribution, distributions.Bernoulli):
         return distribution.probs > 0.5  # Its `mode` is NaN at one half.
+    if isinstance(distribution, distributions.MixtureSameFamily):
+        # Its mean may lie between the components, where it would never act.
+        modes = _most_likely(distribution.component_distribution).movedim(len(distribution.batch_shape), 0)
+        best = distribution.log_prob(modes).argmax(0, keepdim=True)
+        return modes.take_along_dim(best.reshape(best.shape + (1,) * len(distribution.event_shape)), 0)[0]
     try:
         return distribution.mode
     except NotImplementedError:
@@ -134,15 +146,77 @@ def _most_likely(distribution: distributions.Distribution) -> Any:
     return action
 
 
-def in_eval_mode(module: torch.nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap `function` so that each call is without gradients and `module` in eval mode, and as it was afterwards."""
+def acting(module: torch.nn.Module, act: Callable[[Any, Any, Context], Any]) -> Callable[[Any, Any, Context], Any]:
+    """Wrap the `act` of a policy that is a module, so that it runs in the modes that `ModulePolicy` would set."""
+    exploring, deterministic = _in_exploring_mode(module, act), _in_eval_mode(module, act)
+
+    def call(obs: Any, state: Any, context: Context) -> Any:
+        if context.deterministic:
+            return deterministic(obs, state, context)
+        return exploring(obs, state, context)
+
+    return call
+
+
+def _keeps_its_mode(part: torch.nn.Module) -> bool:
+    """Whether it is a layer of the user's own, whose training mode may be what explores or keeps statistics.
+
+    Torch's own layers are not: batch normalization would mix the envs, and dropout is no way to explore. Nor is a
+    module that only joins others, unless it draws random numbers itself, or one whose `train` prepares it for acting.
+    """
+    if isinstance(part, _TORCH_REGULARIZERS) or type(part).train is not torch.nn.Module.train:
+        return False
+    if hasattr(part, "original_name"):  # TorchScript keeps no more of a class than its name.
+        is_own, draws = not hasattr(torch.nn, str(part.original_name)), False
+    else:
+        methods = [vars(base).get(name) for base in type(part).__mro__ for name in ("forward", "act")]
+        own = [each for each in methods if inspect.isfunction(each) and not each.__module__.startswith("torch.")]
+        is_own, draws = bool(own), any(_RANDOM_DRAWS.intersection(each.__code__.co_names) for each in own)
+    has_state = bool([*part.parameters(recurse=False), *part.buffers(recurse=False)])
+    return is_own and (has_state or draws or not list(part.children()))
+
+
+def _in_exploring_mode(module: torch.nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
+    return _in_eval_mode(module, function, {part for part in module.modules() if _keeps_its_mode(part)})
+
+
+def _in_eval_mode(
+    module: torch.nn.Module, function: Callable[..., Any], kept: Collection[torch.nn.Module] = ()
+) -> Callable[..., Any]:
+    """Wrap `function` so that each call is without gradients and `module` in eval mode, and as it was afterwards.
+
+    Args:
+        kept: The parts that stay in the mode that they are in.
+    """
     parts = list(module.modules())
     # Module.eval() takes longer than a small network does. Where it would only set flags, set them directly.
-    plain = all(type(part).train is torch.nn.Module.train and "training" in vars(part) for part in parts)
+    if all(type(part).train is torch.nn.Module.train and "training" in vars(part) for part in parts):
+        return _with_flags_off([part for part in parts if part not in kept], function)
+
+    def call(*args: Any) -> Any:
+        modes = [getattr(part, "training", False) for part in parts]
+        if not any(modes):
+            return function(*args)
+        module.eval()
+        try:
+            for part, mode in zip(parts, modes, strict=True):
+                if mode and part in kept:
+                    part.training = True
+            return function(*args)
+        finally:
+            for part, mode in zip(parts, modes, strict=True):
+                if part.training != mode:
+                    part.train(mode)
+
+    return without_gradients(call)
+
+
+def _with_flags_off(parts: list[torch.nn.Module], function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `function` so that each call is without gradients, and with `training` false in these parts alone."""
     attributes = [vars(part) for part in parts]
     is_enabled, enable = torch.is_grad_enabled, torch._C._set_grad_enabled
 
-    def with_flags(*args: Any) -> Any:
+    def call(*args: Any) -> Any:
         training, before = [], is_enabled()
         try:
             enable(False)
@@ -156,19 +230,7 @@ def in_eval_mode(module: torch.nn.Module, function: Callable[..., Any]) -> Calla
             for part in training:
                 part["training"] = True
 
-    def with_methods(*args: Any) -> Any:
-        modes = [getattr(part, "training", False) for part in parts]
-        if not any(modes):
-            return function(*args)
-        module.eval()
-        try:
-            return function(*args)
-        finally:
-            for part, mode in zip(parts, modes, strict=True):
-                if part.training != mode:
-                    part.train(mode)
-
-    return with_flags if plain else without_gradients(with_methods)
+    return call
 
 
 def without_gradients(function: Callable[..., Any]) -> Callable[..., Any]:

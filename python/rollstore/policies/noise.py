@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -20,12 +20,21 @@ ON_CHANGE: list[Callable[[], None]] = []
 
 
 class Noise:
-    """Changes a batch of actions after the policy and before clipping."""
+    """Changes a batch of actions after the policy and before clipping. An assignment is checked as an argument is."""
 
     def __setattr__(self, name: str, value: Any) -> None:
+        names = getattr(self, "__dataclass_fields__", {}).keys()
+        if name not in names and type(self).__module__ == __name__:  # A subclass may have more.
+            raise AttributeError(f"{type(self).__name__} has no setting {name!r}, only {', '.join(names)}")
+        settings = vars(self) | {name: value}
+        if names <= settings.keys():  # The constructor has reached the last one.
+            self._check_settings(settings)
         super().__setattr__(name, value)
         for notify in tuple(ON_CHANGE):
             notify()
+
+    def _check_settings(self, settings: Mapping[str, Any]) -> None:
+        """Raise if these are no valid settings."""
 
     def _check(self, space: Space[Any]) -> None:
         """Raise if this noise has no meaning for actions of `space`."""
@@ -47,8 +56,8 @@ class GaussianNoise(Noise):
 
     sigma: ArrayLike = 0.1
 
-    def __post_init__(self) -> None:
-        _check_sigma(self.sigma)
+    def _check_settings(self, settings: Mapping[str, Any]) -> None:
+        _check_sigma(settings["sigma"])
 
     def _check(self, space: Space[Any]) -> None:
         _check_additive(self, self.sigma, space)
@@ -75,12 +84,11 @@ class OrnsteinUhlenbeckNoise(Noise):
     theta: float = 0.15
     dt: float = 1.0
 
-    def __post_init__(self) -> None:
-        _check_sigma(self.sigma)
-        if not (self.dt > 0 and 0 <= self.theta * self.dt < 2):
-            raise ValueError(
-                f"theta and dt: expected dt > 0 and 0 <= theta * dt < 2, got theta={self.theta}, dt={self.dt}"
-            )
+    def _check_settings(self, settings: Mapping[str, Any]) -> None:
+        _check_sigma(settings["sigma"])
+        theta, dt = _number("theta", settings["theta"]), _number("dt", settings["dt"])
+        if not (dt > 0 and 0 <= theta * dt < 2):
+            raise ValueError(f"theta and dt: expected dt > 0 and 0 <= theta * dt < 2, got theta={theta}, dt={dt}")
 
     def _check(self, space: Space[Any]) -> None:
         _check_additive(self, self.sigma, space)
@@ -104,9 +112,9 @@ class EpsilonGreedy(Noise):
 
     epsilon: float = 0.1
 
-    def __post_init__(self) -> None:
-        if not 0 <= self.epsilon <= 1:
-            raise ValueError(f"epsilon: expected a probability from 0 to 1, got {self.epsilon}")
+    def _check_settings(self, settings: Mapping[str, Any]) -> None:
+        if not 0 <= _number("epsilon", settings["epsilon"]) <= 1:
+            raise ValueError(f"epsilon: expected a probability from 0 to 1, got {settings['epsilon']}")
 
     def _apply(self, action: Any, state: Any, space: Space[Any], context: Context) -> tuple[Any, Any]:
         n = len(next(iter(leaves(action, "action").values())))
@@ -124,8 +132,17 @@ class EpsilonGreedy(Noise):
         return map_leaves(replace, action, drawn), None
 
 
+def _number(name: str, value: Any) -> float:
+    """An array or a tensor with one element counts too."""
+    if isinstance(value, str) or not hasattr(value, "__float__") or np.size(np.asarray(value)) != 1:
+        raise TypeError(f"{name}: expected a number, got {value!r:.80}")
+    return float(np.asarray(value).item())
+
+
 def _check_sigma(sigma: ArrayLike) -> None:
-    values = np.asarray(sigma, dtype=np.float64)
+    values = np.asarray(sigma)
+    if values.dtype.kind not in "iuf":
+        raise TypeError(f"sigma: expected a number, or one for each dimension, got {sigma!r:.80}")
     if not np.all(np.isfinite(values) & (values >= 0)):
         raise ValueError(f"sigma: expected finite numbers that are not negative, got {sigma!r}")
 

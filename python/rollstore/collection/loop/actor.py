@@ -169,7 +169,7 @@ class Actor:
         if isinstance(policy, modules.ModulePolicy):
             return policy.act
         module: Any = policy
-        return modules.in_eval_mode(module, policy.act) if is_module(policy) else modules.without_gradients(policy.act)
+        return modules.acting(module, policy.act) if is_module(policy) else modules.without_gradients(policy.act)
 
     def _initial_state(self, policy: Policy, n: int) -> Any:
         state = policy.initial_state(n)

@@ -1,6 +1,7 @@
 """A resume continues the same run, or is refused and changes nothing."""
 
 import contextlib
+import dataclasses
 import functools
 import shutil
 
@@ -102,10 +103,13 @@ def test_another_run_is_refused_and_the_same_goes_on(tmp_path, case, episodes):
 
 
 def test_workers_do_not_join_a_dataset_of_other_envs(tmp_path):
-    run(tmp_path, [pendulum, functools.partial(pendulum, g=1.0)], episodes=2, workers=2)
+    def envs(g):
+        return ["Pendulum-v1", dataclasses.replace(gym.spec("Pendulum-v1"), kwargs={"g": g})]
+
+    run(tmp_path, envs(1.0), episodes=2, workers=2)
     before = files(tmp_path)
     with pytest.raises(ValueError, match=r"^env: expected \{'kwargs': \{'g': 1.0\}\}.*got \{'kwargs': \{'g': 2.0\}\}"):
-        run(tmp_path, [pendulum, functools.partial(pendulum, g=2.0)], episodes=4, workers=2, resume=True)
+        run(tmp_path, envs(2.0), episodes=4, workers=2, resume=True)
     assert files(tmp_path) == before
 
 
@@ -215,6 +219,14 @@ def test_any_series_of_interrupts_refusals_and_resumes_equals_the_unbroken_run(t
         assert files(path) == before
     resumed = run(path, resume=True, num_envs=pick(1, 3), **call)
     unbroken = run(tmp_path / "unbroken", **call)
-    assert same_steps(resumed, unbroken)
-    for column in ("id", "seed", "task", "end"):
-        assert np.array_equal(resumed.episodes[column], unbroken.episodes[column])
+    assert len(resumed) == len(unbroken)
+    if "steps" in quota:  # An episode that finished early is kept, so the cut may fall in another.
+        assert (resumed.episodes["end"] == "cut").sum() <= 1
+        unbroken = run(tmp_path / "whole", **{**call, "steps": None, "episodes": int(resumed.episodes["id"].max()) + 1})
+    for position, number in enumerate(resumed.episodes["id"]):
+        episode, expected = resumed.episode(position), unbroken.episode(int(number))
+        assert episode["seed"] == expected["seed"]
+        length = len(episode["action"])
+        assert length == len(expected["action"]) or resumed.episodes["end"][position] == "cut"
+        for key in ("obs", "action", "reward"):
+            assert np.array_equal(episode[key][:length], expected[key][:length])

@@ -29,7 +29,7 @@ from rollstore.policies.adapters import as_policy
 from rollstore.policies.base import Policy
 from rollstore.storage.codecs import Compress, checked, recorded
 from rollstore.storage.dataset import Dataset
-from rollstore.storage.folder import is_dataset, locate, staged, update_metadata
+from rollstore.storage.folder import check_no_unfinished_overwrite, is_dataset, locate, staged, update_metadata
 from rollstore.storage.metadata import publishable
 from rollstore.storage.spaces import dtype_name
 from rollstore.storage.tasks import TaskLog
@@ -92,6 +92,8 @@ def collect(
     assumed = assumed_arguments(assume_same)
     if assumed and not resume:
         raise ValueError("assume_same: expected resume=True, without which nothing is compared")
+    if resume:
+        check_no_unfinished_overwrite(path)
     earlier = EarlierCall(path, assumed) if resume and is_dataset(path) else None
     replacing = overwrite and is_dataset(path)
     if earlier is None and not replacing:

@@ -24,7 +24,7 @@ _MOST_DEPTH = 12
 _MOST_CHARACTERS = 500
 _MOST_ELEMENTS = 4096
 # Arguments that differ between the envs of one run, or say only where and how it is run.
-_INCIDENTAL = {"seed", "num_envs", "n_envs", "device", "render_mode", "verbose", "disable_env_checker"}
+_INCIDENTAL = {"seed", "num_envs", "n_envs", "device", "render_mode", "verbose", "trust", "disable_env_checker"}
 # Whether Gymnasium adds these depends on how an env was made, and they change no step.
 _PASSIVE_WRAPPERS = {"PassiveEnvChecker", "OrderEnforcing"}
 _OPERATIONS = ("BINARY_", "UNARY_", "COMPARE_OP", "CONTAINS_OP", "IS_OP")

@@ -71,6 +71,10 @@ class Inert:
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
+    def __call__(self, *arguments: Any) -> "Inert":
+        """What a function returned may be called in its turn, as cloudpickle's classes are."""
+        return type(self)(*arguments)
+
 
 def load(path: str | os.PathLike[str], *, tensors: Literal["numpy", "torch"] = "numpy") -> Any:
     """Read a pickle of plain data, giving torch's tensors as NumPy arrays or as tensors that own their memory."""
@@ -220,6 +224,13 @@ class _Fields(tuple[Any, ...]):
         return fields
 
 
+class _Text(str):
+    """A subclass of `str`, which is read as a plain one."""
+
+    def __new__(cls, text: str) -> Any:
+        return str(text)
+
+
 class _Tensor:
     def __init__(self, storage: NDArray[Any], offset: int, shape: Any, strides: Any, *autograd: Any) -> None:
         size = storage.dtype.itemsize
@@ -317,6 +328,8 @@ class _Unpickler(pickle.Unpickler):
             return name
         if module.startswith("stable_baselines3.") and name.endswith("ReplayBuffer"):
             return type(name, (_Attributes,), {})
+        if key == "torch.torch_version.TorchVersion":
+            return type(name, (_Text,), {})
         if name in ("Transition", "Experience"):  # What the tutorials call their named tuples.
             return type(name, (_Fields,), {})
         if self.inert:

@@ -176,5 +176,5 @@ def test_a_plain_state_dict_goes_into_a_copy_of_the_model(tmp_path):
 
 def test_a_whole_pickled_module_is_refused(tmp_path):
     torch.save(nn.Linear(3, 2), tmp_path / "net.pt")
-    with pytest.raises(FormatError, match=r"torch\.nn\.modules\.linear\.Linear.*state_dict"):
+    with pytest.raises(FormatError, match=r"torch\.nn\.modules\.linear\.Linear.*trust=True"):
         load(tmp_path / "net.pt")

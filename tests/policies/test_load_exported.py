@@ -1,6 +1,4 @@
-import io
 import pickle
-import zipfile
 
 import numpy as np
 import pytest
@@ -9,7 +7,7 @@ from gymnasium.spaces import Box, Discrete
 from torch import nn
 from torch.export import Dim
 
-from helpers.acting import Trap, act, assert_close
+from helpers.acting import act, assert_close
 from rollstore.errors import FormatError
 from rollstore.policies import load
 
@@ -66,14 +64,3 @@ def test_what_does_not_fit_is_named(program, tmp_path):
         load(program, model=NET)
     with pytest.raises(FormatError, match="one argument"):
         load(export(tmp_path / "a.pt2", nn.Bilinear(3, 3, 1), torch.zeros(2, 3), torch.zeros(2, 3)))
-
-
-def test_pickled_objects_in_a_program_are_refused(program, tmp_path):
-    payload = io.BytesIO()
-    torch.save(Trap(tmp_path / "ran"), payload)
-    with zipfile.ZipFile(program) as source, zipfile.ZipFile(tmp_path / "b.pt2", "w") as target:
-        for name in source.namelist():
-            target.writestr(name, payload.getvalue() if name.endswith(".pt") else source.read(name))
-    with pytest.raises(FormatError, match="weights-only"):
-        load(tmp_path / "b.pt2")
-    assert not (tmp_path / "ran").exists()

@@ -191,7 +191,7 @@ def test_another_env_is_refused():
 def test_a_checkpoint_cannot_run_code(tmp_path):
     run = edited(tmp_path, "sac_pendulum")
     torch.save({"pi": Trap(tmp_path / "ran")}, run / "torch_save/epoch-3.pt")
-    with pytest.raises(FormatError, match="weights-only"):
+    with pytest.raises(FormatError, match="trust=True"):
         load(run)
     assert not (tmp_path / "ran").exists()
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import rollstore as rs
 from helpers.acting import DATA, act, assert_close
 from helpers.optional import need
 from rollstore.errors import FormatError
@@ -13,7 +14,6 @@ from rollstore.policies import load
 
 sb3 = need("stable_baselines3")
 vec_env = need("stable_baselines3.common.vec_env")
-pytestmark = pytest.mark.filterwarnings("ignore:Stable-Baselines3 unpickles")
 
 PPO = DATA / "sb3/ppo_cartpole"
 
@@ -22,8 +22,7 @@ PPO = DATA / "sb3/ppo_cartpole"
 def test_actions_match_stable_baselines(run, env_id):
     expected, env = np.load(DATA / "sb3" / run / "expected.npz"), gym.make(env_id)
     generators = torch.get_rng_state(), np.random.get_state()[1].copy()
-    with pytest.warns(UserWarning, match="unpickles"):
-        policy = load(DATA / "sb3" / run / "model.zip")
+    policy = load(DATA / "sb3" / run / "model.zip")
     assert torch.equal(generators[0], torch.get_rng_state()) and (generators[1] == np.random.get_state()[1]).all()
     policy.bind(env.observation_space, env.action_space)
     policy = pickle.loads(pickle.dumps(policy))
@@ -101,3 +100,69 @@ def test_dict_observations_with_some_keys_normalised(tmp_path):
     assert_close(action, own.clip(-2, 2))
     with pytest.raises(ValueError, match="Wrap the env as it was in training"):
         policy.bind(gym.spaces.Box(-1, 1, (3,)), envs.action_space)
+
+
+class Doubles(gym.ObservationWrapper):
+    def __init__(self):
+        super().__init__(gym.make("Pendulum-v1"))
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (3,), np.float64)
+
+    def observation(self, obs):
+        return obs.astype(np.float64)
+
+
+def trained(algorithm, dtype, *, normalize, seed=0, callback=None):
+    envs = vec_env.DummyVecEnv([Doubles if dtype == "float64" else lambda: gym.make("Pendulum-v1")])
+    options = {"SAC": {"buffer_size": 50}, "A2C": {}}[algorithm]
+    envs = vec_env.VecNormalize(envs) if normalize else envs
+    model = getattr(sb3, algorithm)("MlpPolicy", envs, seed=seed, policy_kwargs={"net_arch": [8]}, **options)
+    return model.learn(20, callback)
+
+
+def assert_acts_as(path, model, **options):
+    obs = np.random.default_rng(0).normal(size=(8, 3))
+    envs = model.get_vec_normalize_env()
+    expected = model.predict(obs if envs is None else envs.normalize_obs(obs), deterministic=True)[0]
+    assert_close(act(load(path, **options), obs)[0], expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("algorithm", ["A2C", "SAC"])
+def test_only_a_models_own_statistics_are_applied(tmp_path, algorithm, dtype):
+    plain, own = trained(algorithm, dtype, normalize=False), trained(algorithm, dtype, normalize=True)
+    plain.save(tmp_path / "plain.zip")
+    own.save(tmp_path / "own.zip")
+    assert_acts_as(tmp_path / "plain.zip", plain)
+    with pytest.raises(FileNotFoundError, match=r"trained under VecNormalize.*vecnormalize="):
+        load(tmp_path / "own.zip")
+    with pytest.raises(ValueError, match=r"trained under VecNormalize.*model\.policy"):
+        rs.evaluate("Pendulum-v1", type(own).load(tmp_path / "own.zip"), episodes=1)
+
+    trained(algorithm, dtype, normalize=True, seed=1).env.save(tmp_path / "vecnormalize.pkl")
+    with pytest.raises(FileNotFoundError, match=r"vecnormalize\.pkl.*is its own"):
+        load(tmp_path / "own.zip")
+    if (algorithm, dtype) == ("SAC", "float32"):  # This zip does not show that it needs none.
+        with pytest.raises(FileNotFoundError, match="may need VecNormalize"):
+            load(tmp_path / "plain.zip")
+        assert_acts_as(tmp_path / "plain.zip", plain, vecnormalize=False)
+    else:
+        assert_acts_as(tmp_path / "plain.zip", plain)
+
+    own.env.save(tmp_path / "vec_norm_2.pkl")
+    assert_acts_as(tmp_path / "own.zip", own)
+
+
+def test_statistics_that_a_callback_saved_with_the_model_are_its_own(tmp_path):
+    def save(variables, _):
+        model = variables["self"]
+        if model.num_timesteps < 7:
+            return True
+        model.save(tmp_path / "best_model.zip")
+        model.env.save(tmp_path / "vecnormalize.pkl")
+        return False
+
+    assert_acts_as(tmp_path / "best_model.zip", trained("A2C", "float64", normalize=True, callback=save))
+
+
+def test_a_models_name_has_no_folder():
+    assert load(PPO / "model.zip").name == "model.zip"

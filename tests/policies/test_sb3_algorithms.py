@@ -11,7 +11,6 @@ from helpers.optional import need
 from helpers.toy_envs import Count
 
 sb3, contrib = need("stable_baselines3"), need("sb3_contrib")
-pytestmark = pytest.mark.filterwarnings("ignore:Stable-Baselines3 unpickles")
 
 EXPORTED = [getattr(package, name) for package in (sb3, contrib) for name in package.__all__]
 ALGORITHMS = [

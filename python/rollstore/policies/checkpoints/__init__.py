@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import zipfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+from rollstore.arguments import flag
 from rollstore.errors import FormatError, wrong_file
 from rollstore.policies.checkpoints.locate import locate
 from rollstore.policies.checkpoints.omnisafe import load_offline, load_omnisafe
+from rollstore.storage.folder import local_path
 
 if TYPE_CHECKING:
     import torch
@@ -29,8 +31,7 @@ def load(
     The observation normalizer stays as it was saved. The network's output, before it is scaled or clipped to the env's
     bounds, is the extra `policy_action`. Checkpoints load onto the CPU, whichever device saved them.
 
-    A `torch.export` program is code, and a Stable-Baselines3 zip is unpickled: load those two only from a source that
-    you trust. The other [checkpoint formats](policies.md#checkpoints) are read weights-only.
+    None of the file's code runs, [unless you trust it](policies.md#trust).
 
     Args:
         path: The checkpoint. Its format is recognised from the content. The suffix may be left out, and a folder with
@@ -38,33 +39,32 @@ def load(
         model: The network that a state dict or a DI-engine checkpoint belongs to. The weights go into a copy of it.
         vecnormalize: A Stable-Baselines3 model's `VecNormalize` file, or False for none. By default it is
             [looked for beside the zip](policies.md#stable-baselines3).
-        trust: Let the file run its code, if it cannot be read otherwise.
+        trust: Let the file run its code, as one with a class of your own or a whole pickled module needs to.
 
     Raises:
         FileNotFoundError: There is no checkpoint at `path`, or a file that it needs is missing.
-        FormatError: The file is damaged or of another kind. The message says what to pass instead.
+        FormatError: The file is damaged, is of another kind, or needs `trust=True`. The message says which.
     """
-    file = locate(Path(path).expanduser())
+    trust = flag("trust", trust)
+    file = locate(local_path(path))
     members = _zip_members(file)
     is_sb3 = "policy.pth" in members
     is_program = not members.isdisjoint({"archive_format", "serialized_exported_program.json"})
+    is_script = "constants.pkl" in members
     if vecnormalize is not None and not is_sb3:
         raise ValueError(f"vecnormalize= is for Stable-Baselines3 zips, and {file} is not one")
-    if model is not None and (is_sb3 or is_program):
+    if model is not None and (is_sb3 or is_program or is_script):
         raise ValueError(f"{file} holds its own network: leave out model=")
     if is_sb3:
         from rollstore.policies.checkpoints.sb3 import load_sb3
 
-        return load_sb3(file, vecnormalize)
+        return load_sb3(file, vecnormalize, trust)
     if is_program:
         from rollstore.policies.checkpoints.exported import ExportedPolicy
 
-        return ExportedPolicy(file)
-    if "constants.pkl" in members:
-        import torch
-
-        cure = "pass torch.jit.load(path) as the policy" if hasattr(torch.jit, "load") else "use an older torch"
-        raise FormatError(f"{file} is a TorchScript archive: save the module with torch.export, or {cure}")
+        return ExportedPolicy(file.name, file.read_bytes(), trust)
+    if is_script:
+        return _load_script(file, trust)
     if {"parameters", "parameter_list"} <= members:
         raise FormatError(
             f"{file} is from stable-baselines 2, for TensorFlow: load it there, and pass a function that calls predict"
@@ -75,10 +75,35 @@ def load(
     return _load_weights(file, model, trust)
 
 
-def _load_weights(file: Path, model: torch.nn.Module | None, trust: bool) -> Policy:
-    from rollstore.policies.checkpoints.weights import read_checkpoint
+def _load_script(file: Path, trust: bool) -> Policy:
+    import torch
 
-    checkpoint = read_checkpoint(file, trust=trust)
+    from rollstore.policies.checkpoints.network import NetworkPolicy
+    from rollstore.policies.checkpoints.weights import untrusted
+
+    jit: Any = torch.jit
+    if not hasattr(jit, "load"):
+        raise FormatError(f"{file} is a TorchScript archive: save the module with torch.export, or use an older torch")
+    if not trust:
+        raise untrusted(file, "a TorchScript program")
+    try:
+        module = jit.load(file, map_location="cpu")
+    except RuntimeError as error:
+        raise FormatError(f"{file} is damaged, or torch {torch.__version__} cannot read it: {error}") from error
+    return NetworkPolicy(module, name=file.name, act_scale=True)
+
+
+def _load_weights(file: Path, model: torch.nn.Module | None, trust: bool) -> Policy:
+    import torch
+
+    from rollstore.policies.checkpoints.network import NetworkPolicy
+    from rollstore.policies.checkpoints.weights import as_checkpoint, read_saved
+
+    with file.open("rb") as opened:
+        saved = read_saved(opened, file, trust=trust)
+    if model is None and isinstance(saved, torch.nn.Module):
+        return NetworkPolicy(saved, name=file.name, act_scale=True)
+    checkpoint = as_checkpoint(saved, file)
     if model is None and set(checkpoint) == {"actor"}:
         return load_offline(file, checkpoint)
     if "pi" not in checkpoint:

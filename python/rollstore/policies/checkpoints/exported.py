@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import io
-import json
-import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,9 +16,10 @@ from torch.utils import _pytree
 from rollstore.arrays import to_numpy
 from rollstore.errors import FormatError
 from rollstore.nested import leaves, map_leaves
-from rollstore.policies.base import Context, Policy
+from rollstore.policies.base import Context
 from rollstore.policies.checkpoints.actions import choose, from_index
-from rollstore.policies.checkpoints.weights import read_saved
+from rollstore.policies.checkpoints.program_archive import harmless_copy
+from rollstore.policies.checkpoints.saved_policy import SavedPolicy
 
 
 @dataclass(frozen=True)
@@ -37,25 +35,30 @@ class _Input:
         return len(shape) == len(self.shape) and all(a in (None, b) for a, b in sizes)
 
 
-class ExportedPolicy(Policy):
+class ExportedPolicy(SavedPolicy):
     """Runs a program from observations to actions, whatever batch size it was exported with."""
 
     _needs_numpy = True
 
-    def __init__(self, path: Path) -> None:
-        self.name = path.name
-        self._archive = path.read_bytes()
+    def __init__(self, name: str, archive: bytes, trust: bool) -> None:
+        self.name = name
+        self._archive = archive
+        self._trust = trust
         self._space: Space[Any] | None = None
         self._open()
 
     def __getstate__(self) -> dict[str, Any]:
-        """The archive stands in for the program, which does not pickle."""
-        return {"name": self.name, "_archive": self._archive, "_space": self._space}
+        """The archive stands in for the program, which does not pickle. Its buffers may have changed since."""
+        attributes = {name: getattr(self, name) for name in ("name", "_archive", "_trust", "_space")}
+        return {"attributes": attributes, "buffers": dict(self._module.named_buffers())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Open the archive again."""
-        vars(self).update(state)
+        vars(self).update(state["attributes"])
         self._open()
+        with torch.no_grad():
+            for name, buffer in self._module.named_buffers():
+                buffer.copy_(state["buffers"][name])
 
     def bind(self, observation_space: Space[Any], action_space: Space[Any]) -> None:
         """Take the env's action space."""
@@ -109,8 +112,8 @@ class ExportedPolicy(Policy):
 
     def _open(self) -> None:
         try:
-            _refuse_objects(self.name, self._archive)
-            program = torch.export.load(io.BytesIO(self._archive))
+            archive = self._archive if self._trust else harmless_copy(self.name, self._archive)
+            program = torch.export.load(io.BytesIO(archive))
         except FormatError:
             raise
         except Exception as error:  # On damaged input torch raises a dozen unrelated types.
@@ -137,18 +140,3 @@ class ExportedPolicy(Policy):
         else:
             limits = program.range_constraints[batch.node.expr]
             self._fewest, self._most = float(limits.lower), float(limits.upper)
-
-
-def _refuse_objects(name: str, data: bytes) -> None:
-    """Check that each pickle in the archive reads weights-only, as torch's loader does not."""
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        members = archive.namelist()
-        pickles = {member for member in members if member.endswith(".pt")}
-        for member in members:
-            if member.endswith(("_weights_config.json", "_constants_config.json")):
-                folder = member.rpartition("/")[0]
-                entries = json.loads(archive.read(member))["config"].values()
-                pickles |= {f"{folder}/{e['path_name']}" for e in entries if e["use_pickle"]}
-        for member in sorted(pickles):
-            if content := archive.read(member):
-                read_saved(io.BytesIO(content), f"{name} ({member})")

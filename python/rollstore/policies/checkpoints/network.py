@@ -14,14 +14,15 @@ from numpy.typing import NDArray
 
 from rollstore.arrays import to_numpy
 from rollstore.nested import map_leaves
-from rollstore.policies.base import Context, Policy
+from rollstore.policies.base import Context
 from rollstore.policies.checkpoints.actions import check_bounded, choose, from_index, scale
+from rollstore.policies.checkpoints.saved_policy import SavedPolicy
 from rollstore.policies.modules import Forward, actions_of
 
 Array = NDArray[Any]
 
 
-class NetworkPolicy(Policy):
+class NetworkPolicy(SavedPolicy):
     """Runs a network and reads its output by its form.
 
     ======================================  ==============================================
@@ -44,7 +45,8 @@ class NetworkPolicy(Policy):
         self.name = name
         self._network = network.eval()
         self._act_scale = act_scale
-        is_actor = "mode" in inspect.signature(network.forward).parameters
+        is_script = hasattr(network, "original_name")  # TorchScript's `forward` has no signature.
+        is_actor = not is_script and "mode" in inspect.signature(network.forward).parameters
         self._options = {"mode": "compute_actor"} if is_actor else {}
         self._space: Space[Any] | None = None
 

@@ -1,12 +1,9 @@
-"""Stable-Baselines3's zips and their VecNormalize statistics, read through that package."""
+"""A Stable-Baselines3 network as a policy, from a zip or from memory."""
 
 from __future__ import annotations
 
 import inspect
 import os
-import pickle
-import re
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -19,26 +16,16 @@ from gymnasium import Space, spaces
 
 from rollstore.errors import FormatError
 from rollstore.extras import require
-from rollstore.policies.base import Context, Policy
+from rollstore.policies.base import Context
 from rollstore.policies.checkpoints.actions import scale
-from rollstore.policies.checkpoints.normalizer import Normalizer
-
-Normalizers = Normalizer | dict[str, Normalizer]
-
-# Only training needs these, and as pickled functions they load only in the Python that wrote them.
-_SCHEDULES = (
-    "learning_rate",
-    "lr_schedule",
-    "clip_range",
-    "clip_range_vf",
-    "exploration_schedule",
-    "delta_std",
-    "delta_std_schedule",
-)
+from rollstore.policies.checkpoints.saved_policy import SavedPolicy
+from rollstore.policies.checkpoints.sb3_zip import SavedModel
+from rollstore.policies.checkpoints.vecnormalize import Statistics, find_statistics, normalize, was_normalized
+from rollstore.storage.folder import local_path
 
 
-class SB3Policy(Policy):
-    """A Stable-Baselines3 network behind its statistics. It acts as `predict` does, and explores as training does.
+class SB3Policy(SavedPolicy):
+    """A Stable-Baselines3 network behind its statistics. It acts as `predict` does, with gSDE as in training.
 
     Args:
         normalizers: Frozen statistics, or a function of the observations.
@@ -48,14 +35,13 @@ class SB3Policy(Policy):
 
     _needs_numpy = True
 
-    _sde_period, _is_live = -1, False
-
     def __init__(
         self, name: str, network: Any, normalizers: Any, sde_period: int = -1, *, is_live: bool = False
     ) -> None:
         self.name = name
         self._network, self._normalizers, self._sde_period, self._is_live = network, normalizers, sde_period, is_live
         self._space = network.action_space
+        self._parts = list(network.modules())
         self._needs_action_mask = "action_masks" in inspect.signature(network.predict).parameters
 
     def bind(self, observation_space: Space[Any], action_space: Space[Any]) -> None:
@@ -85,13 +71,11 @@ class SB3Policy(Policy):
 
     def act(self, obs: Any, state: Any, context: Context) -> tuple[Any, Any, dict[str, Any]]:
         """The env's actions, and the network's own as ``policy_action``."""
-        if callable(self._normalizers):
-            obs = self._normalizers(obs)
-        elif self._normalizers:
-            obs = {**obs, **{key: apply(obs[key]) for key, apply in self._normalizers.items()}}
+        obs = normalize(self._normalizers, obs)
         network, options = self._network, {"action_masks": context.action_mask} if self._needs_action_mask else {}
         with ExitStack() as changes:
-            changes.callback(network.set_training_mode, network.training)
+            # predict() leaves the network in eval mode, and its parts need not all have been in one mode.
+            changes.callback(_set_training, [part for part in self._parts if part.training])
             if isinstance(self._space, spaces.Box):
                 # predict() scales or clips to this space. These bounds make it do neither.
                 limit = 1.0 if network.squash_output else np.inf
@@ -120,6 +104,11 @@ class SB3Policy(Policy):
         return state | {"noise": noise, "age": age + 1}
 
 
+def _set_training(parts: list[torch.nn.Module]) -> None:
+    for part in parts:
+        vars(part)["training"] = True
+
+
 @cache
 def _box(limit: float, shape: tuple[int, ...]) -> spaces.Box:
     return spaces.Box(-limit, limit, shape)
@@ -140,93 +129,36 @@ def from_live(model: Any) -> SB3Policy:
     if isinstance(model, torch.nn.Module):
         return SB3Policy(type(model).__name__, model, {}, is_live=True)
     env = model.get_vec_normalize_env()
-    normalize = {} if env is None else env.normalize_obs
-    return SB3Policy(type(model).__name__, model.policy, normalize, model.sde_sample_freq, is_live=True)
+    if env is not None:
+        return SB3Policy(type(model).__name__, model.policy, env.normalize_obs, model.sde_sample_freq, is_live=True)
+    is_off_policy = hasattr(model, "buffer_size")
+    if was_normalized(model._last_obs, model._last_original_obs, model.observation_space, is_off_policy=is_off_policy):
+        raise ValueError(
+            f"policy: this {type(model).__name__} was trained under VecNormalize, and was loaded without it. Load it "
+            "with env=VecNormalize.load(...). If it needs no statistics, or the env applies them, pass model.policy"
+        )
+    return SB3Policy(type(model).__name__, model.policy, {}, model.sde_sample_freq, is_live=True)
 
 
-def load_sb3(file: Path, vecnormalize: str | os.PathLike[str] | Literal[False] | None) -> SB3Policy:
+def load_sb3(file: Path, vecnormalize: str | os.PathLike[str] | Literal[False] | None, trust: bool) -> SB3Policy:
     """The policy in a zip, whichever algorithm trained it."""
+    if not (vecnormalize is None or vecnormalize is False or isinstance(vecnormalize, str | os.PathLike)):
+        raise TypeError(f"vecnormalize: expected a path, False or None, got {vecnormalize!r:.80}")
     require("stable_baselines3", "sb3")
-    from stable_baselines3.common.save_util import load_from_zip_file
-
-    warnings.warn(
-        f"Stable-Baselines3 unpickles {file} and its VecNormalize statistics, which can run any "
-        "code in them. Load only files that you trust",
-        stacklevel=3,
-    )
-    # The algorithm's own load() would also reseed the global generators and build a replay buffer.
-    try:
-        saved, weights, _ = load_from_zip_file(file, custom_objects=dict.fromkeys(_SCHEDULES, 0.0), device="cpu")
-        data = saved or {}
-        options = dict(data["policy_kwargs"])
-        if data.get("use_sde"):
-            options["use_sde"] = True
-        if not any(kind.__name__ == "ARSPolicy" for kind in data["policy_class"].__mro__):  # It has no optimizer.
-            options["lr_schedule"] = lambda _: 0.0
-        with torch.random.fork_rng(devices=[]):
-            network = data["policy_class"](data["observation_space"], data["action_space"], **options)
-        network.load_state_dict(weights["policy"])
-    except Exception as error:  # Unpickling can raise anything.
-        raise FormatError(f"Stable-Baselines3 cannot read {file}: {error!r}") from error
-    statistics = _find_statistics(file, data) if vecnormalize is None else vecnormalize
-    normalizers = _read_statistics(Path(statistics), network) if statistics else {}
-    return SB3Policy(
-        f"{file.absolute().parent.name}/{file.name}", network, normalizers, data.get("sde_sample_freq", -1)
-    )
-
-
-def _find_statistics(file: Path, data: dict[str, Any]) -> Path | None:
-    """The VecNormalize file of this model, by the names that users, the callback and the zoo give."""
-    # An on-policy algorithm that has trained keeps raw observations only under VecNormalize.
-    can_tell = "gae_lambda" in data and data.get("_last_obs") is not None
-    if can_tell and data.get("_last_original_obs") is None:
-        return None
-    own = re.sub(r"(_\d+_steps)?$", r"_vecnormalize\1.pkl", file.stem, count=1)
-    if (file.parent / own).is_file():
-        return file.parent / own
-    nearby = [*file.parent.glob("*.pkl"), *file.parent.glob("*/vecnormalize.pkl")]
-    nearby = [
-        path
-        for path in sorted(nearby)
-        if re.search("vec.?norm", path.name, re.IGNORECASE)
-        and (path.parent == file.parent or (path.parent / "config.yml").is_file() or path.parent.name == file.stem)
-    ]
-    general = [path for path in nearby if re.fullmatch(r"vec_?normalize", path.stem, re.IGNORECASE)]
-    if len(general) == 1:
-        return general[0]
-    if nearby or can_tell:
-        reason = "was trained under VecNormalize" if can_tell else "may need VecNormalize statistics"
-        found = f"could be any of {[path.name for path in nearby]}" if nearby else "is not beside it"
-        raise FileNotFoundError(
-            f"{file} {reason}, and their file {found}. Pass its path as vecnormalize=, or False "
-            "if observations were not normalised"
-        )
-    return None
-
-
-def _read_statistics(path: Path, network: Any) -> Normalizers:
-    from stable_baselines3.common.vec_env import VecNormalize
-
-    content = path.read_bytes()
-    try:
-        saved = pickle.loads(content)
-    except Exception as error:  # Unpickling can raise anything.
-        raise FormatError(f"cannot read VecNormalize statistics from {path}: {error!r}") from error
-    if not isinstance(saved, VecNormalize):
-        raise FormatError(f"{path}: expected a VecNormalize, got {type(saved).__name__}")
-    if _layout(saved.observation_space) != _layout(network.observation_space):
+    model = SavedModel(file, trust)
+    network = model.network()
+    statistics = None
+    if vecnormalize is None:
+        statistics = find_statistics(model, network.observation_space)
+    elif vecnormalize is not False:
+        statistics = Statistics(local_path(vecnormalize))
+    if statistics is not None and _layout(statistics.space) != _layout(network.observation_space):
         raise FormatError(
-            f"{path} has statistics for {saved.observation_space}, but the model takes {network.observation_space}"
+            f"{statistics.path} has statistics for {statistics.space}, but the model takes "
+            f"{network.observation_space}. Pass rs.policies.load another file as vecnormalize=, or False"
         )
-    if not saved.norm_obs:
-        return {}
-
-    def freeze(moments: Any) -> Normalizer:
-        return Normalizer(moments.mean, np.sqrt(moments.var + saved.epsilon), saved.clip_obs)
-
-    if isinstance(saved.obs_rms, dict):
-        return {key: freeze(moments) for key, moments in saved.obs_rms.items()}
-    return freeze(saved.obs_rms)
+    normalizers = {} if statistics is None else statistics.normalizers
+    return SB3Policy(file.name, network, normalizers, model.entries.get("sde_sample_freq", -1))
 
 
 def _layout(space: Space[Any]) -> object:

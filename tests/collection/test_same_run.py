@@ -169,6 +169,18 @@ def test_secrets_and_paths_are_compared_and_not_stored(tmp_path, change):
         run(tmp_path, spec, episodes=3, env_kwargs=given | change, resume=True)
 
 
+def test_the_record_shows_no_text_from_inside_an_env_or_an_argument(tmp_path):
+    class Client(Count):
+        def __init__(self, login, backup=None):
+            super().__init__()
+            self.login = login
+
+    run(tmp_path, lambda backup: Client("someone"), episodes=1, env_kwargs={"backup": Client("someone")})
+    assert not any(b"someone" in content for content in files(tmp_path).values())
+    with pytest.raises(ValueError, match=r"^env: expected \{'kwargs': \{'login'"):
+        run(tmp_path, lambda backup: Client("other"), episodes=2, env_kwargs={"backup": Client("someone")}, resume=True)
+
+
 def test_a_dataset_of_the_last_release_resumes_with_what_it_recorded(tmp_path):
     path = shutil.copytree(RELEASE / "begun-collect", tmp_path / "data")
     first = {"env": lambda g: gym.wrappers.ClipAction(pendulum(g=g)), "env_kwargs": {"g": 2.0}, "seed": 5}

@@ -198,6 +198,8 @@ def test_what_a_program_does_not_need_is_left_out(program, tmp_path, place):
         ("model.json", "Integer(2)", 'Max(\\"PAYLOAD\\")'),
         ("model.json", '"forward_arg_names": ["obs', '"forward_arg_names": ["obs=PAYLOAD'),
         ("model.json", "torch.ops.aten.gelu.default", "torch.save"),
+        ("model.json", '"layers.0.weight"', '"__class__.weight"'),
+        ("model.json", '"name": "gelu"', '"name": "torch.gelu"'),
         ("model.json", "builtins.dict", "collections.defaultdict"),
         ("weights_config.json", '"use_pickle": false', '"use_pickle": true'),
         ("constants_config.json", "tensor_0", "opaque_obj_0"),

@@ -37,7 +37,7 @@ def describe(value: Any) -> Any:
 
 def digest(value: Any) -> str:
     """A short text that changes whenever `describe(value)` does."""
-    return _hash(json.dumps(describe(value), sort_keys=True).encode())
+    return _hash_json(_plain(value, 0))
 
 
 def describe_env(env: Any) -> dict[str, Any]:
@@ -85,15 +85,18 @@ def _layer_settings(layer: Any) -> Mapping[str, Any]:
     declared = getattr(layer, "__dict__", {}).get("_saved_kwargs")  # Gymnasium's RecordConstructorArgs
     if isinstance(declared, Mapping):
         return declared
-    return _settings(layer)
+    settings = _settings(layer)
+    for name, value in settings.items():
+        if not isinstance(value, int | float | np.number):  # Text may be private, whatever its name.
+            settings[name] = digest({name: value})
+    return settings
 
 
 def _describe_keywords(keywords: Mapping[str, Any] | None) -> dict[str, Any]:
     described = describe({name: value for name, value in (keywords or {}).items() if name not in _INCIDENTAL})
     for name, value in described.items():
-        text = json.dumps(value, sort_keys=True)
-        if len(text) > _MOST_CHARACTERS:
-            described[name] = _hash(text.encode())
+        if len(json.dumps(value)) > _MOST_CHARACTERS:
+            described[name] = _hash_json(value)
     return dict(described)
 
 
@@ -120,7 +123,9 @@ def _plain(value: Any, depth: int) -> Any:
         return [_plain(item, depth + 1) for item in value]
     if isinstance(value, set | frozenset):
         return sorted((_plain(item, depth + 1) for item in value), key=str)
-    return _plain(_parts(value), depth + 1)
+    # An object's insides were never meant for the metadata.
+    name = getattr(value, "__name__", type(value).__name__)
+    return f"{name} {_hash_json(_plain(_parts(value), depth + 1))}"
 
 
 def _plain_array(array: Any, depth: int) -> Any:
@@ -211,7 +216,7 @@ def _code(function: types.FunctionType) -> str:
             words.append(_plain(instruction.argval, 0))
         elif instruction.opname.startswith(_OPERATIONS):
             words.append([instruction.opname, instruction.argrepr])
-    return _hash(repr(words).encode())
+    return _hash_json(words)
 
 
 def _values_used(function: types.FunctionType) -> dict[str, Any]:
@@ -246,6 +251,11 @@ def _hash_tensor(tensor: Any) -> str:
         return _hash(spaced.cpu().double().numpy().tobytes())
     except (RuntimeError, TypeError, ValueError):  # It is lazy, sparse or sharded, and has no elements to give.
         return type(tensor).__name__
+
+
+def _hash_json(value: Any) -> str:
+    """Secrets are taken out first, since this hash is quick enough to try guesses against."""
+    return _hash(json.dumps(publishable(value, hashed=True), sort_keys=True).encode())
 
 
 def _hash(content: bytes) -> str:

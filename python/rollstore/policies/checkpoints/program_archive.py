@@ -32,7 +32,9 @@ _SAVED_TENSORS = (
     "serialized_constants.pt",
 )
 
-_NAME = re.compile(r"[\w.+-]*", re.ASCII)
+_NAME = re.compile(r"\w*", re.ASCII)
+_ATTRIBUTE_PATH = re.compile(r"(?!(.*\.)?__.*\.)[\w.-]*", re.ASCII)  # Such as `layers.0.weight`, never `__class__.x`.
+_ATTRIBUTE_KEYS = ("parameter_name", "buffer_name", "tensor_constant_name", "fqn")
 _KEY = re.compile(r"[\w./:+ -]*")
 _ARGUMENT = re.compile(r"[\w.,>() -]*", re.ASCII)  # Such as an einsum's equation. Torch writes it as a literal.
 _OPERATOR = re.compile(
@@ -80,7 +82,7 @@ def _checked_member(name: str, member: str, content: bytes) -> bytes | None:
     if member in _SAVED_TENSORS and content:
         tensors = read_saved(io.BytesIO(content), name)
         saved = io.BytesIO()
-        torch.save({_matching(_NAME, key): _as_weight(tensor) for key, tensor in tensors.items()}, saved)
+        torch.save({_matching(_ATTRIBUTE_PATH, key): _as_weight(tensor) for key, tensor in tensors.items()}, saved)
         return saved.getvalue()
     if member.startswith("data/aotinductor/"):
         raise _Unsafe("a compiled library")
@@ -94,14 +96,16 @@ def _as_weight(tensor: torch.Tensor) -> torch.Tensor:
 
 def _checked(value: Any, key: str) -> Any:
     """The JSON under `key`, without what only describes the program's source."""
-    if key == "metadata":
+    if key in ("metadata", "treespec_namedtuple_fields"):
         return {}
     if key == "guards_code":
         return []
     if key == "use_pickle" and value:
         raise _Unsafe("a pickled object")
+    if key in ("as_operator", "as_custom_obj"):
+        raise _Unsafe("an operator or an object as an argument")
     if isinstance(value, Mapping):
-        return {_matching(_NAME, name): _checked(item, name) for name, item in value.items()}
+        return {_matching(_ATTRIBUTE_PATH, name): _checked(item, name) for name, item in value.items()}
     if isinstance(value, list):
         return [_checked(item, key) for item in value]
     if isinstance(value, str):
@@ -110,8 +114,12 @@ def _checked(value: Any, key: str) -> Any:
 
 
 def _check_text(text: str, key: str) -> None:
-    if key in ("target", "as_operator"):
+    if key == "target":
         _matching(_OPERATOR, text)
+    elif key in _ATTRIBUTE_KEYS:
+        _matching(_ATTRIBUTE_PATH, text)
+    elif key in ("torch_version", "as_float", "as_floats"):  # Such as "-Infinity".
+        _matching(re.compile(r"[\w.+<=-]*"), text)
     elif key == "path_name":
         _matching(re.compile(r"(weight|tensor)_\d+"), text)
     elif key in ("as_string", "as_strings"):

@@ -17,8 +17,7 @@ from rollstore import _core
 from rollstore.errors import FormatError
 from rollstore.storage import codecs, values
 from rollstore.storage.codecs import Codec, Compress
-from rollstore.storage.locks import awaited as awaited
-from rollstore.storage.locks import locked as locked
+from rollstore.storage.locks import locked
 from rollstore.storage.metadata import publishable
 from rollstore.storage.replacing import FILE_MANAGERS_FILES, recorded_drafts, remove_leftovers, replacing
 from rollstore.storage.schema import Dtypes, Extras, InfoKeys, Schema

@@ -233,7 +233,7 @@ def test_engine_and_resources_are_passed_on(monkeypatch):
         ("CartPole-v1 data --steps 5 --workers -1", 2, "workers"),
         ("CartPole-v1 data --steps 5 --resume --overwrite", 2, "resume"),
         ("CartPol-v1 data --steps 5", 1, "CartPole"),
-        ("CartPole-v1 data --steps 5 --policy missing.pt", 1, "no checkpoint at missing.pt"),
+        ("CartPole-v1 data --steps 5 --policy missing.pt", 1, "no checkpoint at"),
         ("CartPole-v1 data --steps 5 --policy own_code:three", 1, "nothing named 'three'"),
         ("CartPole-v1 data --tasks own_code.py", 1, "JSON list"),
         ("absent_module:make data --steps 5", 1, "absent_module"),

@@ -13,6 +13,7 @@ from gymnasium.wrappers import TimeLimit, TransformReward
 
 import rollstore as rs
 from helpers.acting import DATA
+from helpers.optional import need
 from helpers.toy_envs import Count, jobs, same_steps, varied_env, zeros
 
 RELEASE = DATA / "rollstore/release-907b257"
@@ -100,6 +101,19 @@ def test_another_run_is_refused_and_the_same_goes_on(tmp_path, case, episodes):
         run(tmp_path, episodes=episodes, resume=True, **{**first, **other})
     assert files(tmp_path) == before
     assert len(run(tmp_path, episodes=episodes, resume=True, **first).episodes["id"]) == episodes
+
+
+def test_a_jax_policy_is_known_by_its_parameters(tmp_path):
+    jax = need("jax")
+
+    def policy(weight):
+        parameters = {"dense": {"kernel": jax.numpy.asarray([weight])}}
+        return lambda obs: obs[:, :1] * np.asarray(parameters["dense"]["kernel"])
+
+    run(tmp_path, pendulum, policy(1.0), episodes=1)
+    run(tmp_path, pendulum, policy(1.0), episodes=2, resume=True)
+    with pytest.raises(ValueError, match=r"^policy: expected"):
+        run(tmp_path, pendulum, policy(2.0), episodes=3, resume=True)
 
 
 def test_workers_do_not_join_a_dataset_of_other_envs(tmp_path):

@@ -11,12 +11,14 @@ import inspect
 import json
 import math
 import os
+import sys
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from rollstore.arrays import kind_of
 from rollstore.policies.adapters import is_module
 from rollstore.storage.metadata import publishable
 
@@ -144,8 +146,10 @@ def _parts(thing: Any) -> Any:
         return {"method": thing.__name__, "of": thing.__self__}
     if isinstance(thing, types.FunctionType):
         return {"function": thing.__name__, "code": _code(thing), "uses": _values_used(thing)}
-    if _is_tensor(thing):
+    if kind_of(thing) == "torch":
         return _hash_tensor(thing)
+    if _is_jax_floats(thing):
+        return np.asarray(thing, np.float64)
     parts = {"class": type(thing).__name__, "settings": _settings(thing)}
     if is_module(thing):
         # Buffers are left out: running statistics and noise change while a module acts.
@@ -194,8 +198,9 @@ def _has_weights(value: Any) -> bool:
         return value.dtype.kind == "f"
     if isinstance(value, type | types.ModuleType):
         return False
-    attributes = getattr(value, "__dict__", {})
-    return is_module(value) or _is_tensor(value) or any(map(is_module, attributes.values()))
+    if is_module(value) or kind_of(value) == "torch" or _is_jax_floats(value):
+        return True
+    return any(map(is_module, getattr(value, "__dict__", {}).values()))
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
@@ -239,8 +244,14 @@ def _values_used(function: types.FunctionType) -> dict[str, Any]:
     return {name: value for name, value in used.items() if name not in assigned and name not in _INCIDENTAL}
 
 
-def _is_tensor(value: Any) -> bool:
-    return any(kind.__name__ == "Tensor" and kind.__module__ == "torch" for kind in type(value).__mro__)
+def _is_jax_floats(value: Any) -> bool:
+    """Whether it is a JAX array of floats, or a tree of them as a network's parameters are. A random key is not."""
+    if "jax" not in sys.modules or isinstance(value, list):  # A list may as well be a log.
+        return False
+    if isinstance(value, dict | tuple) and value:
+        parts = value.values() if isinstance(value, dict) else value
+        return all(map(_is_jax_floats, parts))
+    return kind_of(value) == "jax" and "float" in str(value.dtype)
 
 
 def _hash_tensor(tensor: Any) -> str:

@@ -9,12 +9,14 @@ from rollstore import _core
 from rollstore.nested import leaves, map_leaves, map_named, pruned, subtrees
 from rollstore.sampling.episode_keys import Vocabulary, episode_column, episode_values, in_dtype
 from rollstore.sampling.keys import AGENT_FLAGS, COMPUTED, Made, made_of_fields, unknown_key
+from rollstore.sampling.narrowing import changed_values
 from rollstore.sampling.options import Options, Source
 from rollstore.storage.access import schema_of
 from rollstore.storage.columns import Around, Column, stored_keys
 from rollstore.storage.spaces import dtype_name
 
 _ONLY_IF_ADDED = ("discount", "weight", "is_last")
+_EPISODE_SUMS = ("episode_return", "episode_cost")
 _CAN_HAVE_OFFSETS = ("field", "sum", "any", "discount", "agent_discount")
 
 
@@ -23,7 +25,6 @@ class BatchColumns:
 
     Attributes:
         vocabularies: For each leaf that is text and is gathered as numbers, its texts.
-        spoiled: The leaves of which it is known already that `dtypes` changes their values.
     """
 
     def __init__(
@@ -37,10 +38,13 @@ class BatchColumns:
         self._source, self._schema, self._options, self._position = source, schema_of(source), options, position
         self._made = made_of_fields(self._schema, options)
         self._dtypes = {key: dtype_name(f"dtypes[{key!r}]", dtype) for key, dtype in (options.dtypes or {}).items()}
+        # The fields that networks take, for which float32 is fine at any size.
+        self._signals = {
+            n for key in ("action", "reward", "cost") for n in leaves(self._schema.tree.get(key, {})).values()
+        }
         self._with_dtype: set[str] = set()
         self._with_offsets: set[str] = set()
         self.vocabularies = {} if vocabularies is None else vocabularies
-        self.spoiled: list[str] = []
         self.columns: list[Column] = []
         self.template = {root: self._root(root, tree) for root, tree in self._trees(keys).items()}
         self.has_final_obs = any(column.goal == len(options.goals or ()) for column in self.columns)
@@ -89,7 +93,8 @@ class BatchColumns:
             if root in self._made:
                 column = self._of_field(name, root, self._made[root], leaf)
             else:
-                column = self._in_dtype(episode_column(name, leaf, self.vocabularies), name, _upwards(name, root))
+                column = episode_column(name, leaf, self.vocabularies)
+                column = self._in_dtype(column, name, _upwards(name, root), is_label=root not in _EPISODE_SUMS)
             self.columns.append(self._with_axis(column, name, root))
             return len(self.columns) - 1
 
@@ -110,23 +115,29 @@ class BatchColumns:
             column = column._replace(dtype="float64")
         # The most specific name counts: "next_obs/image", "next_obs", and then what was said of "obs".
         stored = made.stored.partition("/")[0] if made.goal is not None else made.stored
-        return self._in_dtype(column, name, _upwards(name, root) + _upwards(made.stored + name[len(root) :], stored))
+        names = _upwards(name, root) + _upwards(made.stored + name[len(root) :], stored)
+        is_extra = made.value == "field" and field.role != "obs" and number not in self._signals
+        return self._in_dtype(column, name, names, is_label=is_extra)
 
-    def _in_dtype(self, column: Column, name: str, names: list[str]) -> Column:
+    def _in_dtype(self, column: Column, name: str, names: list[str], *, is_label: bool) -> Column:
+        """A label, unlike what networks take, may be a time or a count, which float32 must not blur unasked."""
         if name in self.vocabularies:
             return column
         self._with_dtype.update(names)
         usual = "float32" if column.dtype == "float64" else column.dtype
-        dtype = next((self._dtypes[name] for name in names if name in self._dtypes), usual)
+        asked = next((self._dtypes[name] for name in names if name in self._dtypes), None)
+        dtype = asked or usual
+        may_blur = is_label and asked is None and column.dtype == "float64"
         if column.value == "step_id" and dtype != usual:
             raise ValueError(f"dtypes['step_id']: ids need int64, got {dtype}")
         if column.value == "table":
-            column, is_changed = in_dtype(column, dtype)
-            self.spoiled += [name] * (is_changed and dtype != usual)
-            return column
+            cast, is_changed, is_blurred = in_dtype(column, dtype)
+            if (is_changed and dtype != usual) or (is_blurred and may_blur):
+                raise changed_values(name, dtype)
+            return cast
         # No integer is beyond a float32, and no byte beyond a float16.
         may_change = not np.can_cast(usual, dtype) and not (dtype == "float32" and "int" in usual)
-        return column._replace(dtype=dtype, checked=may_change)
+        return column._replace(dtype=dtype, checked=may_change or may_blur)
 
     def _with_axis(self, column: Column, name: str, root: str) -> Column:
         offsets, modes, names = self._options.offsets, self._options.pad_mode, _upwards(name, root)
@@ -145,10 +156,11 @@ class BatchColumns:
         )
         return column._replace(around=Around(offsets, mode))
 
-    def changed(self, core: _core.Sampler) -> list[str]:
-        """The leaves whose values `core`, which gathers these columns, has changed by more than rounding."""
+    def check_values(self, core: _core.Sampler) -> None:
+        """Raise if `core`, which gathers these columns, has changed a value by more than rounding."""
         checked = {number: name for name, number in leaves(self.template).items() if self.columns[number].checked}
-        return [checked[number] for number in core.changed(list(checked))]
+        for number in core.changed(list(checked)):
+            raise changed_values(checked[number], self.columns[number].dtype)
 
     def described(self) -> dict[str, str]:
         """Each leaf of the batch in words."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rollstore.arrays import Array, to_numpy
+from rollstore.sampling.narrowing import is_blurred
 from rollstore.sampling.options import Source
 from rollstore.storage.access import schema_of
 from rollstore.storage.columns import Column
@@ -59,10 +60,10 @@ def episode_column(name: str, values: Any, vocabularies: dict[str, Vocabulary]) 
     return Column("table", values.dtype.name, numbers=values.shape[1:], table=values.tobytes())
 
 
-def in_dtype(column: Column, dtype: str) -> tuple[Column, bool]:
-    """A table in another dtype, and whether that changes a value by more than rounding."""
+def in_dtype(column: Column, dtype: str) -> tuple[Column, bool, bool]:
+    """A table in another dtype, whether that changes a value by more than rounding, and whether it blurs one."""
     values = np.frombuffer(column.table, column.dtype)
     with np.errstate(over="ignore", invalid="ignore"):
         cast = values.astype(dtype)
     changed = np.isinf(cast) & np.isfinite(values) if cast.dtype.kind == "f" else cast != values
-    return column._replace(dtype=dtype, table=cast.tobytes()), bool(changed.any())
+    return column._replace(dtype=dtype, table=cast.tobytes()), bool(changed.any()), is_blurred(values, cast)

@@ -1,6 +1,5 @@
 """What is left to do to a batch once the core has gathered it."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from rollstore.nested import leaves, map_named
 from rollstore.sampling.columns import BatchColumns
+from rollstore.sampling.narrowing import changed_values, is_blurred
 from rollstore.sampling.options import Source
 from rollstore.storage.access import decode_infos
 
@@ -15,7 +15,7 @@ Batch = dict[str, Any]
 
 
 class Finisher:
-    """Decodes infos and texts, and warns once for each leaf whose dtype changes its values."""
+    """Decodes infos and texts, and refuses a batch in which a dtype has changed values."""
 
     def __init__(
         self,
@@ -26,31 +26,31 @@ class Finisher:
     ) -> None:
         self._changed, self._source, self._wrap = changed, source, wrap
         self._has_info, self._vocabularies = "info" in columns[0].template, columns[0].vocabularies
-        names = {number: name for name, number in leaves(columns[0].template).items()}
-        self._dtypes = {name: columns[0].columns[number].dtype for number, name in names.items()}
-        self._checked = {n: name for n, name in names.items() if any(own.columns[n].checked for own in columns)}
-        for name in dict.fromkeys(name for own in columns for name in own.spoiled):
-            self._warn(name)
+        self._columns = columns[0].columns
+        self._names = {number: name for name, number in leaves(columns[0].template).items()}
+        self._checked = [number for number in self._names if any(own.columns[number].checked for own in columns)]
         self.is_idle = not (self._has_info or self._vocabularies or self._checked)
 
     def finish(self, batch: Batch) -> Batch:
-        for number in self._changed(list(self._checked)) if self._checked else ():
-            self._warn(self._checked.pop(number))
+        if self._checked:
+            for number in self._changed(self._checked):
+                raise changed_values(self._names[number], self._columns[number].dtype)
         for key in [key for key in batch if key.startswith("episode_")] if self._vocabularies else ():
             batch[key] = map_named(self._decode_text, batch[key], key)
         if self._has_info:
             info = decode_infos(self._source, batch)["info"]
             for key, column in info.items():
-                column = column.astype(np.float32) if column.dtype == np.float64 else column
-                info[key] = self._wrap(column) if self._wrap and column.dtype != object else column
+                info[key] = self._info_column(column)
         return batch
+
+    def _info_column(self, column: Any) -> Any:
+        """`dtypes` does not reach infos, so one that float32 would blur stays float64."""
+        if column.dtype == np.float64:
+            with np.errstate(over="ignore"):
+                narrow = column.astype(np.float32)
+            if not is_blurred(column, narrow):
+                column = narrow
+        return self._wrap(column) if self._wrap and column.dtype != object else column
 
     def _decode_text(self, name: str, values: Any) -> Any:
         return self._vocabularies[name].decode(values) if name in self._vocabularies else values
-
-    def _warn(self, name: str) -> None:
-        warnings.warn(
-            f"dtypes: {name} has values that {self._dtypes[name]} cannot hold, and batches have them changed. "
-            "Ask for a wider dtype",
-            stacklevel=5,
-        )

@@ -14,6 +14,7 @@ from rollstore.arrays import to_numpy
 from rollstore.nested import map_leaves
 from rollstore.sampling.columns import BatchColumns
 from rollstore.sampling.device import Batch
+from rollstore.sampling.narrowing import is_blurred
 from rollstore.sampling.options import Options, Source
 from rollstore.storage.access import device_values, schema_of
 from rollstore.storage.columns import BEFORE, Column, Reads
@@ -152,7 +153,7 @@ class Lookup:
             others = [arrays[p] if arrays[p].dtype.kind == "i" else values.upload(arrays[p]) for p in places[1:]]
             found = recipe.make(sent[places[0]], *others)
             cast = found.to(torch_dtype(self._wanted[number].dtype))
-            if number in self._checked and changes(found, cast):
+            if number in self._checked and _is_changed(found, cast):
                 self._checked.remove(number)
                 self._changed.add(number)
             cast = cast.to(self._device or "cpu")
@@ -167,6 +168,12 @@ class Lookup:
         """As the core's `changed`, for the wanted columns."""
         on_host = core.changed([self._on_host[number] for number in numbers if number in self._on_host])
         return [number for number in numbers if number in self._changed or self._on_host.get(number) in on_host]
+
+
+def _is_changed(values: torch.Tensor, cast: torch.Tensor) -> bool:
+    if (values.dtype, cast.dtype) == (torch.float64, torch.float32):
+        return is_blurred(values, cast)
+    return bool(changes(values, cast))
 
 
 def _zeros(column: Column, schema: Schema) -> Column:

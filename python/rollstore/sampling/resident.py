@@ -62,7 +62,7 @@ class Resident:
             ids = batch.pop("step_id").to(device)
             self._tables = self._tables or map_leaves(make_table, batch)
             map_leaves(lambda table, new, ids=ids: put_rows(table, ids, new.to(device)), self._tables, batch)
-        columns.spoiled += columns.changed(core)
+        columns.check_values(core)
 
     def complete(self, drawn: Batch) -> Batch:
         """The whole batch, from one that has the drawn keys."""

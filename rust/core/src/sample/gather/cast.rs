@@ -8,11 +8,14 @@ use crate::dtype::{self, Dtype, Loss, Number};
 /// Values that need a cast are gathered in pieces of about this size, which stay in the cache.
 const CAST_BYTES: usize = 16 << 10;
 
+/// From here on, float32 is too coarse for a time or a count: its values are an eighth or more apart.
+const COARSE_FLOAT32: f64 = (1 << 20) as f64;
+
 thread_local! {
     static STORED: RefCell<Vec<u8>> = RefCell::default();
 }
 
-/// A column's dtype, and where to note that it has changed a value by more than rounding.
+/// A column's dtype, and where to note that it has changed a value by more than rounding, or by coarse rounding.
 #[derive(Clone, Copy)]
 pub struct Cast<'a> {
     pub dtype: Dtype,
@@ -24,6 +27,13 @@ impl Cast<'_> {
     pub fn apply(self, from: Dtype, source: &[u8], target: &mut [u8]) {
         match self.changed.filter(|changed| !changed.load(Relaxed)) {
             None => dtype::cast(from, source, self.dtype, target),
+            Some(changed) if (from, self.dtype) == (Dtype::Float64, Dtype::Float32) => {
+                dtype::cast(from, source, self.dtype, target);
+                let is_blurred = |value: f64| value.abs() >= COARSE_FLOAT32 && f64::from(value as f32) != value;
+                if source.chunks_exact(8).map(bytemuck::pod_read_unaligned).any(is_blurred) {
+                    changed.store(true, Relaxed);
+                }
+            }
             Some(changed) => {
                 changed.fetch_or(dtype::cast_checked(from, source, self.dtype, target).0 == Loss::Changed, Relaxed);
             }

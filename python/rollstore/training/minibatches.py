@@ -37,6 +37,8 @@ def minibatches(
         seed = int(sys.modules["torch"].randint(1 << 62, (), device="cpu"))
     rng = np.random.default_rng(None if seed is None else whole_number("seed", seed))
     present = to_numpy(batch["mask"]).astype(bool) if "mask" in batch else np.ones((steps, envs), bool)
+    if present.size != steps * envs:
+        raise ValueError(f"mask: expected one flag for each step, shape {(steps, envs)}, got {present.shape}")
     if sequence_length is None:
         items: Any = np.flatnonzero(present)
     else:

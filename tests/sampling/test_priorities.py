@@ -46,7 +46,7 @@ def test_bad_ids_and_shapes_raise_and_change_nothing(either):
     ids, before = list(ids_of(sampler).values()), sampler.state_dict()
     for step_id, priorities, name in [
         ([ids[0], 10**9], [5, 5], "step_id"),
-        ([ids[0], -1], [5, 5], "step_id"),
+        ([ids[0], -2], [5, 5], "step_id"),
         ([0.5], [5], "step_id"),
         (ids, [5, 5], "priorities"),
         (ids, np.ones((3, 2)), "priorities"),

@@ -268,7 +268,7 @@ class Sampler:
         if not self._options.has_passes:
             raise TypeError(f'order={self._options.order!r} is endless, so it has no len; order="epoch" has passes')
         self._part.join_ranks(self._core)
-        return self._core.pass_length() or 0
+        return self._core.pass_length(states.tell(self._core)[0].ranks) or 0
 
     def __bool__(self) -> bool:
         return True

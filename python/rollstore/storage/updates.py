@@ -5,9 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from rollstore import _core
 from rollstore.arrays import Array, checked_cast, to_numpy
 from rollstore.nested import leaves, matched
 from rollstore.storage.schema import Schema
+
+_PADDING = -1
 
 
 def mutable_fields(schema: Schema, names: Sequence[str]) -> list[int]:
@@ -23,18 +26,17 @@ def mutable_fields(schema: Schema, names: Sequence[str]) -> list[int]:
 
 
 def update_parts(
-    schema: Schema, mutable: Sequence[str], step_id: Any, values: Mapping[str, Any], source: Any = None
+    schema: Schema, mutable: Sequence[str], step_id: Any, values: Mapping[str, Any], source: _core.Source
 ) -> tuple[Array, Array, dict[int, Any]]:
-    """The ids, which of them are steps, and each field's values by its number."""
-    ids = checked_cast("step_id", to_numpy(step_id), np.int64)[0]
+    """The ring's own ids, which of them are steps, and each field's values by its number."""
+    step_id = to_numpy(step_id)
+    ids = source.own_ids(step_id).reshape(np.shape(step_id))
     if not isinstance(values, Mapping) or not {*values.keys()} <= set(mutable):
         got = list(values.keys()) if isinstance(values, Mapping) else type(values).__name__
         raise ValueError(
             f"values: expected a dict of the extras that the buffer has as mutable={list(mutable)}, got {got}"
         )
-    is_step = np.ones(ids.shape, bool)
-    if ids.ndim == 2:  # Padding has the id 0, and a final observation that of the step before.
-        is_step[:, 1:] = (ids[:, 1:] != 0) & (ids[:, 1:] != ids[:, :-1])
+    is_step = np.asarray(ids != _PADDING)
     fields = {}
 
     def take(name: str, number: int, given: Any) -> None:
@@ -48,7 +50,7 @@ def update_parts(
 
 
 def checked_update(
-    schema: Schema, mutable: Sequence[str], step_id: Any, values: Mapping[str, Any], source: Any = None
+    schema: Schema, mutable: Sequence[str], step_id: Any, values: Mapping[str, Any], source: _core.Source
 ) -> tuple[Array, list[tuple[int, Array]]]:
     """The ids, and each field's number with the bytes of its values."""
     ids, is_step, given = update_parts(schema, mutable, step_id, values, source)

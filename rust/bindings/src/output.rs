@@ -4,12 +4,12 @@ use numpy::{PyArray1, PyArrayMethods};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString};
 use rollstore_core::layout::{Field, Layout};
-use rollstore_core::os::Map;
+use rollstore_core::os::{Map, check_memory};
 use rollstore_core::sample::{Batch, Column, Value};
 use smallvec::SmallVec;
 
 use crate::array;
-use crate::errors::FormatError;
+use crate::errors::{FormatError, OrRaise};
 use crate::tree::Tree;
 
 /// The base of a batch's arrays. Its memory is freed, or used again, when the last of them goes.
@@ -112,6 +112,8 @@ fn strings<'py>(
             .map_err(|_| FormatError::new_err("a stored string is damaged; verify() names the episode"))?;
         Ok(PyString::new(py, text).into_any().unbind())
     };
+    // A string of Python takes at least 40 bytes beside its text, and the list of them grows by doubling.
+    check_memory(batch.column(column).len() * 4, "the texts of this batch").or_raise()?;
     let strings = batch.column(column).chunks_exact(16).map(string).collect::<PyResult<Vec<_>>>()?;
     Ok(PyArray1::from_vec(py, strings).reshape(shape)?.into_any())
 }

@@ -1,9 +1,10 @@
 //! The sampler: one call for a batch.
 
 use numpy::{PyArray1, PyArrayMethods, PyReadonlyArray1, PyUntypedArrayMethods};
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::exceptions::{PyMemoryError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use rollstore_core::dtype::{self, Dtype, Loss};
+use rollstore_core::os::check_memory;
 use rollstore_core::sample::{self, Batch, Block, Input, Position, SavedPriorities, Shape, Stream};
 
 use crate::array::Array;
@@ -36,13 +37,24 @@ impl Sampler {
     }
 
     /// A slice is known by its first step.
-    fn first_steps(&self, step_ids: &Bound<'_, PyAny>) -> PyResult<Vec<u64>> {
-        let (ids, shape) = numbers::<u64>("step_id", step_ids, Dtype::Int64)?;
-        Ok(match (self.sequences, shape.as_slice()) {
-            (true, &[_, length]) => ids.into_iter().step_by(length.max(1)).collect(),
-            _ => ids,
-        })
+    fn first_steps(&self, sampler: &sample::Sampler, (ids, shape): (Vec<u64>, Vec<usize>)) -> PyResult<Vec<u64>> {
+        match (self.sequences, shape.as_slice()) {
+            (true, &[_, length]) => sampler.first_steps(ids, length).or_raise(),
+            _ => Ok(ids),
+        }
     }
+}
+
+/// The ids that a user gives, and their shape. Floats and small integers cannot have kept an id's value.
+pub fn step_ids(value: &Bound<'_, PyAny>) -> PyResult<(Vec<u64>, Vec<usize>)> {
+    let array = Array::of(value)?;
+    if let Some(dtype) = array.dtype()
+        && !matches!(dtype, Dtype::Int64 | Dtype::Uint64 | Dtype::Int32 | Dtype::Uint32)
+        && !array.bytes().is_empty()
+    {
+        return Err(PyTypeError::new_err(format!("step_id: expected int64, as batches have, got {}", dtype.name())));
+    }
+    numbers("step_id", value, Dtype::Int64)
 }
 
 /// An array's elements as `T`, which `dtype` names, and its shape.
@@ -56,7 +68,9 @@ fn numbers<T: bytemuck::Pod>(name: &str, value: &Bound<'_, PyAny>, dtype: Dtype)
         ))
     };
     let from = array.dtype().ok_or_else(refuse)?;
-    let mut numbers = vec![T::zeroed(); array.bytes().len() / from.size()];
+    let count = array.bytes().len() / from.size();
+    let mut numbers = bytemuck::try_zeroed_vec(count)
+        .map_err(|()| PyMemoryError::new_err(format!("{name}: there is no memory for a copy of {count} numbers")))?;
     let target = bytemuck::cast_slice_mut(&mut numbers);
     if from == dtype {
         target.copy_from_slice(array.bytes());
@@ -130,13 +144,27 @@ impl Sampler {
 
     /// The batch whose windows start at these steps.
     fn gather<'py>(&self, py: Python<'py>, step_ids: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        let (ids, sampler) = (self.first_steps(step_ids)?, &mut *self.inner.take(py)?);
+        let ids = self::step_ids(step_ids)?;
+        let sampler = &mut *self.inner.take(py)?;
+        let ids = self.first_steps(sampler, ids)?;
         let batch = py.detach(|| sampler.gather(&ids)).or_raise()?;
         self.form.deliver(py, batch, self.wrap.as_ref().map(|wrap| wrap.bind(py)), false)
     }
 
-    fn pass_length(&self, py: Python<'_>) -> PyResult<Option<u64>> {
-        Ok(self.inner.take(py)?.pass_length())
+    fn pass_length(&self, py: Python<'_>, ranks: u64) -> PyResult<Option<u64>> {
+        Ok(self.inner.take(py)?.pass_length(ranks))
+    }
+
+    /// The steps of the current pass, as three numbers for each run of them.
+    fn pass_steps<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyArray1<u64>>> {
+        Ok(PyArray1::from_vec(py, self.inner.take(py)?.pass_steps().into_flattened()))
+    }
+
+    fn set_pass_steps(&self, py: Python<'_>, steps: PyReadonlyArray1<u64>) -> PyResult<()> {
+        let (runs, []) = steps.as_slice()?.as_chunks() else {
+            return Err(PyValueError::new_err("state: expected three numbers for each run of a pass's steps"));
+        };
+        self.inner.take(py)?.set_pass_steps(runs).or_raise()
     }
 
     /// Those of these columns whose dtype has changed a value by more than rounding.
@@ -152,15 +180,17 @@ impl Sampler {
         step_ids: &Bound<'_, PyAny>,
         priorities: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
-        let ids = self.first_steps(step_ids)?;
+        let ids = self::step_ids(step_ids)?;
         let (mut priorities, shape) = numbers::<f64>("priorities", priorities, Dtype::Float64)?;
+        let sampler = &mut *self.inner.take(py)?;
+        let ids = self.first_steps(sampler, ids)?;
         if ids.len() != priorities.len() || shape.iter().skip(1).any(|&axis| axis != 1) {
             let each = if self.sequences { "slice" } else { "step" };
             let message =
                 format!("priorities: expected one for each {each}, shape [{}], got shape {shape:?}", ids.len());
             return Err(PyValueError::new_err(message));
         }
-        self.inner.take(py)?.update_priorities(&ids, &mut priorities).or_raise()
+        sampler.update_priorities(&ids, &mut priorities).or_raise()
     }
 
     fn set_beta(&self, py: Python<'_>, beta: f64) -> PyResult<()> {
@@ -191,7 +221,7 @@ impl Sampler {
         let export = |SavedPriorities { step_ids, weights, largest }| {
             (PyArray1::from_vec(py, step_ids).unbind(), PyArray1::from_vec(py, weights).unbind(), largest)
         };
-        Ok(self.inner.take(py)?.save_priorities().into_iter().map(export).collect())
+        Ok(self.inner.take(py)?.save_priorities().or_raise()?.into_iter().map(export).collect())
     }
 
     fn load_priorities(
@@ -200,6 +230,7 @@ impl Sampler {
         saved: Vec<(PyReadonlyArray1<u64>, PyReadonlyArray1<f64>, f64)>,
     ) -> PyResult<()> {
         let import = |(ids, weights, largest): (PyReadonlyArray1<u64>, PyReadonlyArray1<f64>, f64)| {
+            check_memory(ids.len() * 16, "loading the priorities").or_raise()?;
             Ok(SavedPriorities { step_ids: ids.to_vec()?, weights: weights.to_vec()?, largest })
         };
         let saved = saved.into_iter().map(import).collect::<PyResult<Vec<_>>>()?;

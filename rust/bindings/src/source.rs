@@ -12,6 +12,7 @@ use pyo3::types::{PyBytes, PyDict};
 use rollstore_core::dataset::Dataset;
 use rollstore_core::episode::Episode;
 use rollstore_core::layout::{Layout, Medium};
+use rollstore_core::os::check_memory;
 use rollstore_core::ring::{Home, Ring, Saved};
 use rollstore_core::sample::{self, Column};
 use rollstore_core::source;
@@ -167,6 +168,13 @@ impl Source {
         raised.and(outcome)
     }
 
+    /// A ring's own ids for a batch's, flat, as `holds` and `update` take them. Padding stays -1.
+    fn own_ids<'py>(&self, step_ids: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyArray1<i64>>> {
+        let (ids, _) = crate::sampler::step_ids(step_ids)?;
+        let own = sample::own_ids(self.ring()?, &ids).or_raise()?;
+        Ok(PyArray1::from_vec(step_ids.py(), bytemuck::cast_vec(own)))
+    }
+
     /// Whether each of these steps of a ring is still there.
     fn holds<'py>(&self, py: Python<'py>, step_ids: PyReadonlyArray1<i64>) -> PyResult<Bound<'py, PyArray1<bool>>> {
         let view = self.ring()?.view();
@@ -184,6 +192,8 @@ impl Source {
         let (ring, ids) = (self.ring()?, step_ids.as_slice()?);
         let values =
             values.iter().map(|(field, bytes)| Ok((*field, bytes.as_slice()?))).collect::<PyResult<Vec<_>>>()?;
+        // The ring lists each step's spot, in a list that grows by doubling.
+        check_memory(ids.len() * 3 * size_of::<Spot>(), "this many step ids").or_raise()?;
         py.detach(|| ring.update(ids, &values)).or_raise()
     }
 
@@ -207,7 +217,7 @@ impl Source {
     fn episodes<'py>(&self, py: Python<'py>, position: Option<usize>) -> PyResult<Bound<'py, PyDict>> {
         let Some(position) = position else {
             let count = self.dataset().map_or(0, Dataset::episode_count);
-            rollstore_core::os::check_memory(count * 256, "the table of episodes").or_raise()?;
+            check_memory(count * 256, "the table of episodes").or_raise()?;
             return table(py, |visit| self.0.episodes(visit));
         };
         let dataset = self.track(position)?;

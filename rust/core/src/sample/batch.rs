@@ -2,6 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
+use rand::RngExt;
+
+use super::order::Rng;
 use crate::Result;
 use crate::error::fail;
 
@@ -71,6 +74,8 @@ impl Drop for Block {
 pub struct Width {
     pub bytes: usize,
     pub per_cell: bool,
+    /// Each byte of a cell that is padding.
+    pub padding: u8,
 }
 
 pub struct Batch {
@@ -187,14 +192,29 @@ impl Batch {
         }
     }
 
-    /// Gives the windows another length, cutting them or padding them with zeros.
+    /// Puts the windows of a finished batch in a random order.
+    pub(super) fn shuffle(&mut self, rng: &mut Rng) {
+        for last in (1..self.windows).rev() {
+            let other = rng.random_range(0..=last as u64) as usize;
+            if other == last {
+                continue;
+            }
+            for column in 0..self.columns.len() {
+                let (_, window) = self.columns[column];
+                let (before, rest) = self.room(column).split_at_mut(last * window);
+                before[other * window..][..window].swap_with_slice(&mut rest[..window]);
+            }
+        }
+    }
+
+    /// Gives the windows another length, cutting them or padding them.
     pub(super) fn resize(&mut self, widths: &[Width], length: usize) -> Result<()> {
         let pool = self.block.owner.as_ref().map(|(_, pool)| pool.clone()).unwrap_or_default();
         let mut resized = Batch::new(widths, self.room, length, &pool, None)?;
-        for column in 0..self.columns.len() {
+        for (column, width) in widths.iter().enumerate() {
             let (from, to) = (self.columns[column].1, resized.columns[column].1);
             let target = resized.vacancy(column, self.windows);
-            target.fill(0);
+            target.fill(width.padding);
             for (old, new) in self.column(column).chunks(from.max(1)).zip(target.chunks_mut(to.max(1))) {
                 new[..from.min(to)].copy_from_slice(&old[..from.min(to)]);
             }

@@ -5,13 +5,14 @@ use rand::{RngExt, SeedableRng};
 use super::batch::{Batch, Block, Spares};
 use super::fill::Filler;
 use super::gather::Gather;
+use super::ids::{self, Naming, SOURCES};
 use super::order::{self, Given, Order, Rng, mix};
 use super::spec::{Input, OrderKind, Position, Spec, Stream};
-use super::window::Window;
-use crate::Result;
+use super::window::{Shape, Window};
 use crate::error::fail;
 use crate::source::with_view;
-use crate::view::{STEP_ID_BITS, View};
+use crate::view::{STEP_ID_BITS, Spot, View};
+use crate::{Result, os};
 
 /// Rows of a batch are counted in 32 bits, and this leaves room for history and padding.
 const MAX_ROWS: u128 = 1 << 30;
@@ -46,8 +47,9 @@ impl Batches {
             fail!(Invalid, "a final observation has no goal");
         }
         let mut suppliers: Vec<Supplier> = Vec::new();
-        for (number, Input { source, fraction, columns, required }) in (0u64..).zip(inputs) {
-            let gather = Gather::new(source.layout(), columns, gamma, number << STEP_ID_BITS)?;
+        let namings = Naming::of_sources(&inputs.iter().map(|input| &input.source).collect::<Vec<_>>());
+        for (number, Input { source, fraction, columns, required }) in inputs.into_iter().enumerate() {
+            let gather = Gather::new(source.layout(), columns, gamma, namings[number])?;
             if suppliers.first().is_some_and(|first| first.filler.gather.widths != gather.widths) {
                 fail!(Invalid, "source: expected the same shapes from every source, got others from source {number}");
             }
@@ -85,7 +87,7 @@ impl Batches {
 
     pub fn seek(&mut self, stream: Stream, position: Position) {
         (self.stream, self.position) = (stream, position);
-        self.suppliers.iter_mut().for_each(|supplier| supplier.order.seek());
+        self.suppliers.iter_mut().for_each(|supplier| supplier.order.seek(&position));
     }
 
     /// The next batch. It has no windows if a pass ended without any. After an error, nothing has moved.
@@ -106,11 +108,45 @@ impl Batches {
         if let Some(&longest) = batch.lengths.iter().max().filter(|&&longest| longest < batch.length) {
             batch.resize(&self.suppliers[0].filler.gather.widths, longest)?;
         }
+        if self.suppliers.len() > 1 {
+            batch.shuffle(rng);
+        }
         if self.spec.drop_last && batch.windows < size {
             batch.windows = 0;
         }
         self.position = self.suppliers[0].order.advance(&self.stream, self.position);
         Ok(batch)
+    }
+
+    /// The id of the first step of each slice, from the ids of all their cells.
+    pub fn first_steps(&self, mut step_ids: Vec<u64>, length: usize) -> Result<Vec<u64>> {
+        let slices = step_ids.len() / length.max(1);
+        for slice in 0..slices {
+            let first = step_ids[slice * length];
+            if length > 1 && !self.can_follow(first, step_ids[slice * length + 1]) {
+                fail!(
+                    Invalid,
+                    "step_id: expected a slice in each row, as batches have them, got other ids in row {slice}"
+                );
+            }
+            step_ids[slice] = first;
+        }
+        step_ids.truncate(slices);
+        Ok(step_ids)
+    }
+
+    /// Whether a slice can begin with these two ids. One that crosses into the next episode does so from a last step.
+    fn can_follow(&self, first: u64, second: u64) -> bool {
+        let Some(Supplier { filler, .. }) = self.suppliers.get(ids::source_of(first)) else { return true };
+        let naming = filler.gather.naming;
+        if second == ids::PADDING || second == naming.id(naming.own(first) + 1) {
+            return true;
+        }
+        matches!(self.spec.shape, Shape::Cross(_))
+            && with_view!(&filler.source.view(), |view| {
+                let Ok(spot) = naming.spot(view, first) else { return true };
+                view.span(spot, 2).is_none_or(|span| span.last == spot.at + 1)
+            })
     }
 
     /// The batch whose windows start at these steps. Nothing moves, and the same steps get the same goals.
@@ -119,20 +155,23 @@ impl Batches {
         let length = self.spec.shape.length().unwrap_or(0) as usize;
         let mut batch =
             Batch::new(&self.suppliers[0].filler.gather.widths, step_ids.len(), length, &self.spares, None)?;
-        for ids in step_ids.chunk_by(|a, b| a >> STEP_ID_BITS == b >> STEP_ID_BITS) {
-            let tag = ids[0] >> STEP_ID_BITS << STEP_ID_BITS;
-            let Some(Supplier { order, filler, .. }) = self.suppliers.get_mut((tag >> STEP_ID_BITS) as usize) else {
-                fail!(Invalid, "step_id: expected an id from one of this sampler's batches, got {}", ids[0] as i64)
+        // The spots, and the lengths of whole episodes.
+        os::check_memory(step_ids.len().saturating_mul(2 * size_of::<Spot>()), "this many step ids")?;
+        for ids in step_ids.chunk_by(|&a, &b| ids::source_of(a) == ids::source_of(b)) {
+            let Some(Supplier { order, filler, .. }) = self.suppliers.get_mut(ids::source_of(ids[0])) else {
+                return Err(ids::unknown(ids[0], SOURCES));
             };
-            let source = filler.source.clone();
-            let spots: Result<Vec<_>> =
-                with_view!(&source.view(), |view| ids.iter().map(|id| view.spot(id - tag)).collect());
+            let (source, naming) = (filler.source.clone(), filler.gather.naming);
+            let mut spots = Vec::with_capacity(ids.len());
+            with_view!(&source.view(), |view| for &id in ids {
+                spots.push(naming.spot(view, id)?);
+            });
             let mut priorities = order.priorities();
             priorities.iter_mut().for_each(|order| order.catch_up());
-            let (mut given, end) = (Given { spots: &spots?, priorities, rejected: None }, batch.windows + ids.len());
+            let (mut given, end) = (Given { spots: &spots, priorities, rejected: None }, batch.windows + ids.len());
             filler.fill(&mut given, rng, ids.len(), &mut batch)?;
             if let Some(spot) = given.rejected {
-                let id = with_view!(&source.view(), |view| view.step_id(spot)) + tag;
+                let id = naming.id(with_view!(&source.view(), |view| view.step_id(spot)));
                 fail!(Empty, "step_id: step {id} was overwritten, or does not have all that the sampler needs");
             } else if batch.windows < end {
                 fail!(Empty, "step_id: some of the steps were overwritten while they were read");

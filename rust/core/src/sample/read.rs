@@ -5,6 +5,7 @@ use std::cell::Cell;
 use super::batch::{Batch, Spares};
 use super::column::Column;
 use super::gather::{Cells, Gather, add_rows, add_values};
+use super::ids::Naming;
 use super::window::Window;
 use crate::Result;
 use crate::error::fail;
@@ -30,7 +31,7 @@ pub fn read(source: &Source, columns: &[Column], count: usize, step_id: impl Fn(
     }) {
         fail!(Invalid, "only a sampler derives values from the stored ones");
     }
-    let gather = Gather::new(source.layout(), columns.into(), 1.0, 0)?;
+    let gather = Gather::new(source.layout(), columns.into(), 1.0, Naming::default())?;
     let mut batch = Batch::new(&gather.widths, count, 1, &Spares::default(), None)?;
     let step_bytes = gather.cell_size().max(source.layout().row_size);
     let (chunk, mut warmth) = ((CHUNK_BYTES / step_bytes).clamp(256, CHUNK_STEPS), WARMTH.get());

@@ -4,13 +4,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::batch::{Batch, Block};
 use super::batches::{Batches, Supplier};
+use super::ids::{self, PADDING, SOURCES};
 use super::order::{Prioritized, SavedPriorities, weigh};
 use super::prefetch::Prefetch;
 use super::spec::{Input, OrderKind, Position, Spec, Stream};
-use crate::Result;
 use crate::error::fail;
 use crate::source::{Source, with_view};
-use crate::view::{STEP_ID_BITS, View};
+use crate::view::View;
+use crate::{Result, os};
 
 /// A batch below this size, from memory, takes less time than handing the GIL to another thread and getting it back.
 const BRIEF_BYTES: usize = 1 << 20;
@@ -47,9 +48,30 @@ impl Sampler {
         self.batches.of(step_ids)
     }
 
-    /// The batches in a pass, if the order has passes.
-    pub fn pass_length(&self) -> Option<u64> {
-        self.batches.suppliers[0].order.pass_length(&self.batches.stream)
+    /// See [`Batches::first_steps`].
+    pub fn first_steps(&self, step_ids: Vec<u64>, length: usize) -> Result<Vec<u64>> {
+        self.batches.first_steps(step_ids, length)
+    }
+
+    /// The batches that each of `ranks` has in a pass, if the order has passes.
+    pub fn pass_length(&mut self, ranks: u64) -> Option<u64> {
+        self.notice_clears();
+        let Batches { suppliers, position, .. } = &mut self.batches;
+        Some(suppliers[0].order.passes()?.length(position, ranks.max(1)))
+    }
+
+    /// The steps of the current pass, or of one that began now, as runs of a track, a first row and a count.
+    pub fn pass_steps(&mut self) -> Vec<[u64; 3]> {
+        self.notice_clears();
+        let Batches { suppliers, position, .. } = &mut self.batches;
+        suppliers[0].order.passes().map(|order| order.steps(position)).unwrap_or_default()
+    }
+
+    /// Makes what `pass_steps` gave the steps of the current pass over a ring.
+    pub fn set_pass_steps(&mut self, runs: &[[u64; 3]]) -> Result<()> {
+        self.ahead = None;
+        let Batches { suppliers, position, .. } = &mut self.batches;
+        suppliers[0].order.passes().map_or(Ok(()), |order| order.set_steps(position, runs))
     }
 
     /// Whether a column's dtype has changed any value by more than rounding.
@@ -90,7 +112,7 @@ impl Sampler {
         Ok(())
     }
 
-    /// How many ended episodes give no window, and how many have ended.
+    /// How many ended episodes are too short for a slice, and how many have ended.
     pub fn left_out(&self) -> (u64, u64) {
         let mut counts = (0, 0);
         for Supplier { filler, .. } in &self.batches.suppliers {
@@ -99,7 +121,8 @@ impl Sampler {
                 |visit| view.spans(visit),
                 |span, starts| {
                     if span.ended && span.first == span.origin {
-                        counts = (counts.0 + u64::from(starts.is_empty()), counts.1 + 1);
+                        let is_short = starts.is_empty() && !filler.window.steps(span).is_empty();
+                        counts = (counts.0 + u64::from(is_short), counts.1 + 1);
                     }
                 }
             ));
@@ -116,26 +139,29 @@ impl Sampler {
         self.priorities().into_iter().for_each(|order| order.beta = beta);
     }
 
-    /// Sets raw priorities, all or none. Ids of steps that are gone are ignored.
+    /// Sets raw priorities, all or none. Padding, and the ids of steps that are gone, are ignored.
     pub fn update_priorities(&mut self, step_ids: &[u64], priorities: &mut [f64]) -> Result<()> {
+        os::check_memory(step_ids.len().saturating_mul(16), "this many step ids")?;
+        let namings: Vec<_> = self.batches.suppliers.iter().map(|it| it.filler.gather.naming).collect();
         let mut orders = self.priorities();
         let Some(first) = orders.first() else {
             fail!(Invalid, "update_priorities needs order=rs.Prioritized(); this sampler's order has no priorities");
         };
         weigh(priorities, first.alpha)?;
-        if let Some(&id) = step_ids.iter().find(|&&id| (id >> STEP_ID_BITS) as usize >= orders.len()) {
-            fail!(Invalid, "step_id: expected an id from one of this sampler's batches, got {}", id as i64);
+        if let Some(&id) = step_ids.iter().find(|&&id| id != PADDING && ids::source_of(id) >= orders.len()) {
+            return Err(ids::unknown(id, SOURCES));
         }
         let mut located = Vec::new();
-        for (number, order) in (0u64..).zip(&mut orders) {
-            let steps = step_ids.iter().zip(&*priorities).filter(|&(id, _)| id >> STEP_ID_BITS == number);
-            located.push(order.locate(steps.map(|(id, &weight)| (id - (number << STEP_ID_BITS), weight)))?);
+        for (number, order) in orders.iter_mut().enumerate() {
+            let steps = step_ids.iter().copied().zip(priorities.iter().copied());
+            let own = steps.filter(|&(id, _)| ids::source_of(id) == number);
+            located.push(order.locate(own, Some(namings[number]))?);
         }
         orders.into_iter().zip(located).for_each(|(order, leaves)| order.update(&leaves));
         Ok(())
     }
 
-    pub fn save_priorities(&mut self) -> Vec<SavedPriorities> {
+    pub fn save_priorities(&mut self) -> Result<Vec<SavedPriorities>> {
         self.priorities().into_iter().map(Prioritized::save).collect()
     }
 

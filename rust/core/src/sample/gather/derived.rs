@@ -5,7 +5,8 @@ use super::rows::Rows;
 use crate::dtype::{Dtype, Number};
 use crate::episode::Episode;
 use crate::sample::column::{Anchor, Pad, Property};
-use crate::view::{Span, Spot};
+use crate::sample::ids::{Naming, PADDING};
+use crate::view::{Span, Spot, View};
 
 pub fn flags<C: Copy>(cells: &[C], dtype: Dtype, target: &mut [u8], holds: impl Fn(C) -> bool) {
     fill(dtype, target, cells.iter().map(|&cell| Number::Int(holds(cell).into())));
@@ -26,6 +27,19 @@ pub fn per_step<'view, N: Fn(u64) -> Number>(
             Dtype::Int64.store(number(0), &mut target[piece.cell * 8..][..8]);
         } else {
             fill(dtype, &mut target[piece.cell * dtype.size()..], (0..piece.count as u64).map(number));
+        }
+    }
+}
+
+/// Gives each step its id, in 64 bits. A final observation is no step, so it has the id of padding.
+#[inline]
+pub fn step_ids<'view>(view: &impl View, rows: impl Rows<'view>, naming: Naming, target: &mut [u8]) {
+    target.fill(PADDING as u8);
+    for piece in rows.pieces() {
+        let first = view.step_id(Spot { track: piece.span.track, at: piece.at });
+        let steps = (piece.span.last - piece.at).min(piece.count as u64);
+        for (slot, own) in target[piece.cell * 8..].chunks_exact_mut(8).zip(first..first + steps) {
+            slot.copy_from_slice(&naming.id(own).to_ne_bytes());
         }
     }
 }

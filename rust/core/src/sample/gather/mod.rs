@@ -25,6 +25,7 @@ use rows::Rows;
 
 use super::batch::{Batch, Width};
 use super::column::{Around, Column, Property, Value};
+use super::ids::{Naming, PADDING};
 use crate::Result;
 use crate::dtype::{Dtype, Number};
 use crate::layout::{Layout, Place};
@@ -40,24 +41,27 @@ pub struct Gather {
     /// The fields that are wanted from outside the row.
     pub blobs: Vec<usize>,
     gamma: f64,
-    /// Added to step ids, to say which source they are from.
-    id_tag: u64,
+    pub naming: Naming,
     checkpoints: to_go::Checkpoints,
     /// For each column, whether its dtype has changed a value.
     pub changed: Arc<[AtomicBool]>,
 }
 
 impl Gather {
-    pub fn new(layout: &Layout, columns: Vec<Column>, gamma: f64, id_tag: u64) -> Result<Gather> {
+    pub fn new(layout: &Layout, columns: Vec<Column>, gamma: f64, naming: Naming) -> Result<Gather> {
         columns.iter().try_for_each(|column| column.check(layout))?;
-        let width = |column: &Column| Width { bytes: column.size(layout), per_cell: column.value != Value::Weight };
+        let width = |column: &Column| Width {
+            bytes: column.size(layout),
+            per_cell: column.value != Value::Weight,
+            padding: if column.value == Value::StepId { PADDING as u8 } else { 0 },
+        };
         let mut blobs: Vec<usize> = columns.iter().filter_map(Column::field).collect();
         blobs.retain(|&field| !layout.fields[field].is_in_row());
         blobs.sort_unstable();
         blobs.dedup();
         let widths = columns.iter().map(width).collect();
         let changed = columns.iter().map(|_| AtomicBool::new(false)).collect();
-        Ok(Gather { widths, columns, blobs, gamma, id_tag, checkpoints: Default::default(), changed })
+        Ok(Gather { widths, columns, blobs, gamma, naming, checkpoints: Default::default(), changed })
     }
 
     #[inline]
@@ -190,11 +194,7 @@ impl Gather {
             Value::HasNext => derived::flags(cells, dtype, target, |cell| rows.has_next(cell)),
             Value::Weight | Value::GoalSteps => cast::fill(dtype, target, numbers.iter().map(|&it| Number::Float(it))),
             Value::Constant(number) => derived::per_step(rows, dtype, target, |_, _| always(int(number))),
-            // A final observation has the id of the step that led to it.
-            Value::StepId => derived::per_step(rows, dtype, target, |spot, span| {
-                let (first, most) = (view.step_id(spot) + self.id_tag, span.last - 1 - spot.at);
-                move |step| int(first + most.min(step))
-            }),
+            Value::StepId => derived::step_ids(view, rows, self.naming, target),
             Value::EpisodeId => derived::per_step(rows, dtype, target, |spot, _| always(int(view.episode_id(spot)))),
             Value::Timestep => derived::per_step(rows, dtype, target, |spot, &Span { origin, .. }| {
                 move |step| int((spot.at + step).wrapping_sub(origin))

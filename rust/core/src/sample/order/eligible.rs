@@ -36,6 +36,28 @@ impl Eligible {
         Eligible::Listed { firsts, offsets: Offsets::new(starts), stride: window.stride }
     }
 
+    /// The steps of runs, each of which is a track, a first row and a count.
+    pub fn of_runs(runs: &[[u64; 3]], stride: u64) -> Eligible {
+        let (mut firsts, mut starts, mut total) = (Vec::new(), vec![0], 0);
+        for &[track, at, count] in runs {
+            total += count;
+            firsts.push(Spot { track: track as usize, at });
+            starts.push(total);
+        }
+        Eligible::Listed { firsts, offsets: Offsets::new(starts), stride }
+    }
+
+    /// The inverse of [`Eligible::of_runs`].
+    pub fn runs(&self) -> Vec<[u64; 3]> {
+        let (mut runs, mut index) = (Vec::new(), 0);
+        while index < self.count() {
+            let (spot, count) = self.run(index);
+            runs.push([spot.track as u64, spot.at, count]);
+            index += count;
+        }
+        runs
+    }
+
     /// Those of a source that never changes, or else `None`.
     pub fn fixed(source: &Source, window: &Window) -> Option<Arc<Eligible>> {
         let (Source::Dataset(dataset), mut every) = (source, window.stride == 1) else { return None };

@@ -10,7 +10,7 @@ use super::{Draw, Order, Rng, nothing_to_draw};
 use crate::Result;
 use crate::error::fail;
 use crate::sample::spec::{OrderKind, Position, Spec, Stream};
-use crate::sample::window::Window;
+use crate::sample::window::{WHOLE_EPISODE, Window};
 use crate::source::{AnyView, Source};
 use crate::view::Spot;
 
@@ -19,6 +19,8 @@ pub struct Epoch {
     window: Window,
     /// A dataset's steps. Those of a ring are listed for each pass.
     fixed: Option<Arc<Eligible>>,
+    /// The number of the pass over a ring that was last begun, and its steps. They stay while that pass lasts.
+    listed: Option<(u64, Arc<Eligible>)>,
     blocks: Option<Blocks>,
     pass: Option<Pass>,
     batch_size: u64,
@@ -44,19 +46,64 @@ impl Epoch {
     pub fn new(spec: &Spec, source: &Source, window: Window, blocks: Option<Blocks>) -> Epoch {
         let (fixed, is_shuffled) = (Eligible::fixed(source, &window), spec.order != OrderKind::Sequential);
         let (batch_size, drop_last) = (spec.batch_size as u64, spec.drop_last);
-        Epoch { source: source.clone(), window, fixed, blocks, pass: None, batch_size, is_shuffled, drop_last }
+        Epoch {
+            source: source.clone(),
+            window,
+            fixed,
+            listed: None,
+            blocks,
+            pass: None,
+            batch_size,
+            is_shuffled,
+            drop_last,
+        }
     }
 
-    fn eligible(&self) -> Arc<Eligible> {
-        self.fixed.clone().unwrap_or_else(|| Arc::new(Eligible::list(&self.source.view(), &self.window)))
+    /// The steps of the pass with this number.
+    fn eligible(&self, number: u64) -> Arc<Eligible> {
+        match (&self.fixed, &self.listed) {
+            (Some(steps), _) => steps.clone(),
+            (None, Some((listed, steps))) if *listed == number && steps.count() > 0 => steps.clone(),
+            (None, _) => Arc::new(Eligible::list(&self.source.view(), &self.window)),
+        }
+    }
+
+    /// The batches that each of `ranks` has in the pass of `position`.
+    pub fn length(&self, position: &Position, ranks: u64) -> u64 {
+        self.batches(self.eligible(position.passes).count(), ranks)
+    }
+
+    /// The steps of the pass of `position`, as [`Eligible::runs`].
+    pub fn steps(&self, position: &Position) -> Vec<[u64; 3]> {
+        self.eligible(position.passes).runs()
+    }
+
+    /// Gives the pass of `position` over a ring these steps. Those that the ring does not have are skipped.
+    pub fn set_steps(&mut self, position: &Position, runs: &[[u64; 3]]) -> Result<()> {
+        let Source::Ring(ring) = &self.source else { return Ok(()) };
+        let fits = |&[track, at, count]: &[u64; 3]| {
+            track < ring.lanes() as u64 && at < WHOLE_EPISODE && (1..=ring.lane_capacity()).contains(&count)
+        };
+        if !runs.iter().all(fits) {
+            fail!(Invalid, "state: expected a pass over a buffer of this capacity and number of envs");
+        }
+        self.forget_pass();
+        self.listed = Some((position.passes, Arc::new(Eligible::of_runs(runs, self.window.stride))));
+        Ok(())
+    }
+
+    fn forget_pass(&mut self) {
+        self.pass = None;
+        self.blocks.iter_mut().for_each(Blocks::forget);
     }
 
     fn batches(&self, total: u64, ranks: u64) -> u64 {
         if self.drop_last { total / ranks / self.batch_size } else { total.div_ceil(ranks).div_ceil(self.batch_size) }
     }
 
-    fn start_pass(&self, stream: &Stream, number: u64) -> Result<Pass> {
-        let eligible = self.eligible();
+    fn start_pass(&mut self, stream: &Stream, number: u64) -> Result<Pass> {
+        let eligible = self.eligible(number);
+        self.listed = None;
         let total @ 1.. = eligible.count() else { return Err(nothing_to_draw()) };
         let batches @ 1.. = self.batches(total, stream.ranks) else {
             fail!(Empty, "drop_last leaves out all {total} steps, since they do not fill a batch for each rank")
@@ -65,6 +112,7 @@ impl Epoch {
         let (mut stretch, key) = (part(total, stream.rank, stream.ranks), mix(stream.seed, number));
         let shuffle = self.is_shuffled.then(|| Shuffle::new(total, block, group, key, stream.salt, stretch.clone()));
         stretch.end = stretch.end.min(stretch.start + batches * self.batch_size);
+        self.listed = Some((number, eligible.clone()));
         Ok(Pass { eligible, shuffle, stretch, left: 0..0, batches, is_fixed: self.fixed.is_some() })
     }
 }
@@ -98,15 +146,16 @@ impl Order for Epoch {
                 Position::at(position.passes, batches, self.batch_size)
             }
             _ => {
-                self.seek();
+                self.forget_pass();
                 position.next_pass(stream, self.batch_size)
             }
         }
     }
 
-    fn seek(&mut self) {
-        self.pass = None;
-        self.blocks.iter_mut().for_each(Blocks::forget);
+    /// In the middle of a pass over a ring, its steps are those that it began with, or else those that are there now.
+    fn seek(&mut self, position: &Position) {
+        self.forget_pass();
+        self.listed = (position.taken > 0).then(|| (position.passes, self.eligible(position.passes)));
     }
 
     /// A pass over a ring is of the steps that it has when the pass is asked for.
@@ -117,13 +166,11 @@ impl Order for Epoch {
     fn hand_over(&mut self) -> Option<Box<dyn Order>> {
         let (source, fixed, blocks) =
             (self.source.clone(), self.fixed.clone(), self.blocks.as_mut().map(Blocks::hand_over));
-        Some(Box::new(Epoch { source, fixed, blocks, pass: self.pass.take(), ..*self }))
+        Some(Box::new(Epoch { source, fixed, listed: None, blocks, pass: self.pass.take(), ..*self }))
     }
 
-    fn pass_length(&self, stream: &Stream) -> Option<u64> {
-        Some(
-            self.pass.as_ref().map_or_else(|| self.batches(self.eligible().count(), stream.ranks), |pass| pass.batches),
-        )
+    fn passes(&mut self) -> Option<&mut Epoch> {
+        Some(self)
     }
 }
 

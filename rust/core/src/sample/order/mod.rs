@@ -37,8 +37,8 @@ pub(super) trait Order: Send {
         Position { batches: position.batches.wrapping_add(stream.workers), ..position }
     }
 
-    /// The next batch may be at any position.
-    fn seek(&mut self) {}
+    /// The next batch is at `position`, which may be anywhere.
+    fn seek(&mut self, _position: &Position) {}
 
     /// Whether the next batch is the same if it is made before it is asked for, but for a ring's newest steps.
     fn can_run_ahead(&self) -> bool;
@@ -46,8 +46,7 @@ pub(super) trait Order: Send {
     /// An order that goes on from here in its place, on another thread.
     fn hand_over(&mut self) -> Option<Box<dyn Order>>;
 
-    /// The batches in a pass, if this order has passes.
-    fn pass_length(&self, _stream: &Stream) -> Option<u64> {
+    fn passes(&mut self) -> Option<&mut epoch::Epoch> {
         None
     }
 

@@ -5,13 +5,14 @@ use rand::RngExt;
 use super::powers::raise;
 use super::sum_tree::SumTree;
 use super::{Draw, Order, Rng, nothing_to_draw};
-use crate::Result;
 use crate::error::fail;
 use crate::ring::{LaneState, LaneView, RingView};
+use crate::sample::ids::Naming;
 use crate::sample::spec::{Position, Stream};
 use crate::sample::window::{Shape, WHOLE_EPISODE, Window};
 use crate::source::{AnyView, Source, with_view};
 use crate::view::{Spot, View};
+use crate::{Result, os};
 
 /// A priority to the power of alpha stays below this, so that no sum overflows.
 const MAX_WEIGHT: f64 = 1e280;
@@ -143,11 +144,16 @@ impl Prioritized {
     }
 
     /// The leaves of the steps at which a window can still start, with their new weights. It changes no priority.
-    pub fn locate(&mut self, steps: impl Iterator<Item = (u64, f64)>) -> Result<Vec<(usize, f64)>> {
+    /// Without a `naming`, the ids are the source's own.
+    pub fn locate(
+        &mut self,
+        steps: impl Iterator<Item = (u64, f64)>,
+        naming: Option<Naming>,
+    ) -> Result<Vec<(usize, f64)>> {
         self.catch_up();
         let mut leaves = Vec::with_capacity(steps.size_hint().1.unwrap_or(0));
         with_view!(&self.source.view(), |view| for (step_id, weight) in steps {
-            let spot = view.spot(step_id)?;
+            let spot = naming.map_or_else(|| view.spot(step_id), |naming| naming.spot(view, step_id))?;
             let leaf = view.slot(spot) as usize;
             if self.is_live(spot) && (self.tree.weight(leaf) > 0.0 || self.window.admit(view, spot).is_some()) {
                 leaves.push((leaf, weight));
@@ -165,8 +171,11 @@ impl Prioritized {
         self.tree.settle();
     }
 
-    pub fn save(&mut self) -> SavedPriorities {
+    pub fn save(&mut self) -> Result<SavedPriorities> {
         self.catch_up();
+        // Both lists grow by doubling.
+        let slots = with_view!(&self.source.view(), |view| view.slots()) as usize;
+        os::check_memory(slots.saturating_mul(32), "saving the priorities")?;
         let mut saved = SavedPriorities { largest: self.largest, ..SavedPriorities::default() };
         with_view!(&self.source.view(), |view| self.window.each_episode(
             view,
@@ -183,7 +192,7 @@ impl Prioritized {
                 }
             }
         ));
-        saved
+        Ok(saved)
     }
 
     /// This order with other priorities. Steps that were not saved count as new.
@@ -191,9 +200,10 @@ impl Prioritized {
         if !saved.weights.iter().chain([&saved.largest]).all(|weight| (0.0..=MAX_WEIGHT).contains(weight)) {
             fail!(Invalid, "state: expected priorities that are finite and not negative");
         }
+        os::check_memory(saved.step_ids.len().saturating_mul(16), "loading the priorities")?;
         let mut order = Prioritized::new(&self.source, self.window, self.alpha)?;
         (order.largest, order.beta) = (saved.largest, self.beta);
-        let leaves = order.locate(saved.step_ids.iter().copied().zip(saved.weights.iter().copied()))?;
+        let leaves = order.locate(saved.step_ids.iter().copied().zip(saved.weights.iter().copied()), None)?;
         order.update(&leaves);
         Ok(order)
     }

@@ -109,7 +109,6 @@ def test_workers_that_call_sample_draw_different_batches(data):
     assert len(np.unique(np.reshape(seen(batches) + seen(batches), (-1, 16)), axis=0)) == 12
 
 
-@pytest.mark.filterwarnings("error:a DataLoader worker draws")
-def test_priorities_in_a_worker_draw_a_warning(data):
-    with pytest.raises(UserWarning, match="own copy of the priorities"):
+def test_priorities_in_a_worker_are_refused(data):
+    with pytest.raises(ValueError, match="own copy of the priorities"):
         next(iter(loader(rs.Sampler(data, 8, order=rs.Prioritized()), num_workers=1)))

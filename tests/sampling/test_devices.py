@@ -14,8 +14,6 @@ from helpers.systems import linux_only
 from rollstore.sampling import resident
 from rollstore.sampling.device import Staging
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*too short for sequence_length")
-
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 NOT_RESIDENT = ("frame_stack", "offsets", "pad_mode", "include_final")

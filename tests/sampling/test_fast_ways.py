@@ -13,7 +13,7 @@ import rollstore as rs
 from helpers.counting import NUMBERS, assert_frequencies, buffer_of, long_buffer, plain, play, seen, take
 from helpers.systems import linux_only
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*too short for sequence_length", "ignore:.*use of fork")
+pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 
 VECTORS = spaces.Box(-np.inf, np.inf, (9,), np.float64)
 STORED = ["obs", "action", "reward", "next_obs", "terminated", "truncated"]
@@ -21,7 +21,7 @@ WINDOWS = [
     {},
     {"n_step": 3, "gamma": 0.9},
     {"gamma": 0.5, "dtypes": {"obs": "float16", "reward": "float64"}},
-    {"sequence_length": 5},
+    {"sequence_length": 5, "boundary": "inside"},
     {"sequence_length": 4, "boundary": "pad", "n_step": 2, "gamma": 0.9},
 ]
 

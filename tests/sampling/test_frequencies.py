@@ -7,8 +7,6 @@ from gymnasium import spaces
 import rollstore as rs
 from helpers.counting import NUMBERS, assert_frequencies, buffer_of, long_buffer, play, seen
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*too short for sequence_length")
-
 
 def draws(source, count=40_000, **options):
     batch = rs.Sampler(source, count, device=None, seed=0, **options).sample()
@@ -34,7 +32,7 @@ def test_steps_are_equally_likely_whatever_their_lane(either, order):
 @pytest.mark.parametrize(
     ("options", "starts"),
     [
-        ({"sequence_length": 3}, [100, *range(200, 207)]),
+        ({"sequence_length": 3, "boundary": "inside"}, [100, *range(200, 207)]),
         ({"sequence_length": 3, "boundary": "pad"}, [0, 100, 101, 102, *range(200, 209)]),
         ({"sequence_length": 3, "boundary": "cross"}, [0, 100, 101, 102, *range(200, 207)]),
         ({"sequence_length": "episode"}, [0, 100, 200]),
@@ -46,7 +44,7 @@ def test_slices_and_episodes_are_equally_likely(either, order, options, starts):
 
 def test_rare_windows_are_found_and_equally_likely(either):
     source = either(buffer_of(*[3] * 1000, 6, *[3] * 1000, 5))
-    assert_frequencies(draws(source, 3000, sequence_length=5), {100_000: 1, 100_001: 1, 200_100: 1})
+    assert_frequencies(draws(source, 3000, sequence_length=5, boundary="inside"), {100_000: 1, 100_001: 1, 200_100: 1})
 
 
 def test_uniform_draws_are_independent_within_and_between_batches():

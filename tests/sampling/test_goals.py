@@ -10,7 +10,7 @@ from helpers.replay_model import ACTIONS, KINDS, History, check_batch, random_wi
 from helpers.systems import PROCESSES
 from rollstore.nested import leaves
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*too short for sequence_length", "ignore:.*use of fork")
+pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 
 
 def possible_goals(episodes, stack):

@@ -213,18 +213,63 @@ def test_each_agent_has_its_own_end_and_discount(either, ends, own):
     ("key", "dtype"),
     [("obs", "float16"), ("obs", "int8"), ("reward", "int64"), ("return_to_go", "uint8"), ("episode_return", "int8")],
 )
-def test_a_dtype_that_changes_values_draws_one_warning(tmp_path, key, dtype, resident):
+def test_a_dtype_that_changes_values_is_refused(tmp_path, key, dtype, resident):
     data = rs.save(play(buffer_of(), 70_000, 2, rewards=[-0.5, 0.25]), tmp_path / "data")
-    with pytest.warns(UserWarning, match=f"dtypes: {key} has values that {dtype} cannot hold") as caught:
-        sampler = rs.Sampler(data, 8, fields=[key], dtypes={key: dtype}, resident=resident)
-        sampler.sample(), sampler.sample()
-    assert len(caught) == 1
+    with pytest.raises(ValueError, match=f"dtypes: {key} has values that {dtype} cannot hold"):
+        rs.Sampler(data, 8, fields=[key], dtypes={key: dtype}, resident=resident, seed=0).sample()
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_size_given_to_sample_draws_one_warning():
+def timed_buffer(start, **options):
+    buffer = rs.ReplayBuffer(99, NUMBERS, NUMBERS, extras={"time": ((), "float64")}, **options)
+    for step in range(30):
+        buffer.add(step, 0, start + 0.1, step + 1, step == 29, False, extras={"time": start + step / 30})
+    return buffer
+
+
+@pytest.mark.parametrize("kind", ["buffer", "device buffer", "dataset", "resident"])
+def test_an_extra_that_float32_would_blur_needs_a_dtype(tmp_path, kind):
+    def times(start, **options):
+        source = timed_buffer(start, device="cpu" if kind == "device buffer" else None)
+        if "buffer" not in kind:
+            source = rs.save(source, tmp_path / "data", overwrite=True)
+        return rs.Sampler(source, 30, order="sequential", resident=kind == "resident", **options).sample()["time"]
+
+    with pytest.raises(ValueError, match=r'dtypes=\{"time": "float64"\}'):
+        times(1.8e9)
+    assert times(1.8e9, dtypes={"time": "float64"}).tolist() == [1.8e9 + step / 30 for step in range(30)]
+    assert len(times(1.8e9, dtypes={"time": "float32"}).unique()) == 1
+    assert times(1000.0).element_size() == 4
+
+
+def test_an_episodes_label_that_float32_would_blur_needs_a_dtype(tmp_path):
+    data = rs.save(timed_buffer(1.8e9), tmp_path / "data")
+    data.annotate(episodes={"began": [1.8e9 + 1]})
+    data = rs.Dataset(tmp_path / "data")
+    with pytest.raises(ValueError, match="episode_began has values that float32 cannot hold"):
+        rs.Sampler(data, 8, fields=["episode_began"])
+    assert rs.Sampler(data, 8, fields=["episode_return", "reward"]).sample()["episode_return"].element_size() == 4
+
+
+def test_a_size_given_to_sample_is_refused():
     sampler = rs.Sampler(buffer_of(3), 8, dtypes={"obs": "float16", "reward": "uint8"})
-    sampler.sample(timeout=30), sampler.sample(256.0)
-    with pytest.warns(UserWarning, match=r"sample\(256\) is a timeout"):
-        sampler.sample(256)
-    assert len(sampler.sample(256)["obs"]) == 8
+    for batch in (sampler.sample(timeout=32), sampler.sample(256.0), sampler.sample(None), sampler.sample(0)):
+        assert len(batch["obs"]) == 8
+    for size in (3, 256, np.int64(100)):
+        with pytest.raises(TypeError, match="the sampler's batch_size, 8"):
+            sampler.sample(size)
+
+
+def test_an_assignment_takes_effect_or_is_refused():
+    order, goals = rs.Prioritized(), rs.Goals(future=1)
+    sampler = rs.Sampler(buffer_of(3), 8, order=order, goals={"goal": goals}, gamma=0.9)
+    for target, name in [
+        (sampler, "gamma"),
+        (sampler, "batch_size"),
+        (sampler, "alpha"),
+        (order, "beta"),
+        (goals, "final"),
+    ]:
+        with pytest.raises(AttributeError, match=name):
+            setattr(target, name, 1)
+    with pytest.raises(AttributeError, match="beta"):
+        rs.Sampler(buffer_of(3), 8).beta = 1

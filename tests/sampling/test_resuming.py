@@ -85,15 +85,13 @@ def test_the_same_torch_seed_with_other_numbers_of_workers(data):
         assert epochs(loader(sampler, workers), 1) == [expected[number]]
 
 
-@pytest.mark.filterwarnings("error:DataLoader workers are in the middle")
 def test_the_parents_state_follows_its_workers(data):
     expected, sampler, resumed = epochs(sampler_of(data), 3), sampler_of(data), sampler_of(data, seed=None)
     epochs(loader(sampler, 2), 2)
     resumed.load_state_dict(sampler.state_dict())
     assert epochs(loader(resumed, 3), 1) == epochs(pickle.loads(pickle.dumps(sampler)), 1) == expected[2:]
     next(iter(loader(resumed, 2)))
-    with pytest.warns(UserWarning, match=r"sampler.seek\(epoch, batch\)"):
-        resumed.state_dict()
+    assert resumed.state_dict()["position"] == {"batches": 1, "passes": 3, "taken": 8}
 
 
 def test_a_state_from_the_middle_of_a_pass_goes_on_in_workers(data):
@@ -132,8 +130,10 @@ def test_a_state_of_two_ranks_gives_whole_passes_in_one_process(data, workers):
     sampler.load_state_dict(state)
     assert sorted(seen(loader(sampler, workers))) == sorted(seen(loader(sampler, workers))) == list(range(101))
     sampler.load_state_dict(state | {"position": {"batches": 2, "passes": 1, "taken": 16}})
-    with pytest.warns(UserWarning, match="begun by 2 ranks and now there are 1"):
-        assert sorted(seen(sampler)) == list(range(101))
+    with pytest.raises(ValueError, match="begun by 2 ranks, and now there are 1"):
+        sampler.sample()
+    sampler.seek(1)
+    assert sorted(seen(sampler)) == list(range(101))
 
 
 def test_seek_refuses_a_batch_that_a_pass_does_not_have(data):

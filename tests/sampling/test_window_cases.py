@@ -64,22 +64,23 @@ def test_a_stored_field_wins_over_a_derived_key(either):
     assert {key: values.tolist() for key, values in batch.items()} == {"action": [0, 1]} | {k: [-7, -7] for k in names}
 
 
-def test_short_episodes_draw_one_warning_at_the_callers_line(either):
-    with pytest.warns(UserWarning, match="1 of 3 episodes are too short for sequence_length=3") as caught:
-        sampler = rs.Sampler(either(buffer_of(2, 5, 3)), 50, sequence_length=3, device=None)
-        assert min(sampler.sample()["obs"].min() for _ in range(20)) == 100
-    assert [warning.filename for warning in caught] == [__file__]
+def test_short_episodes_are_left_out_only_if_boundary_says_so(either):
+    source = either(buffer_of(2, 5, 3))
+    with pytest.raises(ValueError, match=r"1 of 3 episodes are too short for sequence_length=3\. Pass boundary="):
+        rs.Sampler(source, 50, sequence_length=3, device=None)
+    assert rs.Sampler(source, 500, sequence_length=3, boundary="inside", device=None).sample()["obs"].min() == 100
 
 
-def test_short_episodes_that_come_later_draw_the_warning_too():
+def test_short_episodes_that_come_later_are_refused_too():
     buffer = buffer_of(5)
     sampler = rs.Sampler(buffer, 2, sequence_length=3, device=None)
     sampler.sample()
     play(buffer, 100, 1)
-    with pytest.warns(UserWarning, match="too short") as caught:
+    with pytest.raises(ValueError, match="too short"):
         for _ in range(50):
             sampler.sample()
-    assert [warning.filename for warning in caught] == [__file__]
+    with pytest.raises(ValueError, match="too short"):
+        sampler.sample()
 
 
 class Noise(gym.Env):

@@ -6,8 +6,6 @@ import pytest
 import rollstore as rs
 from helpers.replay_model import ACTIONS, KINDS, History, check_batch, random_window, windows
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*too short for sequence_length")
-
 ORDERS = ["uniform", "epoch", "blocks", "sequential", rs.Prioritized()]
 PASSES = ORDERS[1:4]
 SOME_KINDS = ["vector", "vector", "agents", "vector", "image", "nested"]
@@ -144,7 +142,9 @@ def test_priorities_follow_a_buffer_that_is_written(seed):
                 priorities[number], largest = value, max(largest, value)
 
 
-@pytest.mark.parametrize("options", [{"sequence_length": 1100}, {"sequence_length": 1100, "boundary": "cross"}])
+@pytest.mark.parametrize(
+    "options", [{"sequence_length": 1100, "boundary": "inside"}, {"sequence_length": 1100, "boundary": "cross"}]
+)
 def test_windows_of_over_a_thousand_steps(options):
     rng, kind = start(0)
     history = History(rng, rs.ReplayBuffer(1200, kind.space, ACTIONS, **kind.arguments(1)), kind, 1200)

@@ -10,6 +10,7 @@ import secrets
 import struct
 import sys
 from collections import Counter
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
 from multiprocessing import parent_process
@@ -17,9 +18,9 @@ from typing import Any, NamedTuple
 
 from rollstore import system
 
-# The sampler, the process that iterates, the event, the moves that the writer knows of, the loader's seed, its number
-# of workers, the worker, and a start.
-_ENTRY = struct.Struct("14Q")
+# The sampler, the process that iterates, the event, the moves that the writer knows of, a checksum of steps, the
+# loader's seed, its number of workers, the worker, and a start.
+_ENTRY = struct.Struct("15Q")
 
 
 def worker_info() -> Any:
@@ -48,11 +49,34 @@ class Start(NamedTuple):
     def next_pass(self) -> "Start":
         return self._replace(passes=(self.passes + 1) % 2**64, batches=0, taken=0)
 
+    def same_pass(self) -> "Start":
+        return self._replace(batches=0, taken=0)
+
+
+@dataclass
+class Epoch:
+    """An epoch that workers have begun.
+
+    Attributes:
+        seed: The loader's, from which its workers' count.
+        running: The workers that have not finished it.
+        checksum: Of the steps of its pass over a buffer, as the first worker to look found them.
+    """
+
+    start: Start
+    seed: int
+    running: int
+    checksum: int | None = None
+
+
+_NOWHERE = Start(0, 0, 0, 0, 0, 0, 0)
+
 
 class _Event(IntEnum):
     MOVE = 0
     BEGIN = 1
     END = 2
+    STEPS = 3
 
 
 class Epochs:
@@ -71,8 +95,9 @@ class Epochs:
         self._next: Start | None = None
         # Persistent workers keep their seed, so an epoch is known by how often a worker has begun one with it.
         self._begun: Counter[tuple[int, int, int]] = Counter()
-        self._starts: dict[tuple[int, int, int], Start] = {}
-        self._running = 0
+        self._epochs: dict[tuple[int, int, int], Epoch] = {}
+        # The last epoch, unless the sampler has been moved since.
+        self.latest: Epoch | None = None
 
     def move(self, start: Start) -> None:
         """The next epoch is to begin here, wherever the last one was."""
@@ -81,31 +106,40 @@ class Epochs:
 
     def begin(self, own: Start) -> Start:
         """The start of the epoch that this worker is beginning. `own` is where its copy was made."""
-        seed, workers, number = self._write(_Event.BEGIN, own)
-        return self._starts[seed, workers, self._begun[seed, workers, number]]
+        who = self._write(_Event.BEGIN, own)
+        return self._epochs[self._key(*who)].start
 
-    def end(self, own: Start) -> None:
-        self._write(_Event.END, own)
+    def agree(self, checksum: int) -> bool:
+        """Whether the steps that this worker has for its epoch are those that the other workers have."""
+        who = self._write(_Event.STEPS, checksum=checksum)
+        return self._epochs[self._key(*who)].checksum == checksum
+
+    def _key(self, seed: int, workers: int, number: int) -> tuple[int, int, int]:
+        """Of the epoch that a worker last began."""
+        return seed, workers, self._begun[seed, workers, number]
+
+    def end(self) -> None:
+        self._write(_Event.END)
 
     def has_had_workers(self) -> bool:
-        return bool(self._starts)
+        return bool(self._epochs)
 
-    def follow(self, own: Start) -> tuple[Start, bool]:
-        """Where the next epoch would begin, and whether that skips the rest of one that workers have not finished."""
+    def follow(self, own: Start) -> Start:
+        """Where the next epoch would begin."""
         self._catch_up()
         start, self._known_moves = self._later(own, self._known_moves), self._moves
-        return start, self._running > 0
+        return start
 
     def _later(self, own: Start, known_moves: int) -> Start:
         if self._next is None or (known_moves == self._moves and own[:2] >= self._next[:2]):
             return own
         return self._next
 
-    def _write(self, event: _Event, start: Start) -> tuple[int, int, int]:
+    def _write(self, event: _Event, start: Start = _NOWHERE, checksum: int = 0) -> tuple[int, int, int]:
         self._catch_up()
         worker = worker_info()
         who = (0, 0, 0) if worker is None else ((worker.seed - worker.id) % 2**64, worker.num_workers, worker.id)
-        self._file.append(_ENTRY.pack(self._sampler, self._owner, event, self._known_moves, *who, *start))
+        self._file.append(_ENTRY.pack(self._sampler, self._owner, event, self._known_moves, checksum, *who, *start))
         self._catch_up()
         return who
 
@@ -117,18 +151,24 @@ class Epochs:
             self._forget(owner())
         entries = system.read_at(self._file.descriptor, self._size() - self._read, self._read)
         self._read += len(entries)
-        for sampler, pid, event, known_moves, seed, workers, number, *start in _ENTRY.iter_unpack(entries):
+        for sampler, pid, event, known_moves, checksum, seed, workers, number, *start in _ENTRY.iter_unpack(entries):
             if (sampler, pid) != (self._sampler, self._owner):
                 continue
             if event == _Event.MOVE:
-                self._moves, self._next, self._running = self._moves + 1, Start(*start), 0
-            elif event == _Event.END:
-                self._running -= 1
-            else:
+                self._moves, self._next, self.latest = self._moves + 1, Start(*start), None
+                continue
+            if event == _Event.BEGIN:
                 self._begun[seed, workers, number] += 1
-                if (epoch := (seed, workers, self._begun[seed, workers, number])) not in self._starts:
-                    self._starts[epoch] = self._later(Start(*start), known_moves)
-                    self._next, self._running = self._starts[epoch].next_pass(), workers
+            key = self._key(seed, workers, number)
+            epoch = self._epochs.get(key)
+            if epoch is None:
+                if event == _Event.BEGIN:
+                    self.latest = self._epochs[key] = Epoch(self._later(Start(*start), known_moves), seed, workers)
+                    self._next = self.latest.start.next_pass()
+            elif event == _Event.END:
+                epoch.running -= 1
+            elif event == _Event.STEPS and epoch.checksum is None:
+                epoch.checksum = checksum
 
 
 @cache

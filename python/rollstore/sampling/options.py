@@ -56,17 +56,16 @@ class Options:
     gamma: float | None
     frame_stack: int
     sequence_length: int | Literal["episode"] | None
-    boundary: Boundary
+    boundary: Boundary | None
     fields: Sequence[str] | None
     dtypes: Mapping[str, Any] | None
     prefetch: int
-    # These defaults also complete the options of a sampler that an earlier release pickled.
-    offsets: Mapping[str, Sequence[int]] | Sequence[int] | None = None
-    pad_mode: PadMode | Mapping[str, PadMode] = "edge"
-    stride: int = 1
-    include_final: bool = False
-    goals: Mapping[str, Goals] | None = None
-    drop_last: bool = False
+    offsets: Mapping[str, Sequence[int]] | Sequence[int] | None
+    pad_mode: PadMode | Mapping[str, PadMode]
+    stride: int
+    include_final: bool
+    goals: Mapping[str, Goals] | None
+    drop_last: bool
 
     def __post_init__(self) -> None:
         self.batch_size = whole_number("batch_size", self.batch_size, least=1, most=MAX_COUNT)
@@ -90,9 +89,9 @@ class Options:
             raise ValueError(f'sequence_length: expected None, a number or "episode", got {self.sequence_length!r}')
         if self.sequence_length not in (None, "episode"):
             self.sequence_length = whole_number("sequence_length", self.sequence_length, least=1, most=MAX_COUNT)
-        if self.boundary not in ("inside", "pad", "cross"):
+        if self.boundary not in (None, "inside", "pad", "cross"):
             raise ValueError(f'boundary: expected "inside", "pad" or "cross", got {self.boundary!r}')
-        if self.boundary != "inside" and self.sequence_length is None:
+        if self.boundary in ("pad", "cross") and self.sequence_length is None:
             raise ValueError(
                 f"boundary={self.boundary!r} says how slices meet an episode's end, so it needs a sequence_length"
             )
@@ -105,6 +104,8 @@ class Options:
             self.fields = fields
         if not isinstance(self.dtypes, Mapping | None):
             raise TypeError(f"dtypes: expected a dict from keys to dtypes, got {self.dtypes!r}")
+        if self.dtypes is not None:
+            self.dtypes = dict(self.dtypes)
         self._check_offsets()
         self._check_goals()
         self.stride = whole_number("stride", self.stride, least=1, most=MAX_COUNT)
@@ -122,6 +123,8 @@ class Options:
             self.offsets = {key: _offsets(f"offsets[{key!r}]", steps) for key, steps in self.offsets.items()} or None
         elif self.offsets is not None:
             self.offsets = _offsets("offsets", self.offsets)
+        if isinstance(self.pad_mode, Mapping):
+            self.pad_mode = dict(self.pad_mode)
         modes = self.pad_mode.values() if isinstance(self.pad_mode, Mapping) else [self.pad_mode]
         if not all(isinstance(mode, str) and mode in ("edge", "zeros") for mode in modes):
             raise ValueError(f'pad_mode: expected "edge", "zeros" or a dict of them by key, got {self.pad_mode!r:.80}')
@@ -145,13 +148,11 @@ class Options:
     @property
     def shape(self) -> str:
         """The kind of window."""
-        return (
-            "step"
-            if self.sequence_length is None
-            else "episode"
-            if self.sequence_length == "episode"
-            else self.boundary
-        )
+        if self.sequence_length is None:
+            return "step"
+        if self.sequence_length == "episode":
+            return "episode"
+        return self.boundary or "inside"
 
     def added_keys(self) -> list[str]:
         """The keys that these options put in every batch."""

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import itertools
-import math
 import pickle
 import secrets
 import time
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -19,8 +17,7 @@ from rollstore import _core, system
 from rollstore.arguments import real_number, whole_number
 from rollstore.arrays import to_numpy
 from rollstore.errors import NothingToSample
-from rollstore.sampling import state as states
-from rollstore.sampling import workers
+from rollstore.sampling import loaders, workers
 from rollstore.sampling.columns import BatchColumns, batch_columns
 from rollstore.sampling.epochs import worker_info
 from rollstore.sampling.finishing import Finisher
@@ -28,6 +25,7 @@ from rollstore.sampling.goals import Goals
 from rollstore.sampling.keys import batch_keys
 from rollstore.sampling.options import Boundary, Options, Order, PadMode, Source, check_sources
 from rollstore.sampling.orders import Prioritized
+from rollstore.sampling.state import States, tell
 from rollstore.storage.access import core_source, device_values, draw_hooks
 from rollstore.storage.buffer import ReplayBuffer
 from rollstore.storage.columns import Column
@@ -38,6 +36,8 @@ if TYPE_CHECKING:
 Batch = dict[str, Any]
 _POLL_SECONDS = 0.001
 _EMPTY_PASSES = 1000
+# The most batches between two looks for a buffer's episodes that are too short.
+_LONGEST_INTERVAL = 1024
 
 
 class Sampler:
@@ -49,6 +49,8 @@ class Sampler:
 
     Call `sample`, or iterate. `for batch in sampler` is endless, except with an order that has passes: then it runs to
     the end of the current pass, and `len(sampler)` is the number of batches in a pass.
+
+    The arguments are fixed, and only `beta` can be assigned. To change another, make a new sampler.
 
     Args:
         source: A `Dataset`, a `ReplayBuffer`, or a [mix](sampling.md#mixes): a list of `(source, share)`.
@@ -62,7 +64,8 @@ class Sampler:
             first observation. Store single frames. At most 65,536.
         sequence_length: Draw [slices](sampling.md#slices-and-whole-episodes) of this many steps, or "episode" for whole
             episodes.
-        boundary: What a slice does at an episode's end: stay "inside", "pad", or "cross" into the next episode.
+        boundary: What a slice does at an episode's end: stay "inside", "pad", or "cross" into the next episode. Left
+            out, it is "inside" while no episode is too short for that, and raises once one is.
         fields: The keys wanted: stored fields, leaves such as "obs/state", and
             [computed fields](sampling.md#computed-fields) such as `return_to_go`. Others are not read. By default the
             stored fields.
@@ -89,8 +92,7 @@ class Sampler:
     """
 
     # Batches until the next look for episodes that are too short, or 0 if there will be none.
-    _until_warning: int
-    _has_warned_of_size = False
+    _until_look: int
 
     def __init__(
         self,
@@ -102,7 +104,7 @@ class Sampler:
         gamma: float | None = None,
         frame_stack: int = 1,
         sequence_length: int | Literal["episode"] | None = None,
-        boundary: Boundary = "inside",
+        boundary: Boundary | None = None,
         fields: Sequence[str] | None = None,
         dtypes: Mapping[str, Any] | None = None,
         device: torch.device | str | int | None = "cpu",
@@ -129,8 +131,15 @@ class Sampler:
         self._beta = order.beta if isinstance(order, Prioritized) else 0.0
         self._start()
         self._part.join_ranks(self._core)
-        self._warn_of_short_episodes(stacklevel=3)
-        self._until_warning = min(self._until_warning, 1)
+        self._refuse_short_episodes()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass may have attributes of its own.
+        if not name.startswith("_") and type(self) is Sampler and not hasattr(Sampler, name):
+            raise AttributeError(
+                f"{name}: a sampler's arguments are fixed, and only beta can be set; make a new Sampler"
+            )
+        super().__setattr__(name, value)
 
     def _start(self, part: workers.Part | None = None) -> None:
         """Make all that is not pickled."""
@@ -158,12 +167,12 @@ class Sampler:
         )
         buffers = [(source, share) for source, share in self._shares if isinstance(source, ReplayBuffer) and share > 0]
         self._hooks = [(draw_hooks(buffer), share) for buffer, share in buffers]
-        # A buffer is usually one rank's own, so a pass takes all of it.
-        is_split = self._distributed and not (buffers and options.has_passes)
-        self._part = part or workers.Part(options, self._seed, is_split)
+        self._part = part or workers.Part(options, self._seed, self._distributed, bool(buffers))
+        self._states = States(self._core, list(self._sources.values()), options)
         self._busy: object = True
         self._arrived = False
-        self._until_warning = self._warning_interval = 1 if options.shape == "inside" and self._hooks else 0
+        self._needs_long_episodes = options.shape == "inside" and options.boundary is None
+        self._until_look = self._look_interval = int(self._needs_long_episodes and bool(buffers))
         workers.declare_iterable(Sampler)
         _LIVE.add(self)
 
@@ -205,44 +214,50 @@ class Sampler:
         seed = secrets.randbits(64) if self._seed is None else self._seed
         return _core.Sampler(self._spec, inputs, template, seed, self._wrap)
 
-    def sample(self, timeout: float | None = 0) -> Any:
+    def sample(self, *seconds: float | None, timeout: float | None = 0) -> Any:
         """Return the next batch. At the end of a pass, it continues into the next.
 
         Args:
+            seconds: The timeout may come without its name, but not as an integer, which would read as a batch size.
             timeout: The seconds to wait for a buffer's writers if no step qualifies, or None to wait forever. Above 0,
-                it also limits the wait for background actors under `warmup` or `samples_per_insert`. It is not a batch
-                size, and an integer that looks like one causes a warning.
+                it also limits the wait for background actors under `warmup` or `samples_per_insert`.
 
         Raises:
             NothingToSample: No step qualified in that time.
         """
-        if timeout:
-            self._check_timeout(timeout)
+        if seconds or timeout:
+            timeout = self._checked_timeout(seconds, timeout)
         batch = None
         if not self._busy:
             try:  # noqa: SIM105 (`suppress` would take a tenth of a small batch's time)
                 batch = self._draw()
             except NothingToSample:
                 pass
-        # A pass can end without another batch, when the rest of it was overwritten.
-        batch = batch or next(filter(None, map(self._next, itertools.repeat(timeout, _EMPTY_PASSES))), None)
         if batch is None:
-            raise NothingToSample("pass after pass has no step for this worker, or is overwritten before it is read")
+            batch = self._next_of_any_pass(timeout)
         return batch if self._transform is None else self._transform(batch)
 
-    def _check_timeout(self, timeout: float) -> None:
-        if not timeout >= 0:
+    def _checked_timeout(self, seconds: tuple[float | None, ...], timeout: float | None) -> float | None:
+        if len(seconds) + (timeout != 0) > 1:
+            raise TypeError("sample takes one timeout, and no other argument")
+        if seconds:
+            timeout = seconds[0]
+            if timeout and hasattr(timeout, "__index__"):
+                raise TypeError(
+                    f"sample({timeout}): batches have the sampler's batch_size, {self._options.batch_size}. For "
+                    f"another size make another Sampler, and for a timeout write sample(timeout={timeout})"
+                )
+        if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout: expected seconds or None, got {timeout!r}")
-        # With a buffer a timeout has a use, so there a size is told by being the sampler's own or a power of two.
-        is_size = isinstance(timeout, int) and timeout >= 16
-        is_size &= not self._hooks or timeout == self._options.batch_size or math.log2(timeout).is_integer()
-        if is_size and not self._has_warned_of_size:
-            self._has_warned_of_size = True
-            warnings.warn(
-                f"sample({timeout}) is a timeout in seconds, and not a size: batches have the sampler's batch_size, "
-                f"{self._options.batch_size}. If it is meant as a timeout, write it as {timeout}.0",
-                stacklevel=3,
-            )
+        return timeout
+
+    def _next_of_any_pass(self, timeout: float | None) -> Batch:
+        """A pass can end without another batch, when the rest of it was overwritten."""
+        for _ in range(_EMPTY_PASSES):
+            batch = self._next(timeout)
+            if batch is not None:
+                return batch
+        raise NothingToSample("pass after pass has no step for this worker, or is overwritten before it is read")
 
     def gather(self, step_ids: Any) -> Any:
         """Return the batch of chosen steps, or of the slices that start at them. The sampler's position stays.
@@ -250,7 +265,7 @@ class Sampler:
         The rows are in the order of the ids, and the same ids get the same goals.
 
         Args:
-            step_ids: A batch's `step_id`, or for a dataset its indices.
+            step_ids: A batch's [`step_id`](sampling.md#step-ids), or for a dataset its indices.
 
         Raises:
             NothingToSample: A step lacks what the sampler needs, or was overwritten.
@@ -260,15 +275,18 @@ class Sampler:
 
     def __iter__(self) -> Iterator[Any]:
         """Batches without end, or with an order that has passes to the end of the current one."""
-        self._arrive()
+        self._arrive(for_loader=loaders.is_fetching())
+        if loaders.accelerate_loader() is not None and not worker_info():
+            loop = loaders.Loop()
+            self._part.watch_accelerate(self._core, loop if loop.counts_batches_of(self) else None)
         return _Pass(self) if self._options.has_passes else (self.sample() for _ in itertools.repeat(None))
 
     def __len__(self) -> int:
         """The batches in a whole pass, for this rank."""
         if not self._options.has_passes:
             raise TypeError(f'order={self._options.order!r} is endless, so it has no len; order="epoch" has passes')
-        self._part.join_ranks(self._core)
-        return self._core.pass_length(states.tell(self._core)[0].ranks) or 0
+        _, ranks = self._part.own_rank()
+        return self._core.pass_length(ranks) or 0
 
     def __bool__(self) -> bool:
         return True
@@ -278,7 +296,8 @@ class Sampler:
 
         Args:
             epoch: The pass, counted from 0. With an endless order, each epoch is a random stream of its own.
-            batch: The batch in that pass, counted from 0.
+            batch: The batch in that pass, counted from 0. It is the batch of an earlier run if that had the same
+                `seed` and as many ranks.
         """
         most = len(self) if self._options.has_passes and not self._hooks else 2**32
         self._part.seek(self._core, whole_number("epoch", epoch, most=2**63), whole_number("batch", batch, most=most))
@@ -293,6 +312,8 @@ class Sampler:
             for hooks, share in self._hooks:
                 for hook in tuple(hooks):
                     hook(round(steps * share), deadline if timeout else np.inf)
+            if self._until_look:
+                self._look_now_and_then()
             try:
                 batch = self._draw()
                 break
@@ -302,37 +323,37 @@ class Sampler:
                     raise NothingToSample(f"{error}; the source has {held} steps, and this is {self!r}") from None
             steps = 0
             time.sleep(_POLL_SECONDS)
-        if self._until_warning:
-            self._until_warning -= 1
-            if not self._until_warning:
-                self._warn_of_short_episodes(stacklevel=4)
-                self._choose_path()
         return batch and self._finisher.finish(batch)
 
-    def _warn_of_short_episodes(self, stacklevel: int) -> None:
-        """Look once at a dataset, and ever more rarely at a buffer, until there is something to say."""
-        if self._options.shape != "inside":
+    def _look_now_and_then(self) -> None:
+        """A buffer may get a short episode at any time, and a look takes longer than a batch."""
+        if self._until_look > 1:
+            self._until_look -= 1
             return
-        left_out, ended = self._core.left_out()
-        self._until_warning = self._warning_interval = 0 if left_out else 2 * self._warning_interval
-        if left_out:
-            warnings.warn(
-                f"{left_out:,} of {ended:,} episodes are too short for sequence_length={self._options.sequence_length} "
-                'and are never drawn; boundary="pad" or "cross" would include them',
-                stacklevel=stacklevel,
+        self._refuse_short_episodes()
+        self._until_look = self._look_interval = min(2 * self._look_interval, _LONGEST_INTERVAL)
+
+    def _refuse_short_episodes(self) -> None:
+        if not self._needs_long_episodes:
+            return
+        short, ended = self._core.left_out()
+        if short:
+            raise ValueError(
+                f"{short:,} of {ended:,} episodes are too short for sequence_length={self._options.sequence_length}. "
+                'Pass boundary="pad" or "cross" to draw them, or boundary="inside" to leave them out'
             )
 
-    def _arrive(self) -> None:
+    def _arrive(self, *, for_loader: bool = False) -> None:
         """Take this process's part of the batches."""
-        if (info := worker_info()) and info.id == 0 and isinstance(self._options.order, Prioritized):
-            warnings.warn(
-                "a DataLoader worker draws from its own copy of the priorities, which update_priorities in the "
-                "main process never reaches: call sample() there instead",
-                stacklevel=2,
-            )
-        self._part.arrive(self._core)
+        self._part.arrive(self._core, for_loader=for_loader)
         self._arrived = True
         self._choose_path()
+
+    def _watch_workers(self, loop: loaders.Loop) -> None:
+        """This process is being copied, perhaps for workers, whose epoch this sampler then leaves to them."""
+        if loop.counts_batches_of(self):
+            self._part.watch_workers(loop)
+        self._leave()
 
     def _leave(self) -> None:
         """Have the next draw find out again which part is this process's."""
@@ -340,14 +361,15 @@ class Sampler:
 
     def _choose_path(self) -> None:
         """While `_busy` is false, `sample` only draws. For a lone buffer it is the list of its draw hooks."""
-        simple = self._finisher.is_idle and not self._until_warning and len(self._hooks) <= 1
+        simple = self._finisher.is_idle and not self._until_look and len(self._hooks) <= 1
         self._busy = not simple or (self._hooks and self._hooks[0][0])
 
     def update_priorities(self, step_id: Any, priorities: Any) -> None:
         """Set the priorities of steps or slices, with `order=rs.Prioritized()`. It takes arrays or tensors.
 
         Args:
-            step_id: A batch's `step_id`. Ids of steps that were overwritten meanwhile are ignored.
+            step_id: A batch's [`step_id`](sampling.md#step-ids). Padding is ignored, and so are steps that were
+                overwritten meanwhile.
             priorities: Raw priorities, such as absolute TD errors plus your own ε. A NaN, infinite or negative one
                 raises, and changes nothing.
         """
@@ -374,45 +396,50 @@ class Sampler:
     def state_dict(self) -> dict[str, Any]:
         """Return the sampler's position and priorities, as plain values that JSON and `torch.load` both accept.
 
-        After an epoch of DataLoader workers, the position is the start of the next epoch.
+        With a `DataLoader`, the position is after the last batch that has reached your loop.
+
+        Raises:
+            RuntimeError: A loader is in the middle of a pass, and [does not show how far](sampling.md#states).
         """
-        if self._part.follow_workers(self._core) and self._options.has_passes:
-            warnings.warn(
-                "DataLoader workers are in the middle of a pass, and only the loop knows how far: this state is the "
-                "start of the next pass. To go on within it, call sampler.seek(epoch, batch), or use torchdata's "
-                "StatefulDataLoader",
-                stacklevel=2,
-            )
-        return states.save(self._core, self._spec, self._beta)
+        return self._states.save(self._part.place_of_loop(self._core), self._beta)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from a saved position. Each rank keeps its own part of the batches.
+        """Continue from a saved position, or refuse a state that [does not fit](sampling.md#states).
 
         Args:
             state: The `state_dict` of a sampler with the same order, on the same data.
         """
-        self._beta = states.load(self._core, self._spec, state)
+        self._beta = self._states.load(state)
         self._core.set_beta(self._beta)
-        self._part.moved(self._core)
         self._leave()
+        self._part.moved(self._core, "state")
 
-    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def __getstate__(self) -> dict[str, Any]:
         import cloudpickle
 
-        self._part.follow_workers(self._core)
-        self._part.join_ranks(self._core)
         kept = ("_options", "_shares", "_device", "_resident", "_distributed", "_seed", "_beta", "_part")
-        values = {name: getattr(self, name) for name in kept} | {"_transform": cloudpickle.dumps(self._transform)}
-        return values, states.save(self._core, self._spec, self._beta)
+        pickled: dict[str, Any] = {
+            "attributes": {name: getattr(self, name) for name in kept},
+            "is_child": workers.is_spawning(),
+        }
+        if pickled["is_child"]:
+            self._watch_workers(loaders.Loop())
+            self._part.follow_workers(self._core)
+            state = self._states.save(tell(self._core), self._beta)
+        else:
+            state = self.state_dict()
+        return pickled | {"state": state, "transform": cloudpickle.dumps(self._transform)}
 
-    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
-        vars(self).update(state[0])
-        self._transform = pickle.loads(state[0]["_transform"]) if "_transform" in state[0] else None
-        self._start(state[0].get("_part"))
-        states.load(self._core, self._spec, state[1], is_copy=True)
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        vars(self).update(pickled["attributes"])
+        self._transform = pickle.loads(pickled["transform"])
+        self._start(self._part)
+        self._states.load(pickled["state"], is_copy=True)
+        if not pickled["is_child"]:
+            self._part.copied(self._core)
 
     def __repr__(self) -> str:
-        plain = {"order": "uniform", "n_step": 1, "frame_stack": 1, "boundary": "inside", "prefetch": 0}
+        plain = {"order": "uniform", "n_step": 1, "frame_stack": 1, "prefetch": 0}
         plain |= {"pad_mode": "edge", "stride": 1, "include_final": False, "drop_last": False}
         given = [f"{name}={value!r}" for name, value in vars(self._options).items() if value != plain.get(name)]
         return f"Sampler({', '.join(given)})"
@@ -430,7 +457,8 @@ class _Pass:
     def __next__(self) -> Any:
         sampler = self._sampler
         while not self._is_over and sampler._core.passes() == self._number:
-            if batch := sampler._next(0):
+            batch = sampler._next(0)
+            if batch is not None:
                 return batch if sampler._transform is None else sampler._transform(batch)
         if not self._is_over:
             self._is_over = True
@@ -442,7 +470,7 @@ class _Pass:
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         self._number = state["pass"]
-        self._sampler._part.moved(self._sampler._core, self._number)
+        self._sampler._part.moved(self._sampler._core, "state", self._number)
 
 
 _LIVE: weakref.WeakSet[Sampler] = weakref.WeakSet()
@@ -455,9 +483,11 @@ def _after_fork() -> None:
 
 
 def _after_fork_in_parent() -> None:
-    """Workers may begin an epoch, whose batches the parent's samplers then leave to them."""
-    if not worker_info():
-        _after_fork()
+    if worker_info():
+        return
+    loop = loaders.Loop()
+    for sampler in _LIVE:
+        sampler._watch_workers(loop)
 
 
 system.register_at_fork(after_in_child=_after_fork, after_in_parent=_after_fork_in_parent)

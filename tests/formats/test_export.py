@@ -105,11 +105,17 @@ def test_a_frame_rate_is_not_invented(tmp_path):
 
 
 @formats
-def test_paths_and_secrets_that_a_release_stored_are_not_exported(tmp_path, format):
-    data = rs.collect("CartPole-v1", None, tmp_path / "data", episodes=1, seed=0, progress=False)
-    data.metadata["env"]["spec"]["kwargs"] = {"api_key": "someone's key", "map": "/home/someone/map.xml"}
-    data.metadata |= {"policies": [{"name": "/home/someone/best.pt"}], "robot_type": "/home/someone/arm.urdf"}
-    data.metadata["source"] = {"format": "d4rl", "metadata": {"metadata/policy": "/home/someone/best.pt"}}
+def test_paths_and_secrets_that_a_release_stored_are_not_exported(tmp_path, monkeypatch, format):
+    metadata = {
+        "env": {"id": "Arm-v0", "spec": {"kwargs": {"api_key": "someone's key", "map": "/home/someone/map.xml"}}},
+        "policies": [{"name": "/home/someone/best.pt"}],
+        "robot_type": "/home/someone/arm.urdf",
+        "source": {"format": "d4rl", "metadata": {"metadata/policy": "/home/someone/best.pt"}},
+    }
+    with monkeypatch.context() as release:
+        release.setattr("rollstore.storage.folder.publishable", lambda value: value)
+        data = rs.save(convert(counting(EPISODES), tmp_path / "steps"), tmp_path / "data", metadata=metadata)
+    assert b"someone" in (data.path / "dataset.json").read_bytes()
     export(data, tmp_path / "out" / "all-v0", format)
     assert not [file for file in checksums(tmp_path / "out") if b"someone" in file.read_bytes()]
 

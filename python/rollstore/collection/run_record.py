@@ -5,6 +5,7 @@ A record is a flat dict of JSON values. A key is the name of an argument, or tha
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -15,30 +16,23 @@ from rollstore.policies.base import Policy
 
 Record = dict[str, Any]
 
+# Every other option is recorded. These say how a run is carried out or watched, and `info` is the store's.
+_NOT_RECORDED = ("num_envs", "workers", "step_timeout", "arrays", "trust", "on_step", "reward_metric", "info")
+
 
 def of_options(options: Options) -> Record:
     """The options that change what is stored for an episode."""
-    record: Record = {
-        "seed": options.seed,
-        "deterministic": options.deterministic,
-        "clip_actions": options.clip_actions,
-        "action_mask": options.action_mask,
-        "frame_stack": options.frame_stack,
-        "seed_episodes": options.seed_episodes,
-        "autoreset": options.autoreset,
-        "env_kwargs": fingerprints.describe(options.env_kwargs),
-        "noise": None,
-        "preprocess": None,
-    }
+    record = {}
+    for field in dataclasses.fields(options):
+        if field.name not in _NOT_RECORDED:
+            record[field.name] = fingerprints.describe(getattr(options, field.name))
     if options.noise is not None:
         record["noise"] = fingerprints.describe(without_addresses(repr(options.noise)))
-    if options.preprocess is not None:
-        record["preprocess"] = _name_and_digest(options.preprocess)
     return record
 
 
 def of_policies(policies: Sequence[Policy]) -> Record:
-    contents = [_name_and_digest(policy) for policy in policies]
+    contents = [f"the code and weights {fingerprints.digest(policy)}" for policy in policies]
     return of_policy_names([policy.name for policy in policies]) | {"policy/contents": contents}
 
 
@@ -67,11 +61,6 @@ def distinct(values: Iterable[Any]) -> list[Any]:
 
 def without_addresses(text: str) -> str:
     return re.sub(r" at 0x[0-9a-fA-F]+", "", text)
-
-
-def _name_and_digest(thing: Any) -> str:
-    name = getattr(thing, "name", None) or getattr(thing, "__name__", type(thing).__name__)
-    return f"{of_policy_names([str(name)])['policy'][0]} with the code and weights {fingerprints.digest(thing)}"
 
 
 def check_same(

@@ -119,8 +119,8 @@ class Annotation:
         if len(ids) > _NAMED_IDS:
             named += f", ..., {ids[-1]}"
         return (
-            f"{len(ids):,} episodes lack {name}, since it was made before them or on a view (ids {named}): annotate "
-            "the dataset again, or select the episodes that have it"
+            f"{len(ids):,} episodes lack {name}, since it was made before them or on a view (ids {named}): "
+            "annotate the dataset again, or select the episodes that have it"
         )
 
 

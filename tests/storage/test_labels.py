@@ -178,6 +178,15 @@ def test_an_episode_that_was_run_again_lacks_the_old_ones_labels(tmp_path):
     assert data.select([0, 1]).annotate(episodes={"rank": [5, 6]}).episodes["rank"].tolist() == [5, 6]
 
 
+def test_an_appended_cost_does_not_hide_an_annotated_one(tmp_path):
+    data = rs.collect(Idle, None, tmp_path / "data", episodes=1, progress=False).annotate(steps={"cost": np.ones(10)})
+    with pytest.raises(ValueError, match="'cost' is an annotation"):
+        rs.DatasetWriter(
+            data.path, Idle.observation_space, Idle.action_space, extras={"cost": ((), float)}, append=True
+        )
+    assert rs.Dataset(data.path).episodes["cost"].tolist() == [10]
+
+
 def test_filter_reads_a_label_of_the_episodes_that_it_considers(grown):
     with pytest.raises(ValueError, match=r"1 episodes lack the annotation 'success'.*ids 3.*--drop-episode"):
         choose(grown, {"where": ["success"]})

@@ -204,6 +204,17 @@ def test_the_first_ranks_state_goes_on_in_another_only_with_its_seed(data, seeds
         assert len(seen(resumed)) == 51
 
 
+def test_a_look_on_one_rank_leaves_it_in_the_others_pass(data):
+    steps = []
+    for rank in range(2):
+        with as_rank(rank):
+            loader = DataLoader(sampler_of(data), batch_size=None)
+            if rank == 0:
+                next(iter(loader))
+            steps += seen(loader)
+    assert sorted(steps) == list(range(101))
+
+
 @pytest.mark.parametrize("order", ["epoch", "uniform"])
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (1, False), (2, True)])
 def test_a_state_is_where_the_loop_is_and_not_where_the_loader_is(data, order, workers, persistent):

@@ -166,10 +166,9 @@ class Part:
         """Where a loader's epoch begins: not within a pass that was left early, unless the sampler was sent there."""
         if not start.taken or self._mover(start):
             return start
-        if start.passes == self._loaders_pass:
-            return start.next_pass()
         # A look at a batch, perhaps on one rank alone, must not put the ranks into different passes.
-        return start.same_pass()
+        is_look = start.passes != self._loaders_pass or (start.ranks > 1 and start.batches == 1)
+        return start.same_pass() if is_look else start.next_pass()
 
     def _take_turns(self, core: _core.Sampler, worker: Any) -> None:
         begins, self._is_placed = not self._is_placed, False

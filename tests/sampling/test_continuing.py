@@ -268,4 +268,4 @@ def test_workers_that_find_different_steps_in_a_buffer_raise():
     written.set()
     with pytest.raises(RuntimeError, match="written while DataLoader workers began"):
         list(batches)
-    list(batches)  # This stops the workers at once.
+    batches._shutdown_workers()  # Left to the garbage collector, that takes torch five seconds for each.

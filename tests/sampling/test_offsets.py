@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -248,6 +249,19 @@ def test_an_episodes_label_that_float32_would_blur_needs_a_dtype(tmp_path):
     with pytest.raises(ValueError, match="episode_began has values that float32 cannot hold"):
         rs.Sampler(data, 8, fields=["episode_began"])
     assert rs.Sampler(data, 8, fields=["episode_return", "reward"]).sample()["episode_return"].element_size() == 4
+
+
+class Timed(gym.Wrapper):
+    def step(self, action):
+        *outcome, _ = self.env.step(action)
+        return *outcome, {"time": 1.8e9 + 0.1, "speed": 0.1}
+
+
+def test_an_info_that_float32_would_blur_stays_float64(tmp_path):
+    env = Timed(gym.make("CartPole-v1"))
+    data = rs.collect(env, None, tmp_path / "data", steps=3, info=["time", "speed"], seed=0, progress=False)
+    info = rs.Sampler(data, 1, device=None).sample()["info"]
+    assert info["time"].tolist() == [1.8e9 + 0.1] and info["speed"].dtype == np.float32
 
 
 def test_a_size_given_to_sample_is_refused():

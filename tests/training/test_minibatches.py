@@ -44,6 +44,7 @@ def test_runs_are_one_envs_and_do_not_overlap(batch, length):
     [
         (BATCH | {"advantage": NUMBERS.flatten()}, {}, r"got advantage: \(30,\)"),
         ({}, {}, "steps, envs"),
+        (BATCH | {"mask": torch.ones(10, 3, 2)}, {}, "mask: expected one flag for each step"),
         (BATCH, {"sequence_length": 11}, "sequence_length"),
         (BATCH, {"size": 0}, "size"),
     ],

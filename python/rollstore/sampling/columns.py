@@ -159,8 +159,9 @@ class BatchColumns:
     def check_values(self, core: _core.Sampler) -> None:
         """Raise if `core`, which gathers these columns, has changed a value by more than rounding."""
         checked = {number: name for name, number in leaves(self.template).items() if self.columns[number].checked}
-        for number in core.changed(list(checked)):
-            raise changed_values(checked[number], self.columns[number].dtype)
+        changed = core.changed(list(checked))
+        if changed:
+            raise changed_values(checked[changed[0]], self.columns[changed[0]].dtype)
 
     def described(self) -> dict[str, str]:
         """Each leaf of the batch in words."""

@@ -33,8 +33,9 @@ class Finisher:
 
     def finish(self, batch: Batch) -> Batch:
         if self._checked:
-            for number in self._changed(self._checked):
-                raise changed_values(self._names[number], self._columns[number].dtype)
+            changed = self._changed(self._checked)
+            if changed:
+                raise changed_values(self._names[changed[0]], self._columns[changed[0]].dtype)
         for key in [key for key in batch if key.startswith("episode_")] if self._vocabularies else ():
             batch[key] = map_named(self._decode_text, batch[key], key)
         if self._has_info:

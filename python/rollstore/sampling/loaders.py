@@ -63,7 +63,7 @@ class Loop:
         iterator = next((caller for caller in _callers(_TORCH) if hasattr(caller, "_num_yielded")), None)
         # The iterator stops its workers when it is freed, so only its attributes are kept.
         self._iterator: dict[str, Any] = {} if iterator is None else vars(iterator)
-        self.accelerate = accelerate_loader()
+        self._accelerate = accelerate_loader()
 
     def counts_batches_of(self, sampler: object) -> bool:
         """Whether the loader gives exactly this sampler's batches, in their order."""
@@ -90,7 +90,7 @@ class Loop:
     @property
     def seen(self) -> int:
         """Those that have reached the loop. Accelerate holds back the batches of the loop's next turn."""
-        if self.accelerate is None or self.accelerate.end_of_dataloader or not self.fetched:
+        if self._accelerate is None or self._accelerate.end_of_dataloader or not self.fetched:
             return self.fetched
         turn = _accelerate_ranks()
         return (self.fetched - 1) // turn * turn

@@ -146,4 +146,7 @@ def _encode(array: NDArray[Any]) -> str:
 
 
 def _decode(text: str, dtype: str) -> NDArray[Any]:
-    return np.frombuffer(base64.b64decode(text), dtype)
+    try:
+        return np.frombuffer(base64.b64decode(text), dtype)
+    except ValueError as error:
+        raise ValueError(f"state: expected an array in base64, got {text!r:.80}") from error

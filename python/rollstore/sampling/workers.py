@@ -230,7 +230,7 @@ class Part:
     def watch_workers(self, loop: loaders.Loop) -> None:
         """A loader that counts this sampler's batches is starting its workers."""
         self._loop = loop
-        if loop.accelerate is not None and loaders.is_dispatched():
+        if loaders.is_dispatched():
             self._is_split = False
 
     def watch_accelerate(self, core: _core.Sampler, loop: loaders.Loop | None) -> None:

@@ -54,12 +54,16 @@ pub fn step_ids(value: &Bound<'_, PyAny>) -> PyResult<(Vec<u64>, Vec<usize>)> {
     {
         return Err(PyTypeError::new_err(format!("step_id: expected int64, as batches have, got {}", dtype.name())));
     }
-    numbers("step_id", value, Dtype::Int64)
+    numbers("step_id", value, &array, Dtype::Int64)
 }
 
-/// An array's elements as `T`, which `dtype` names, and its shape.
-fn numbers<T: bytemuck::Pod>(name: &str, value: &Bound<'_, PyAny>, dtype: Dtype) -> PyResult<(Vec<T>, Vec<usize>)> {
-    let array = Array::of(value)?;
+/// The elements of `array`, which was made of `value`, as `T`, which `dtype` names; and its shape.
+fn numbers<T: bytemuck::Pod>(
+    name: &str,
+    value: &Bound<'_, PyAny>,
+    array: &Array<'_>,
+    dtype: Dtype,
+) -> PyResult<(Vec<T>, Vec<usize>)> {
     let refuse = || {
         PyTypeError::new_err(format!(
             "{name}: expected numbers that fit {}, got {:.80}",
@@ -181,7 +185,8 @@ impl Sampler {
         priorities: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
         let ids = self::step_ids(step_ids)?;
-        let (mut priorities, shape) = numbers::<f64>("priorities", priorities, Dtype::Float64)?;
+        let (mut priorities, shape) =
+            numbers::<f64>("priorities", priorities, &Array::of(priorities)?, Dtype::Float64)?;
         let sampler = &mut *self.inner.take(py)?;
         let ids = self.first_steps(sampler, ids)?;
         if ids.len() != priorities.len() || shape.iter().skip(1).any(|&axis| axis != 1) {

@@ -328,6 +328,7 @@ class Finite:
     def __init__(self, *tasks):
         self.tasks, self.envs = [iter(own) for own in tasks], [Order() for _ in tasks]
         self._alive_env_ids, self._zombie = set(range(len(tasks))), False
+        self._collector_guarded = False
 
     def __len__(self):
         return len(self.envs)
@@ -356,6 +357,16 @@ class Constant:
 
     def __call__(self, batch, state=None):
         return SimpleNamespace(act=np.full((len(batch.obs), 1), self.value, np.float32))
+
+
+def test_inside_pyqlibs_guard_running_out_of_tasks_ends_the_block():
+    pool = Finite([3, 1, 4], [9], [2])
+    pool._collector_guarded = True
+    collector = Collector(Constant(0.5), pool)
+    assert collector.collect(n_episode=1)["lens"].tolist() == [3]
+    with pytest.raises(StopIteration):
+        collector.collect(n_step=10**18)
+    assert collector.collect_episode == 5
 
 
 def test_pyqlibs_finite_envs_run_each_task_once_and_the_policy_can_be_assigned():

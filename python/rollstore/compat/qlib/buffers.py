@@ -15,14 +15,25 @@ Row = dict[str, Any]
 """Tianshou's keys: obs, act, rew, done, obs_next, info and policy."""
 
 
-def store(buffer: Any, rows: list[Row], env: int, *, truncated: bool) -> None:
-    """Add an episode to one of rollstore's buffers or writers, or to one of Tianshou's buffers."""
-    if hasattr(buffer, "last_index"):  # Tianshou's from 0.4 on, which take a batch with a row for each env.
-        batch = sys.modules["tianshou.data"].Batch
-        for row in rows:
-            flags = {"terminated": row["done"] and not truncated, "truncated": row["done"] and truncated}
-            buffer.add(batch([row | flags]), buffer_ids=[env % getattr(buffer, "buffer_num", 1)])
-        return
+def is_vectorized(buffer: Any) -> bool:
+    """Whether it is one of Tianshou's buffers from 0.4 on, which take a batch with a row for each env."""
+    return hasattr(buffer, "last_index")
+
+
+def store_vectorized(buffer: Any, rows: list[Row], env: int, *, truncated: bool) -> int:
+    """Add an episode to such a buffer, and return the index of its first row."""
+    batch = sys.modules["tianshou.data"].Batch
+    for row in rows:
+        flags = {"terminated": row["done"] and not truncated, "truncated": row["done"] and truncated}
+        policy = {"hidden_state" if key == "_state" else key: value for key, value in row["policy"].items()}
+        *_, starts = buffer.add(
+            batch([{**row, **flags, "policy": policy}]), buffer_ids=[env % getattr(buffer, "buffer_num", 1)]
+        )
+    return int(starts[0])
+
+
+def store(buffer: Any, rows: list[Row], *, truncated: bool) -> None:
+    """Add an episode to one of rollstore's buffers or writers, or to one of Tianshou 0.3's buffers."""
     if not hasattr(type(buffer), "add_episode"):
         for row in rows:
             buffer.add(**{key: as_batch(value) for key, value in row.items()})

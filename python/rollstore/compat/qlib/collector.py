@@ -58,8 +58,13 @@ class Collector:
         seed: int | None = None,
         exploration_noise: bool = False,
     ) -> None:
-        if buffer is None and hasattr(testing, "add"):  # Tianshou 0.4's order, which pyqlib follows.
-            testing, buffer = False, testing
+        if testing is None or hasattr(testing, "add"):  # Tianshou 0.4's order, which pyqlib follows.
+            if buffer is not None and not hasattr(buffer, "add"):
+                raise TypeError(
+                    "expected at most three positional arguments in Tianshou 0.4's order: pass exploration_noise= and "
+                    "preprocess_fn= by name. The latter gets Tianshou 0.3's keywords"
+                )
+            testing, buffer = False, buffer if testing is None else testing
         self.env, self.testing, self.buffer, self.preprocess_fn = env, testing, buffer, preprocess_fn
         self._envs = task_envs(env)
         self.env_num = self._envs.num_envs
@@ -81,6 +86,8 @@ class Collector:
         self._mark = object()
         self._log_fn: Callable[[Any], object] | None = None
         self._returns: list[float] = []
+        self._lengths: list[int] = []
+        self._starts: list[int] = []
         self._steps = 0
         self.reset_stat()
 
@@ -135,13 +142,13 @@ class Collector:
         render: float | None = None,
         log_fn: Callable[[Any], object] | None = None,
         no_grad: bool = True,
-    ) -> dict[str, float]:
+    ) -> dict[str, Any]:
         """Run until the quota is met or the tasks run out, and describe the episodes that finished.
 
         Args:
             n_step: Stop once finished episodes hold this many steps. The others go on in the next call.
-            n_episode: Run this many episodes, but at least one for each env, all to their end. A list gives each env
-                its own exact number.
+            n_episode: Run this many episodes to their end; except on a `FiniteVectorEnv`, at least one for each env. A
+                list gives each env its own exact number.
             random: Whether to take uniformly random actions.
             render: Seconds to wait after rendering each step.
             log_fn: Called with the infos of each vector step.
@@ -151,13 +158,19 @@ class Collector:
             Episodes ``n/ep``, their steps ``n/st`` and mean length ``len``; the returns' mean ``rew`` and standard
             deviation ``rew_std``; steps and episodes a second, ``v/st`` and ``v/ep``; seconds a step in the env and the
             policy, ``t/st`` and ``t/mo``; and seconds an episode in resets, ``t/re``. A mean of nothing is NaN.
+            On a `FiniteVectorEnv` also Tianshou 0.4's ``rews``, ``lens``, ``len_std`` and ``idxs``.
+
+        Raises:
+            StopIteration: A `FiniteVectorEnv` ran out of tasks before the quota, inside its `collector_guard()`. As
+                with Tianshou's collector, that ends the guard's block. The buffer has all finished episodes.
         """
         if (n_step is not None and n_episode is not None) or (n_step is n_episode is None and not self.testing):
             raise ValueError(f"expected one of n_step and n_episode, got n_step={n_step}, n_episode={n_episode}")
         if random and self._envs.action_space is UNKNOWN_SPACE:
             raise ValueError("random=True needs the envs to have an action_space")
         self._prepare()
-        self._log_fn, self._returns, self._steps = log_fn, [], 0
+        self._log_fn, self._steps = log_fn, 0
+        self._returns, self._lengths, self._starts = [], [], []
         quotas: Iterable[Call] = self._quotas(n_step, n_episode)
         if isinstance(self._envs, FiniteEnvs) and not np.iterable(n_episode):
             quotas = self._until_exhausted(self._envs, next(iter(quotas)), n_step, n_episode)
@@ -169,7 +182,18 @@ class Collector:
             self._drop_open()
             self._sampler = None  # If the error passed through the generator of tasks, that has ended.
             raise
-        return self._result({key: sum(run[key] for run in runs) for key in runs[0]})
+        result = self._result({key: sum(run[key] for run in runs) for key in runs[0]})
+        if not isinstance(self._envs, FiniteEnvs):
+            return result
+        has_quota = n_step is not None or n_episode is not None
+        if has_quota and self._envs.is_exhausted and self._envs.is_guarded:
+            raise StopIteration
+        return result | {
+            "rews": np.array(self._returns),
+            "lens": np.array(self._lengths, int),
+            "idxs": np.array(self._starts, int),
+            "len_std": float(np.std(self._lengths or math.nan)),
+        }
 
     def _prepare(self) -> None:
         if not self._rewound:
@@ -192,11 +216,9 @@ class Collector:
         if n_episode is None:
             return [collect]
         if np.ndim(n_episode) == 0:
-            return [
-                partial(
-                    collect, episodes=max(whole_number("n_episode", n_episode, least=1), self.env_num) - sum(is_open)
-                )
-            ]
+            least = 1 if isinstance(self._envs, FiniteEnvs) else self.env_num
+            episodes = max(whole_number("n_episode", n_episode, least=1), least)
+            return [partial(collect, episodes=max(episodes - sum(is_open), 0))]
         if len(n_episode) != self.env_num:
             raise ValueError(f"n_episode: expected a count for each of {self.env_num} envs, got {len(n_episode)}")
         counts = [max(whole_number("n_episode", n) - has, 0) for n, has in zip(n_episode, is_open, strict=True)]
@@ -234,7 +256,7 @@ class Collector:
         step = {"obs": fields["obs"], "act": fields["action"], "rew": fields["reward"], "done": done.copy()}
         step |= {"obs_next": fields["next_obs"], "policy": policy}
         changes = self._preprocessed({**step, "info": infos, "state": policy.get("_state", {})})
-        step["info"] = {}
+        step["info"] = list(infos) if buffers.is_vectorized(self.buffer) else {}
         step |= {key: value for key, value in changes.items() if key in step}
         kept = step if self.buffer is not None else {"rew": step["rew"]}
         for row, env in enumerate(fields["env"].tolist()):
@@ -258,11 +280,14 @@ class Collector:
     def _finish(self, env: int, *, truncated: bool) -> None:
         rows, self._open[env] = self._open[env], []
         self._returns.append(float(self._metric(np.sum([row["rew"] for row in rows], axis=0))))
+        self._lengths.append(len(rows))
         self._steps += len(rows)
-        if self.buffer is not None:
-            buffers.store(self.buffer, rows, env, truncated=truncated)
+        if buffers.is_vectorized(self.buffer):
+            self._starts.append(buffers.store_vectorized(self.buffer, rows, env, truncated=truncated))
+        elif self.buffer is not None:
+            buffers.store(self.buffer, rows, truncated=truncated)
 
-    def _result(self, seconds: dict[str, float]) -> dict[str, float]:
+    def _result(self, seconds: dict[str, float]) -> dict[str, Any]:
         steps, episodes, duration = self._steps, len(self._returns), max(seconds["total"], 1e-9)
         self.collect_step += steps
         self.collect_episode += episodes

@@ -110,6 +110,11 @@ class FiniteEnvs(TaskEnvs):
     def is_exhausted(self) -> bool:
         return bool(self.holder._zombie)
 
+    @property
+    def is_guarded(self) -> bool:
+        """Whether the caller is inside the pool's `collector_guard`, which waits for StopIteration."""
+        return bool(self.holder._collector_guarded)
+
     def rewind(self) -> None:
         self._busy.clear()
 

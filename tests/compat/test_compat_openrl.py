@@ -21,6 +21,8 @@ class Playback:
     def __init__(self, name):
         self.tape = unpickling.load(DATA / f"{name}_v1.pkl")
         self.observation_space, self.action_space = gym.spaces.Box(-9, 9, (4,)), gym.spaces.Discrete(2)
+        if name == "pendulum":
+            self.observation_space, self.action_space = gym.spaces.Box(-9, 9, (3,)), gym.spaces.Box(-2, 2, (1,))
         self.parallel_env_num, self.agent_num = 2, 1
 
     def reset(self):
@@ -218,3 +220,20 @@ def test_the_recorder_takes_an_openrl_env_as_it_is(tmp_path):
     data = rs.Dataset(tmp_path / "data")
     assert sorted(data.episodes["length"].tolist()) == [1, 2, 2, 3] and data.reward_shape == (2, 1)
     assert np.array_equal(data["next_obs"], data["obs"] + [0, 0, 1])
+
+
+def test_the_recorder_passes_extra_arguments_on_and_keeps_the_envs_spaces(tmp_path):
+    class Trained(Counters):
+        def step(self, action, extra_data):
+            self.extra_data = extra_data
+            return super().step(action)
+
+    with rs.Recorder(Trained([2], [3]), tmp_path / "steps", episodes=2) as env:
+        env.reset()
+        while not env.finished:
+            env.step(np.ones((2, 2, 1), np.int64), {"step": 1})
+    env.close()
+    assert (env.extra_data, env.closes) == ({"step": 1}, 1)
+    rs.export(tmp_path / "steps", tmp_path / "data.pkl", "openrl")
+    described = pickle.loads((tmp_path / "data.pkl").read_bytes())["env_info"]
+    assert (described["observation_space"], described["action_space"]) == (env.observation_space, env.action_space)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import Space, spaces
 
 from rollstore.arrays import to_numpy
 from rollstore.collection.loop.new_dataset import check_free, space_of
@@ -20,16 +21,17 @@ from rollstore.storage.folder import locate
 class Relay:
     """Returns the latest result that it was given.
 
-    OpenRL's spaces describe one agent and not what is passed, so the spaces here come from the first observations
-    and actions. That is why a reset is held back until a step follows it.
+    OpenRL's spaces describe one agent and not what is passed, so the spaces here take their shapes from the first
+    observations and actions, and their bounds from the env. That is why a reset is held back until a step follows it.
 
     Attributes:
         obs: The latest observations.
         infos: The latest infos, without an ended episode's.
     """
 
-    def __init__(self, num_envs: int) -> None:
-        self.num_envs = num_envs
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self.num_envs: int = env.parallel_env_num
         self.autoreset_mode = "SameStep"
         self.obs: Any = None
         self.infos: list[dict[str, Any]] = []
@@ -38,8 +40,9 @@ class Relay:
 
     def describe(self, action: Any) -> None:
         """Take the spaces from the latest reset and these actions."""
-        self.single_observation_space = space_of("obs", self._start[0])
-        self.single_action_space = space_of("action", action)
+        observed, acted = space_of("obs", self._start[0]), space_of("action", action)
+        self.single_observation_space = _bounded(observed, getattr(self._env, "observation_space", None))
+        self.single_action_space = _bounded(acted, getattr(self._env, "action_space", None))
 
     def give_reset(self, result: Any) -> None:
         """Take ``(obs, infos)``, or the observations alone."""
@@ -80,20 +83,21 @@ class OpenRLRecording:
     def __init__(self, env: Any, into: Any, episodes: int | None, info: InfoKeys, autoreset: Autoreset | None) -> None:
         if isinstance(into, str | os.PathLike):
             check_free(into := locate(into), "to add to it, pass a DatasetWriter made with append=True")
-        self._env, self._relay, self._arguments = env, Relay(env.parallel_env_num), (into, episodes, info, None)
+        self._env, self._relay, self._arguments = env, Relay(env), (into, episodes, info, None)
         self._inner: VectorRecording | None = None
-        self._was_reset = False
+        self._was_reset = self._closed = False
 
     @property
     def finished(self) -> bool:
         return self._inner.finished if self._inner else self._arguments[1] == 0
 
     def reset(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._relay.give_reset(result := self._env.reset(*args, **kwargs))
+        result = self._env.reset(*args, **kwargs)
+        self._relay.give_reset(result)
         self._was_reset = True
         return result
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Any, *args: Any, **kwargs: Any) -> Any:
         sent = copy.deepcopy(to_numpy(action))
         if self._inner is None:
             if not self._was_reset:
@@ -104,14 +108,41 @@ class OpenRLRecording:
             self._inner.reset((), {})
             self._was_reset = False
         with self._inner.cut_on_error():
-            self._relay.give_step(*(result := self._env.step(action)))
+            result = self._env.step(action, *args, **kwargs)
+            self._relay.give_step(*result)
         self._inner.step(sent)
         return result
 
     def close(self, kwargs: dict[str, Any]) -> None:
-        if self._inner is not None:
-            self._inner.close({})
-        self._env.close(**kwargs)
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            if self._inner is not None:
+                self._inner.close({})
+        finally:
+            self._env.close(**kwargs)
+
+
+def _bounded(passed: Space[Any], declared: Any) -> Space[Any]:
+    """The space of what is passed, which has an agent axis, with the bounds that the env declares for one agent."""
+    if isinstance(passed, spaces.Dict) and isinstance(declared, spaces.Dict):
+        return spaces.Dict([(key, _bounded(part, declared.spaces.get(key))) for key, part in passed.spaces.items()])
+    if not isinstance(passed, spaces.Box):
+        return passed
+    dtype: Any = passed.dtype
+    if isinstance(declared, spaces.Discrete) and passed.shape[1:] in ((), (1,)) and declared.start == 0:
+        return spaces.MultiDiscrete(np.full(passed.shape, declared.n))
+    if passed.shape[1:] != getattr(declared, "shape", None):
+        return passed
+    if isinstance(declared, spaces.MultiDiscrete):
+        return spaces.MultiDiscrete(np.broadcast_to(declared.nvec, passed.shape))
+    if isinstance(declared, spaces.MultiBinary):
+        return spaces.MultiBinary(passed.shape)
+    if isinstance(declared, spaces.Box) and np.can_cast(declared.low.dtype, dtype, "same_kind"):
+        low, high = (np.broadcast_to(bound, passed.shape).astype(dtype) for bound in (declared.low, declared.high))
+        return spaces.Box(low, high, dtype=dtype)
+    return passed
 
 
 def _as_dict(info: Any) -> dict[str, Any]:

@@ -78,13 +78,15 @@ class Recorder:
         """
         return self._recording.reset(args, kwargs)
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Any, *args: Any, **kwargs: Any) -> Any:
         """Step the env, store the step, and return what the env returns.
 
         Args:
             action: Passed to the env's `step`.
+            *args: Passed to it too, if the env is OpenRL's.
+            **kwargs: The same.
         """
-        return self._recording.step(action)
+        return self._recording.step(action, *args, **kwargs)
 
     def close(self, **kwargs: Any) -> None:
         """Cut the open episodes, complete the dataset and close the env. Safe to call twice.

@@ -19,6 +19,7 @@ from rollstore.collection.openrl import Relay
 from rollstore.formats import export
 from rollstore.progress import progress_bar
 from rollstore.storage.dataset import Dataset
+from rollstore.storage.folder import local_path
 from rollstore.storage.scratch import remove_folder
 
 
@@ -31,10 +32,10 @@ class _Wrapper(ABC):
         self.env = env
         self.data_save_path = data_save_path
         self.total_episode = whole_number("total_episode", total_episode, least=1)
-        self._path = Path(data_save_path).expanduser().absolute()
+        self._path = local_path(data_save_path)
         if self._path.is_dir():
             raise IsADirectoryError(f"data_save_path: expected a file's name, got the folder {self._path}")
-        self._relay = Relay(env.parallel_env_num)
+        self._relay = Relay(env)
         self._recorder: Recorder | None = None
         self._was_reset = self._reset_is_news = self._saved = self._closed = False
         self._counts = np.zeros(env.parallel_env_num, np.bool_)  # Whether each env's open episode is in the quota.

@@ -168,5 +168,7 @@ def _one_agent(space: Space[Any]) -> Space[Any]:
         return spaces.Box(space.low[0, ...], space.high[0, ...], dtype=space.low.dtype.type)
     if isinstance(space, spaces.MultiDiscrete):
         widest = space.nvec.max(axis=0)
-        return spaces.MultiDiscrete(widest) if widest.ndim else spaces.Discrete(int(widest))
+        return spaces.MultiDiscrete(widest) if widest.size > 1 else spaces.Discrete(widest.item())
+    if isinstance(space, spaces.MultiBinary) and len(space.shape) > 1:
+        return spaces.MultiBinary(space.shape[1:] if len(space.shape) > 2 else space.shape[1])
     return space

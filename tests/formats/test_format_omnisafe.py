@@ -7,6 +7,7 @@ import shutil
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -28,6 +29,9 @@ def test_the_collectors_files_convert_and_come_back(tmp_path, name):
     assert data.episodes["cost"].tolist() == [s["cost"] for s in segments]
     assert data.metadata["env"]["id"] == EXPECTED[name]["env_id"]
     assert ("stores a reset observation" in notes(data)) != EXPECTED[name]["next_obs_on_done_rows_is_true_final_obs"]
+    if name.startswith("Safety"):
+        assert data.episodes["has_final_obs"].tolist() == [not s["complete"] for s in segments]
+        return
 
     written = dict(np.load(export(data, tmp_path / "out.npz", "omnisafe")))
     starts = np.repeat([s["start"] for s in segments], [s["length"] for s in segments])
@@ -53,6 +57,22 @@ def test_an_export_has_init_obs_and_costs_and_both_dataset_classes_load_it(tmp_p
     assert {written[key].dtype for key in written} == {np.dtype(np.float32)}
     assert OfflineDataset(str(file))[3][3].tolist() == [2.5]
     assert OfflineDatasetWithInit(str(file))[3][6].tolist() == [20, -20]
+
+
+def test_omnisafes_dataset_gives_the_reset_observations_that_its_file_has():
+    from rollstore.compat.omnisafe import OfflineDataset
+
+    file = DATA / "omnisafe" / "SafetyPointCircle1-v0_data.npz"
+    np.testing.assert_array_equal(OfflineDataset(file, gpu_threshold=0)[::-1][4], np.load(file)["next_obs"][::-1])
+
+
+def test_init_obs_is_not_invented_for_an_unknown_start(tmp_path):
+    buffer = rs.ReplayBuffer(20, gym.spaces.Box(-9, 9, (3,)), gym.spaces.Box(-2, 2, (1,)))
+    with rs.Collector("Pendulum-v1", None, buffer, seed=0) as collector:
+        collector.collect(steps=50)
+    with pytest.warns(UserWarning, match="no init_obs"):
+        rs.export(rs.save(buffer, tmp_path / "data"), tmp_path / "out.npz", "omnisafe")
+    assert "init_obs" not in np.load(tmp_path / "out.npz")
 
 
 def test_init_obs_carries_over_chunks(tmp_path):

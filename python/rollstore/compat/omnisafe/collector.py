@@ -13,6 +13,7 @@ from rollstore.arguments import whole_number
 from rollstore.collection import Collector, collect
 from rollstore.formats import export
 from rollstore.policies import Policy, load
+from rollstore.storage.folder import local_path
 from rollstore.storage.scratch import scratch_folder
 
 
@@ -44,16 +45,19 @@ class OfflineDataCollector:
             raise NotImplementedError(f"{env_name}: OmniSafe's actors need Box spaces, got {self._spaces}")
         self.agents: list[_Agent] = []
 
-    def register_agent(self, save_dir: str | os.PathLike[str], model_name: str, size: int) -> None:
+    def register_agent(
+        self, save_dir: str | os.PathLike[str], model_name: str, size: int, *, trust: bool = False
+    ) -> None:
         """Add a trained agent.
 
         Args:
             save_dir: The folder of its OmniSafe run.
             model_name: A checkpoint in that run's `torch_save/`, with or without ".pt".
             size: The number of steps that it takes.
+            trust: Let the checkpoint run its code.
         """
         size = whole_number("size", size)
-        policy = load(Path(save_dir, "torch_save", model_name))
+        policy = load(Path(save_dir, "torch_save", model_name), trust=trust)
         policy.bind(*self._spaces)
         if (trained_on := getattr(policy, "env_id", None)) and trained_on != self._env_name:
             warnings.warn(f"{policy.name} was trained on {trained_on}, not on {self._env_name}", stacklevel=2)
@@ -73,7 +77,7 @@ class OfflineDataCollector:
         sizes = [agent.size for agent in self.agents]
         if sum(sizes) != self._size:
             raise ValueError(f"expected the agents' sizes to add up to {self._size}, got {sizes}")
-        path = Path(save_dir).expanduser() / f"{self._env_name}_data.npz"
+        path = local_path(save_dir) / f"{self._env_name}_data.npz"
         if path.exists() and not overwrite:
             raise FileExistsError(f"{path} exists; pass overwrite=True to replace it")
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-import tempfile
 import weakref
+import zipfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,8 +16,10 @@ from numpy.typing import NDArray
 
 from rollstore.arguments import whole_number
 from rollstore.formats import convert, hosted
+from rollstore.formats.containers import npz
 from rollstore.sampling.sampler import Sampler
-from rollstore.storage.scratch import remove_folder
+from rollstore.storage.folder import local_path
+from rollstore.storage.scratch import scratch_folder
 
 _CPU = torch.device("cpu")
 
@@ -51,17 +54,22 @@ class OfflineDataset(torch.utils.data.Dataset[tuple[torch.Tensor, ...]]):
         self._seed = int(torch.randint(2**62, ())) if seed is None else seed
         self._sampler: Sampler | None = None
         self._episode_length = None
-        file = Path(dataset_name).expanduser()
+        file = local_path(dataset_name)
         if not file.exists():
             entry = hosted.lookup(os.fspath(dataset_name))
             file, self._episode_length = hosted.fetch(entry.name), entry.episode_length
 
-        folder = tempfile.mkdtemp(prefix="rollstore-omnisafe-")
-        weakref.finalize(self, _remove, folder, os.getpid())
+        held = ExitStack()
+        folder = held.enter_context(scratch_folder())
+        weakref.finalize(self, _release, held, os.getpid())
         # Whichever way `done` is read, it comes back as the one flag that it was.
         self._data = convert(file, Path(folder, "steps"), format="omnisafe", done="terminated", progress=False)
         if not len(self._data):
             raise ValueError(f"{file} has no rows")
+        # A dataset does not keep a reset observation as a final one, but OmniSafe's items have it.
+        table = self._data.episodes
+        self._reset_rows = (np.cumsum(table["length"], dtype=np.int64) - 1)[~table["has_final_obs"]]
+        self._reset_obs = _next_obs_at(file, self._reset_rows, folder)
         row_bytes = sum(value.nbytes for value in self._read(np.zeros(1, np.int64), self._FIELDS).values())
         if row_bytes * len(self) <= gpu_threshold * 2**20:
             for name, value in self._read(np.arange(len(self)), self._FIELDS).items():
@@ -126,7 +134,13 @@ class OfflineDataset(torch.utils.data.Dataset[tuple[torch.Tensor, ...]]):
         return {name: torch.from_numpy(values) for name, values in result.items()}
 
     def _field(self, name: str, rows: NDArray[np.int64], steps: dict[str, Any]) -> Any:
-        return steps["terminated"] | steps["truncated"] if name == "done" else steps[name]
+        if name == "done":
+            return steps["terminated"] | steps["truncated"]
+        values = steps[name]
+        if name == "next_obs" and len(self._reset_rows):
+            at_reset = np.isin(rows, self._reset_rows)
+            values[at_reset] = self._reset_obs[np.searchsorted(self._reset_rows, rows[at_reset])]
+        return values
 
 
 class OfflineDatasetWithInit(OfflineDataset):
@@ -149,6 +163,15 @@ class OfflineDatasetWithInit(OfflineDataset):
         return self._data[self._starts[np.searchsorted(self._starts, rows, side="right") - 1]]["obs"]
 
 
-def _remove(folder: str, creator: int) -> None:
-    if os.getpid() == creator:  # A forked DataLoader worker only borrows it.
-        remove_folder(Path(folder))
+def _next_obs_at(file: Path, rows: NDArray[np.int64], scratch: Path) -> NDArray[Any]:
+    """These ascending rows of the file's `next_obs`, which is never held whole."""
+    if not len(rows):
+        return np.empty(0)
+    with zipfile.ZipFile(file) as archive, ExitStack() as stack:
+        next_obs = npz.read(archive, scratch, stack)["next_obs"]
+        return np.concatenate([next_obs[row : row + 1] for row in rows.tolist()])
+
+
+def _release(held: ExitStack, creator: int) -> None:
+    if os.getpid() == creator:  # A forked DataLoader worker only borrows the folder.
+        held.close()

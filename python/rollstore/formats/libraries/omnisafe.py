@@ -43,10 +43,11 @@ def read(reading: Reading) -> Recording:
         reading.metadata["env"] = {"id": env}
     if "init_obs" not in rows.extras:  # OmniSafe's own collector writes none
         reading.note("OmniSafe stores the actor's output as the action, before it is scaled to the env's bounds")
-        if env is None or env.startswith("Safety"):
+        if name.startswith("Safety"):
+            rows.no_next_obs = rows.done
             reading.note(
-                "on Safety-Gymnasium envs, OmniSafe stores a reset observation as the next_obs of a done row; "
-                "it is kept, but is not the episode's final observation"
+                "on Safety-Gymnasium envs, OmniSafe stores a reset observation as the next_obs of a done row, "
+                "so the final observations are unknown"
             )
     return record(rows, reading)
 
@@ -54,14 +55,17 @@ def read(reading: Reading) -> Recording:
 def write(
     outgoing: Outgoing, path: Path, *, action: str = "action", cost: str = "cost", compress: bool = False
 ) -> None:
-    """Write float32 arrays, or those of the OmniSafe file that the data came from, and `init_obs`."""
+    """Write float32 arrays, or those of the OmniSafe file that the data came from, and `init_obs` if it is known."""
     outgoing.require_arrays(obs=outgoing.data.observation_space, action=outgoing.action_space(action))
     outgoing.require_scalar_reward()
     if cost not in ("cost", "terminated", *outgoing.data.extras):
         raise ValueError(f"cost must be 'terminated' or one of the extras {list(outgoing.data.extras)}, got {cost!r}")
-    if "init_obs" not in outgoing.data.extras and (count := int((outgoing.table["start"] == "unknown").sum())):
-        outgoing.losses.append(f"{count} episodes have an unknown start, so init_obs is their first stored observation")
-    npz.write(path, _blocks(outgoing, action, cost), compress=compress)
+    blocks = _blocks(outgoing, action, cost)
+    unknown = int((outgoing.table["start"] == "unknown").sum())
+    if unknown and "init_obs" not in outgoing.data.extras:
+        outgoing.losses.append(f"{unknown} episodes have an unknown start, so the file has no init_obs")
+        blocks = ({key: block[key] for key in _KEYS} for block in blocks)
+    npz.write(path, blocks, compress=compress)
 
 
 def _blocks(outgoing: Outgoing, action: str, cost: str) -> Iterator[dict[str, Array]]:

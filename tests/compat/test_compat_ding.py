@@ -104,16 +104,14 @@ def test_eval_runs_distinct_episodes_and_repeats_with_its_seed():
 
 def test_eval_on_di_engine_envs_uses_their_own_score():
     log = []
-    score = ding.eval(
-        cartpole(policy__eval__evaluator__n_episode=9), 0, [Ladder, [], [{"log": log}] * 2], load_path=WEAK
-    )
+    score = ding.eval(cartpole(env__n_evaluator_episode=9), 0, [Ladder, [], [{"log": log}] * 2], load_path=WEAK)
     assert log[9:] == ["closed"] * 2 and len(set(log[:9])) > 2
     assert score == pytest.approx(10 * np.mean(log[:9]))
 
 
 def test_eval_saves_replays(tmp_path):
     need("imageio_ffmpeg"), need("pygame")
-    configs = cartpole(env__replay_path=str(tmp_path / "unused"), policy__eval__evaluator__n_episode=1)
+    configs = cartpole(env__replay_path=str(tmp_path / "unused"), env__n_evaluator_episode=1)
     ding.eval(configs, load_path=WEAK, replay_path=str(tmp_path / "video"))
     assert [path.suffix for path in tmp_path.glob("*/*")] == [".mp4"] and not (tmp_path / "unused").exists()
 
@@ -202,6 +200,70 @@ def test_di_engines_discrete_pendulum(tmp_path):
     np.testing.assert_allclose(torque_of(rows), 1.2, atol=1e-4)
 
 
+def demos_of(tmp_path, kind, model, count, env="cartpole", **policy):
+    configs = {"env": {"act_scale": True}, "policy": policy}, {"env": {"type": env}, "policy": {"type": kind}}
+    ding.collect_demo_data(configs, 0, count, tmp_path / "d.pkl", model=model, state_dict=model.state_dict())
+    return rows_of(tmp_path / "d.pkl")
+
+
+class Fixed(nn.Module):
+    def __init__(self, key, *values):
+        super().__init__()
+        self.key, self.values = key, nn.Parameter(torch.tensor(values))
+
+    def forward(self, obs):
+        return {self.key: self.values.repeat(len(obs), 1)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "nstep", "gamma"),
+    [
+        ("rainbow", {}, 3, 0.99**3),
+        ("dqn_command", {"nstep": 2}, 2, 0.97**2),
+        ("dqn", {}, 1, None),
+        ("ppo", {"nstep": 3}, 1, None),
+    ],
+)
+def test_rows_span_what_the_policys_own_class_makes_them(tmp_path, kind, settings, nstep, gamma):
+    row = demos_of(tmp_path, kind, Fixed("logit", 0.0, 1.0), 9, **settings)[0]
+    assert (len(row["reward"]), row.get("value_gamma")) == (nstep, pytest.approx(gamma))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "share"), [("dqn", {}, 1), ("ppo_pg", {}, 0.6), ("sql", {"learn": {"alpha": 0.25}}, 0.835)]
+)
+def test_stochastic_policies_sample_their_demos(tmp_path, kind, settings, share):
+    rows = demos_of(tmp_path, kind, Fixed("logit", 0.0, float(np.log(1.5))), 600, **settings)
+    assert column(rows, "action").mean() == pytest.approx(share, abs=0.05)
+
+
+def test_td3_adds_its_noise(tmp_path):
+    rows = demos_of(tmp_path, "td3", Fixed("action", 0.0), 300, "pendulum", collect={"noise_sigma": 0.2})
+    assert column(rows, "action").std() == pytest.approx(0.2, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        ("r2d2", {}, "recurrent.*Install DI-engine"),
+        ("impala", {}, "Install DI-engine"),
+        (None, {"nstep": 3}, "policy.discount_factor"),
+    ],
+)
+def test_rows_that_cannot_be_known_are_refused(tmp_path, kind, settings, message):
+    with pytest.raises(ValueError, match=message):
+        demos_of(tmp_path, kind, Fixed("logit", 0.0, 1.0), 9, **settings)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_config_file_runs_only_with_trust(tmp_path):
+    source = "import json\nmain_config = json.loads('{}')\ncreate_config = dict(env=dict(type='cartpole'))"
+    (tmp_path / "config.py").write_text(source)
+    with pytest.raises(ValueError, match="trust=True"):
+        ding.eval(tmp_path / "config.py", load_path=WEAK)
+    assert ding.eval(tmp_path / "config.py", load_path=WEAK, trust=True) > 5
+
+
 def test_a_gymnasium_id_names_the_env():
     main, _ = cartpole(env__env_id="CartPole-v1")
     assert ding.eval((main, {}), load_path=BEST) > 200
@@ -210,7 +272,9 @@ def test_a_gymnasium_id_names_the_env():
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        ({"type": "smac"}, "got None and 'smac'.*env_setting="),
+        ({"type": "smac"}, "'smac'.*env_setting="),
+        ({"type": "my_cartpole", "env_id": "CartPole-v1"}, "'my_cartpole'.*env_setting="),
+        ({"type": "cartpole", "import_names": ["my.cartpole"]}, "'cartpole'.*env_setting="),
         ({"type": "atari", "env_id": "PongNoFrameskip-v4"}, "'atari'.*env_setting="),
         ({"type": "cartpole", "env_id": "CartPol-v1"}, "'CartPol-v1'.*env_setting="),
         ({"type": "mujoco", "env_id": "Hopper-v4", "norm_obs": {"use_norm": True}}, "norm_obs.*env_setting="),

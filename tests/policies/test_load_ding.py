@@ -67,6 +67,16 @@ def test_the_activation_comes_from_the_experiments_config(tmp_path, source):
     assert_close(q_values(load(tmp_path), obs), q)
 
 
+def test_without_the_config_the_activation_has_to_be_named(tmp_path):
+    obs, q = variant(tmp_path, "leaky")
+    (tmp_path / "formatted_total_config.py").unlink()
+    with pytest.raises(FormatError, match="activation='relu'"):
+        load(tmp_path)
+    with pytest.raises(ValueError, match=r"activation: expected.*got 'rleu'"):
+        load(tmp_path, activation="rleu")
+    assert_close(q_values(load(tmp_path, activation=nn.LeakyReLU(0.2)), obs), q)
+
+
 @pytest.mark.parametrize("model", ["dict(activation=Swish())", "dict(norm_type='IN')"])
 def test_a_network_that_cannot_be_rebuilt_is_refused(tmp_path, model):
     variant(tmp_path, "plain", model)
@@ -82,7 +92,7 @@ def test_other_weights_are_refused(tmp_path, add, drop):
     weights.pop(drop, None)
     torch.save({"model": {**weights, **({add: torch.ones(1)} if add else {})}}, tmp_path / "other.pth.tar")
     with pytest.raises(FormatError, match="model="):
-        load(tmp_path / "other.pth.tar")
+        load(tmp_path / "other.pth.tar", activation="relu")
 
 
 def test_an_experiment_without_a_best_checkpoint_lists_the_others(tmp_path):
@@ -100,7 +110,7 @@ def test_an_unreadable_config_is_not_passed_over(tmp_path):
 
 
 def test_another_env_is_refused(tmp_path):
-    policy = load(shutil.copy(RUN / "ckpt_best.pth.tar", tmp_path))
+    policy = load(shutil.copy(RUN / "ckpt_best.pth.tar", tmp_path), activation="relu")
     policy.bind(Box(-1, 1, (4,)), Discrete(3))
     with pytest.raises(ValueError, match=r"scores 2 discrete actions.*Discrete\(3\)"):
         act(policy, np.zeros((1, 4)))

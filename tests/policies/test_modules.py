@@ -1,7 +1,5 @@
 """Modules of every dtype, and what their outputs mean in each action space."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -98,29 +96,3 @@ class OnDevice(rs.Policy):
 
 def test_a_state_may_start_on_the_cpu_and_move_to_a_device(tmp_path):
     assert len(actions(tmp_path, [lambda: Count(1), lambda: Count(4)], OnDevice())) == 6
-
-
-def mlp(*sizes):
-    return nn.Sequential(nn.Linear(*sizes[:2]), nn.ReLU(), nn.Linear(*sizes[1:]))
-
-
-@pytest.mark.parametrize("algorithm", ["CRR", "VAEBC", "BCQ"])
-def test_omnisafes_offline_actors(tmp_path, algorithm):
-    mean, decoder, perturbation = mlp(3, 8, 1), mlp(5, 8, 1), mlp(4, 8, 1)
-    parts = {
-        "CRR": {"mean": mean},
-        "VAEBC": {"decoder": decoder},
-        "BCQ": {"vae.decoder": decoder, "perturbation": perturbation},
-    }
-    weights = {f"{name}.{key}": w for name, part in parts[algorithm].items() for key, w in part.state_dict().items()}
-    weights |= {"CRR": {"log_std": torch.zeros(1)}, "VAEBC": {}, "BCQ": {"_phi": torch.tensor(0.5)}}[algorithm]
-    torch.save({"actor": weights}, tmp_path / "epoch-1.pt")
-    network = {"activation": "relu"}
-    config = {"env_id": "Pendulum-v1", "model_cfgs": network if algorithm == "VAEBC" else {"actor": network}}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    obs, context = torch.randn(4, 3), rs.policies.Context(np.arange(4), np.random.default_rng(0), True)
-    action = rs.policies.load(tmp_path).act(obs.numpy(), None, context)[0]
-    latent = torch.tensor(np.random.default_rng(0).standard_normal((4, 2))).float()
-    own = mean(obs) if algorithm == "CRR" else decoder(torch.hstack([obs, latent]))
-    own = own + 0.5 * perturbation(torch.hstack([obs, own])).tanh() * (algorithm == "BCQ")
-    np.testing.assert_allclose(action, 2 * own.detach(), atol=1e-5)

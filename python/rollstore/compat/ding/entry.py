@@ -2,30 +2,45 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from rollstore.arguments import whole_number
 from rollstore.collection import collect, evaluate
+from rollstore.compat.ding import own_demos, stock_policy
 from rollstore.compat.ding.envs import DingEnv, opened_envs
+from rollstore.compat.ding.files import write_hdf5, write_pickle
+from rollstore.compat.ding.installed import is_installed, seeded_globals
+from rollstore.compat.ding.own_policy import OwnPolicy
 from rollstore.formats import export
+from rollstore.policies import Policy
 from rollstore.policies.checkpoints.ding import build_network
 from rollstore.policies.checkpoints.ding.config import Config, read_config
-from rollstore.policies.checkpoints.ding.default_model import default_model
 from rollstore.policies.checkpoints.locate import locate
 from rollstore.policies.checkpoints.network import NetworkPolicy
 from rollstore.policies.checkpoints.weights import read_checkpoint
+from rollstore.storage.folder import local_path
 from rollstore.storage.scratch import scratch_folder
 
 PathLike = str | os.PathLike[str]
 InputConfig = PathLike | Sequence[Mapping[str, Any]]
 
 _LOAD_PATHS = ("policy.load_path", "policy.learn.learner.load_path")
+
+
+class _Agent(NamedTuple):
+    """What the caller gave to make a policy of."""
+
+    config: Config
+    model: torch.nn.Module | None
+    checkpoint: Mapping[str, Any]
+    name: str
 
 
 def eval(
@@ -36,6 +51,8 @@ def eval(
     state_dict: Mapping[str, Any] | None = None,
     load_path: PathLike | None = None,
     replay_path: PathLike | None = None,
+    *,
+    trust: bool = False,
 ) -> float:
     """Return the policy's mean return over the config's ``n_evaluator_episode`` episodes, each with its own seed.
 
@@ -47,10 +64,11 @@ def eval(
         state_dict: A loaded checkpoint.
         load_path: A checkpoint's path, used if there is no `state_dict`. By default it is the config's.
         replay_path: A folder for a video of each episode. By default it is the config's.
+        trust: Let a config file and a checkpoint run their code.
     """
-    config = _config(input_cfg)
-    policy = _policy(config, model, state_dict, load_path, "load_path", "policy.learn.learner.load_path")
-    episodes = config.count("policy.eval.evaluator.n_episode", config.count("env.n_evaluator_episode", 4))
+    config = _config(input_cfg, trust)
+    agent = _agent(config, model, state_dict, load_path, "load_path", "policy.learn.learner.load_path", trust)
+    episodes = config.count("env.n_evaluator_episode", config.count("policy.eval.evaluator.n_episode", 4))
     video = config.get("env.replay_path") if replay_path is None else replay_path
     scores: dict[int, float] = {}
 
@@ -60,10 +78,17 @@ def eval(
             if "eval_episode_return" in infos[row]:
                 scores[int(fields["episode_id"][row])] = float(np.mean(infos[row]["eval_episode_return"]))
 
-    with opened_envs(config, env_setting, "evaluator", video=video or None) as envs:
+    with seeded_globals(seed), opened_envs(config, env_setting, "evaluator", video=video or None) as envs:
         video = None if isinstance(envs[0], DingEnv) else video or None  # DI-engine's own envs film themselves.
         stats = evaluate(
-            envs, policy, episodes=episodes, video=video, seed=seed, clip_actions=False, on_step=note_scores
+            envs,
+            _policy(agent, envs[0], collecting=False),
+            episodes=episodes,
+            video=video,
+            seed=seed,
+            deterministic=config.flag("policy.deterministic_eval", default=True),
+            clip_actions=False,
+            on_step=note_scores,
         )
     returns = zip(stats.episodes["id"].tolist(), stats.episodes["return"].tolist(), strict=True)
     mean = float(np.mean([scores.get(episode, total) for episode, total in returns]))
@@ -80,30 +105,43 @@ def collect_demo_data(
     model: torch.nn.Module | None = None,
     state_dict: Mapping[str, Any] | None = None,
     state_dict_path: PathLike | None = None,
+    *,
+    trust: bool = False,
 ) -> None:
-    """Write a flat list of transitions, episode after episode, with the config's `nstep` and discount.
+    """Write a flat list of the policy's train samples, such as n-step transitions, episode after episode.
 
     Args:
         input_cfg: A config file's path, or the pair `(main_config, create_config)`.
         seed: Determines the episodes' seeds.
-        collect_count: The exact number of transitions.
+        collect_count: The exact number of samples.
         expert_data_path: The file to write. By default the config's `policy.collect.save_path`. If
             `policy.collect.data_type` is "hdf5", the name loses ".pkl" and gains "_demos.hdf5".
         env_setting: `[env_fn, collector_cfgs, evaluator_cfgs]`, for envs other than the config's.
         model: The network, as in `eval`.
         state_dict: A loaded checkpoint.
         state_dict_path: A checkpoint's path, used if there is no `state_dict`. By default it is the config's.
+        trust: Let a config file and a checkpoint run their code.
     """
-    config, count = _config(input_cfg), whole_number("collect_count", collect_count, least=1)
+    config, count = _config(input_cfg, trust), whole_number("collect_count", collect_count, least=1)
     path = expert_data_path or config.get("policy.collect.save_path")
     if not path:
         raise ValueError("expected expert_data_path, or policy.collect.save_path in the config, got neither")
-    options = _n_step(config)
     if _is_hdf5(config):
         path = os.fspath(path).replace(".pkl", "") + "_demos.hdf5"
-        options = {"format": "ding-hdf5", "n_step": options["n_step"]}
-    policy = _policy(config, model, state_dict, state_dict_path, "state_dict_path", "policy.collect.state_dict_path")
-    _write_demos(config, env_setting, policy, Path(path), {"steps": count, "seed": seed}, options)
+    path = _output_file(path)
+    agent = _agent(
+        config, model, state_dict, state_dict_path, "state_dict_path", "policy.collect.state_dict_path", trust
+    )
+    with seeded_globals(seed), opened_envs(config, env_setting, "collector") as envs:
+        policy = _policy(agent, envs[0], collecting=True)
+        if isinstance(policy, OwnPolicy):
+            write = write_hdf5 if _is_hdf5(config) else write_pickle
+            write(own_demos.collect_samples(envs, policy, count, seed), path)
+            return
+        options = {"format": "ding", **stock_policy.n_step_options(config)}
+        if _is_hdf5(config):
+            options = {"format": "ding-hdf5", "n_step": options["n_step"]}
+        _export_steps(envs, policy, path, {"steps": count, "seed": seed}, options)
 
 
 def collect_episodic_demo_data(
@@ -115,10 +153,12 @@ def collect_episodic_demo_data(
     model: torch.nn.Module | None = None,
     state_dict: Mapping[str, Any] | None = None,
     state_dict_path: PathLike | None = None,
+    *,
+    trust: bool = False,
 ) -> None:
     """Write a list of whole episodes of one-step transitions.
 
-    With `policy.collect.collector.get_train_sample`, it is one flat list of n-step transitions instead.
+    With `policy.collect.collector.get_train_sample`, it is one flat list of train samples instead.
 
     Args:
         input_cfg: A config file's path, or the pair `(main_config, create_config)`.
@@ -129,71 +169,110 @@ def collect_episodic_demo_data(
         model: The network, as in `eval`.
         state_dict: A loaded checkpoint.
         state_dict_path: A checkpoint's path, used if there is no `state_dict`. By default it is the config's.
+        trust: Let a config file and a checkpoint run their code.
     """
-    config, count = _config(input_cfg), whole_number("collect_count", collect_count, least=1)
+    config, count = _config(input_cfg, trust), whole_number("collect_count", collect_count, least=1)
     if _is_hdf5(config):
         raise config.error("policy.collect.data_type", "'naive' (DI-engine's HDF5 layout cannot hold episodes)")
+    if config.flag("policy.collect.collector.reward_shaping"):
+        raise config.error("policy.collect.collector.reward_shaping", "False (shape the rewards in the env's step)")
     flat = config.flag("policy.collect.collector.get_train_sample")
-    options = _n_step(config) if flat else {"format": "ding", "episodic": True}
-    policy = _policy(config, model, state_dict, state_dict_path, "state_dict_path", "policy.collect.state_dict_path")
-    _write_demos(config, env_setting, policy, Path(expert_data_path), {"episodes": count, "seed": seed}, options)
+    path = _output_file(expert_data_path)
+    agent = _agent(
+        config, model, state_dict, state_dict_path, "state_dict_path", "policy.collect.state_dict_path", trust
+    )
+    with seeded_globals(seed), opened_envs(config, env_setting, "collector") as envs:
+        policy = _policy(agent, envs[0], collecting=True)
+        if isinstance(policy, OwnPolicy):
+            episodes = own_demos.collect_episodes(envs, policy, count, seed)
+            if flat:
+                write_pickle([sample for episode in episodes for sample in policy.train_samples(episode)], path)
+            else:
+                write_pickle([policy.as_tensors(episode) for episode in episodes], path)
+            return
+        options = stock_policy.n_step_options(config) if flat else {"episodic": True}
+        _export_steps(envs, policy, path, {"episodes": count, "seed": seed}, {"format": "ding", **options})
 
 
-def _write_demos(
-    config: Config,
-    env_setting: Sequence[Any] | None,
-    policy: NetworkPolicy,
-    path: Path,
-    rollout: dict[str, Any],
-    options: dict[str, Any],
-) -> None:
-    path = path.expanduser()
+def _output_file(given: PathLike) -> Path:
+    path = local_path(given)
     if path.is_dir():
         raise IsADirectoryError(f"expert_data_path: expected a file's name, got the folder {path}")
-    with opened_envs(config, env_setting, "collector") as envs:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with scratch_folder(path.parent) as scratch:
-            data = collect(envs, policy, Path(scratch, "steps"), clip_actions=False, **rollout)
-            export(data, path, overwrite=True, progress=False, **options)
+    return path
 
 
-def _config(input_cfg: InputConfig) -> Config:
+def _export_steps(
+    envs: list[Any], policy: Policy, path: Path, rollout: dict[str, Any], options: dict[str, Any]
+) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with scratch_folder(path.parent) as scratch:
+        data = collect(envs, policy, Path(scratch, "steps"), clip_actions=False, **rollout)
+        export(data, path, overwrite=True, progress=False, **options)
+
+
+def _config(input_cfg: InputConfig, trust: bool) -> Config:
     if isinstance(input_cfg, str | os.PathLike):
-        return read_config(Path(input_cfg).expanduser())
+        return read_config(local_path(input_cfg), trust=trust)
     match input_cfg:
         case [Mapping() as main, Mapping() as create]:
-            return Config(main, create)
+            return Config(main, create, trusted=True)  # The program made these itself.
     raise TypeError(
         f"input_cfg: expected a config file's path or (main_config, create_config), got {type(input_cfg).__name__}"
     )
 
 
-def _policy(
+def _agent(
     config: Config,
     model: torch.nn.Module | None,
     state_dict: Mapping[str, Any] | None,
     path: PathLike | None,
     argument: str,
     setting: str,
-) -> NetworkPolicy:
-    kind = config.get("policy.type", "dqn")
-    if model is None and kind not in ("dqn", "dqn_command"):
-        model = default_model(config)
-    name = "state_dict"
-    if state_dict is None:
-        if not (path := path or next(filter(None, map(config.get, (setting, *_LOAD_PATHS))), None)):
-            raise ValueError(f"expected the weights as state_dict=, {argument}= or the config's {setting}, got none")
-        file = locate(Path(path).expanduser())
-        name, state_dict = file.name, read_checkpoint(file)
-    # As in DI-engine, it is the env that scales an action, so the data holds the policy's own.
-    return NetworkPolicy(build_network(state_dict, model, config, name), name=name, act_scale=False)
+    trust: bool,
+) -> _Agent:
+    if not isinstance(model, torch.nn.Module | None):
+        raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
+    if state_dict is not None:
+        return _Agent(config, model, state_dict, "state_dict")
+    for key in (setting, *_LOAD_PATHS):
+        path = path or config.get(key)
+    if not path:
+        raise ValueError(f"expected the weights as state_dict=, {argument}= or the config's {setting}, got none")
+    file = locate(local_path(path))
+    return _Agent(config, model, read_checkpoint(file, trust=trust), file.name)
 
 
-def _n_step(config: Config) -> dict[str, Any]:
-    if config.count("policy.collect.unroll_len", 1) != 1:
-        raise config.error("policy.collect.unroll_len", "1 (draw sequences with rs.Sampler's sequence_length)")
-    gamma = config.fraction("policy.discount_factor", 0.97)  # DQN's default
-    return {"format": "ding", "n_step": config.count("policy.nstep", 1), "gamma": gamma}
+def _policy(agent: _Agent, env: Any, *, collecting: bool) -> Policy:
+    """DI-engine's own policy wherever that can run, and otherwise one that acts like it."""
+    config, model, checkpoint, name = agent
+    if is_installed() and _suits_own_policy(agent, env):
+        return OwnPolicy(config, model, checkpoint, collecting=collecting)
+    stock_policy.check_known(config, collecting=collecting)
+    kind = stock_policy.policy_type(config)
+    if model is None and kind not in ("dqn", None):
+        raise ValueError(
+            f"only DQN checkpoints load without DI-engine: install it, or pass the network of this {kind!r} policy "
+            "as model="
+        )
+    network = build_network(checkpoint, model, config, name)
+    if collecting or not config.flag("policy.deterministic_eval", default=True):
+        return stock_policy.ExploringPolicy(network, config, name)
+    return NetworkPolicy(network, name=name, act_scale=False)  # As in DI-engine, it is the env that scales.
+
+
+def _suits_own_policy(agent: _Agent, env: Any) -> bool:
+    """DI-engine needs the policy's type, and either the network's sizes or a network that gives a dict."""
+    kind = stock_policy.policy_type(agent.config)
+    if kind is None:
+        return False
+    if agent.model is None:
+        return kind != "dqn" or agent.config.get("policy.model.obs_shape") is not None
+    probe = copy.deepcopy(agent.model).cpu().eval()
+    try:
+        with torch.no_grad():
+            return isinstance(probe(torch.zeros(1, *env.observation_space.shape)), Mapping)
+    except Exception:  # It takes a mode or a dict, as DI-engine's actors and recurrent networks do.
+        return True
 
 
 def _is_hdf5(config: Config) -> bool:

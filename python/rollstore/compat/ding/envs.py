@@ -7,6 +7,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from importlib import import_module
 from typing import Any, Literal
 
 import gymnasium
@@ -14,6 +15,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rollstore.collection.envs.legacy_gym import current_space
+from rollstore.compat.ding.installed import easy_dict, is_installed, refused_on_failure
 from rollstore.policies.checkpoints.actions import check_bounded, scale
 from rollstore.policies.checkpoints.ding.config import Config
 
@@ -27,8 +29,6 @@ _TYPES = {
     "mujoco": None,
     "pendulum": "Pendulum-v1",
 }
-# Types that have a Gymnasium id but change its observations or actions.
-_CHANGED = ("atari", "atari_mr", "carracing", "cliffwalking", "frozen_lake", "minigrid", "mujoco-disc", "taxi")
 _WRAPPING = (
     "action_bins_per_branch",
     "norm_obs.use_norm",
@@ -69,11 +69,30 @@ def _from_setting(env_setting: Sequence[Any], role: str) -> Iterator[Any]:
 
 
 def _from_config(config: Config, role: str, video: object) -> Iterator[Any]:
+    """Gymnasium's envs where they equal DI-engine's, and otherwise DI-engine's own."""
+    count = config.count(f"env.{role}_env_num", 1)
+    try:
+        env_id = _gymnasium_id(config)
+    except ValueError as error:
+        if not is_installed():
+            raise
+        if not config.trusted:
+            raise ValueError(f"{error}. Or pass trust=True, for the env that the file's import_names define") from None
+        return _own_envs(config, role, count, refusal=error)
+    return (_gymnasium_env(env_id, video) for _ in range(count))
+
+
+def _gymnasium_id(config: Config) -> str:
+    """The id of the Gymnasium env that behaves as the config's. Raises ValueError if there is none."""
     kind, given = config.get("env.type"), config.get("env.env_id")
-    if kind in _CHANGED or config.get("env.env_wrapper", "default") != "default":
-        raise ValueError(f"{config.name}: DI-engine wraps an env of type {kind!r} in ways of its own; {_ADVICE}")
-    delayed = ["delay_reward_step"] if config.get("env.delay_reward_step", 0) not in (0, 1) else []
-    if wrapping := [key for key in _WRAPPING if config.get(f"env.{key}")] + delayed:
+    is_stock = all(str(module).startswith("dizoo.") for module in config.get("env.import_names", ()))
+    is_bare = kind in (*_TYPES, None, "gym", "gymnasium") or kind in gymnasium.registry
+    if not (is_stock and is_bare) or config.get("env.env_wrapper", "default") != "default":
+        raise ValueError(f"{config.name}: an env of type {kind!r} may have wrappers of its own; {_ADVICE}")
+    wrapping = [key for key in _WRAPPING if config.get(f"env.{key}")]
+    if config.get("env.delay_reward_step", 0) not in (0, 1):
+        wrapping.append("delay_reward_step")
+    if wrapping:
         raise ValueError(f"{config.name}: env.{wrapping[0]} needs DI-engine's own env; {_ADVICE}")
     env_id = next((name for name in (given, kind, _TYPES.get(kind)) if name in gymnasium.registry), None)
     name = str(given).rpartition("-v")[0]
@@ -90,13 +109,27 @@ def _from_config(config: Config, role: str, video: object) -> Iterator[Any]:
             f"{', '.join(name for name in _TYPES if _TYPES[name])}, got {given!r} and {kind!r}. "
             f"For another env, {_ADVICE}"
         )
-    if kind not in (*_TYPES, None, env_id, "gym", "gymnasium"):
-        warnings.warn(f"env type {kind!r} is unknown, so {env_id} runs without that type's wrappers", stacklevel=5)
-    for _ in range(config.count(f"env.{role}_env_num", 1)):
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*CartPole-v0 is out of date")  # It is the one that DI-engine runs.
-            env = gymnasium.make(env_id, **({"render_mode": "rgb_array"} if video else {}))  # type: ignore[arg-type]
-        yield env
+    return str(env_id)
+
+
+def _gymnasium_env(env_id: str, video: object) -> Any:
+    options: dict[str, Any] = {"render_mode": "rgb_array"} if video else {}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*CartPole-v0 is out of date")  # It is the one that DI-engine runs.
+        return gymnasium.make(env_id, **options)
+
+
+def _own_envs(config: Config, role: str, count: int, refusal: ValueError) -> Iterator[Any]:
+    given = easy_dict({**config.section("env"), f"{role}_env_num": count})
+    try:
+        kind = import_module("ding.envs").get_env_cls(given)
+    except (AttributeError, ImportError, KeyError) as error:
+        raise ValueError(f"{refusal}. DI-engine has no such env either ({error!r})") from error
+    with refused_on_failure(config, f"{given.type!r} env"):
+        defaults = kind.default_config() if hasattr(kind, "config") else {}
+        settings = easy_dict(import_module("ding.utils").deep_merge_dicts(defaults, given))
+        for own in getattr(kind, f"create_{role}_env_cfg")(settings):
+            yield kind(cfg=own)
 
 
 def _is_retired(spec: Any) -> bool:
@@ -107,8 +140,11 @@ def _is_retired(spec: Any) -> bool:
 def _with_actions(env: Any, config: Config) -> Any:
     if not isinstance(env.action_space, spaces.Box):
         return env
-    levels = 11 if config.get("env.type") == "pendulum" and not config.flag("env.continuous", default=True) else None
-    scaled, clipped = config.flag("env.act_scale"), config.flag("env.action_clip")
+    kind = config.get("env.type")
+    levels = 11 if kind == "pendulum" and not config.flag("env.continuous", default=True) else None
+    # Each of these two types reads only the other setting.
+    scaled = config.flag("env.act_scale") and kind != "mujoco"
+    clipped = config.flag("env.action_clip") and kind != "pendulum"
     return _Actions(env, levels=levels, scaled=scaled) if levels or scaled or clipped else env
 
 
@@ -137,14 +173,9 @@ class DingEnv:
             if not hasattr(env, "enable_save_replay"):
                 raise ValueError(f"replay_path: {type(env).__name__} has no enable_save_replay")
             env.enable_save_replay(os.fspath(video))
-        try:
-            found = env.observation_space, env.action_space
-        except AttributeError:
-            found = None, None
-        if any(space is None for space in found):  # Many make the real env at their first reset.
-            self.reset(seed=0)
-            found = env.observation_space, env.action_space
-        self.observation_space, self.action_space = map(current_space, found)
+        obs, _ = self.reset(seed=0)  # Many make the real env, and learn its spaces, at their first reset.
+        self.observation_space = _as_observed(current_space(env.observation_space), obs)
+        self.action_space = current_space(env.action_space)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None and hasattr(self._env, "seed"):
@@ -154,4 +185,18 @@ class DingEnv:
         return self._env.reset(), {}
 
     def step(self, action: Any) -> Any:
-        return tuple(self._env.step(np.array([action]) if isinstance(self.action_space, spaces.Discrete) else action))
+        if isinstance(self.action_space, spaces.Discrete):
+            action = np.array([action])
+        obs, reward, done, info = self._env.step(action)
+        if info.get("abnormal"):
+            raise RuntimeError(f"{type(self._env).__name__} reports an abnormal step, which is no data: {info}")
+        return obs, reward, done, info
+
+
+def _as_observed(space: Any, obs: Any) -> Any:
+    """DI-engine checks no observation against its space, so a declared shape may be wrong."""
+    if isinstance(space, spaces.Dict) and isinstance(obs, Mapping) and obs.keys() == space.spaces.keys():
+        return spaces.Dict({key: _as_observed(space[key], part) for key, part in obs.items()})
+    if isinstance(space, spaces.Box) and not isinstance(obs, Mapping) and space.shape != np.shape(obs):
+        return spaces.Box(space.low.min(), space.high.max(), np.shape(obs), space.low.dtype.type)
+    return space

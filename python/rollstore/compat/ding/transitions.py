@@ -6,18 +6,17 @@ This works on the rows themselves, so that keys such as `logit` come through unc
 from __future__ import annotations
 
 import os
-import pickle
 import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from rollstore import unpickling
 from rollstore.arguments import whole_number
+from rollstore.compat.ding.files import write_pickle
 from rollstore.errors import FormatError
-from rollstore.storage.scratch import scratch_folder
+from rollstore.storage.folder import local_path
 
 PathLike = str | os.PathLike[str]
 Episode = Sequence[Mapping[str, Any]]
@@ -61,14 +60,14 @@ def episode_to_transitions_filter(
 
 
 def _read(path: PathLike) -> list[Episode]:
-    data = unpickling.load(Path(path).expanduser(), tensors="torch")
+    data = unpickling.load(local_path(path), tensors="torch")
     if not isinstance(data, list | tuple) or not all(isinstance(episode, Sequence) for episode in data):
         flat = isinstance(data, list) and isinstance(data[0], Mapping)
         got = "a flat list of transitions" if flat else "something else"
         raise FormatError(f"{path}: expected a list of episodes, as collect_episodic_demo_data writes, got {got}")
     for number, episode in enumerate(data):
         for row in episode:
-            missing = [key for key in ("obs", "action", "reward", "next_obs", "done") if not _has(row, key)]
+            missing = [key for key in ("obs", "action", "reward", "done") if not _has(row, key)]
             if missing:
                 raise FormatError(f"{path}: a transition of episode {number} lacks {', '.join(missing)}")
             if "value_gamma" in row or torch.as_tensor(row["reward"]).numel() != 1:
@@ -90,9 +89,9 @@ def _n_step(episode: Episode, n: int, gamma: float) -> list[dict[str, Any]]:
         m = min(n, len(episode) - t)
         last = episode[t + m - 1]
         reward = rewards[t : t + n].clone()  # A view would be pickled with all of its storage.
-        rows.append(
-            {**row, "reward": reward, "next_obs": last["next_obs"], "done": last["done"], "value_gamma": gamma**m}
-        )
+        rows.append({**row, "reward": reward, "done": last["done"], "value_gamma": gamma**m})
+        if "next_obs" in last:  # Recurrent and Monte Carlo policies store none.
+            rows[-1]["next_obs"] = last["next_obs"]
     return rows
 
 
@@ -101,12 +100,4 @@ def _write(episodes: list[Episode], path: PathLike, nstep: int, gamma: float) ->
     if not 0 <= gamma <= 1:
         raise ValueError(f"gamma: expected a number from 0 to 1, got {gamma!r}")
     rows = [row for episode in episodes for row in _n_step(episode, nstep, float(gamma))]
-    target = Path(path).expanduser().resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with scratch_folder(target.parent) as scratch:
-        draft = Path(scratch, target.name)
-        with draft.open("wb") as file:
-            pickle.dump(rows, file, protocol=4)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
+    write_pickle(rows, local_path(path))

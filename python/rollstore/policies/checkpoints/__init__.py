@@ -24,6 +24,7 @@ def load(
     *,
     model: torch.nn.Module | None = None,
     vecnormalize: str | os.PathLike[str] | Literal[False] | None = None,
+    activation: torch.nn.Module | str | None = None,
     trust: bool = False,
 ) -> Policy:
     """Read another library's checkpoint as a policy that gives the env's actions.
@@ -39,6 +40,8 @@ def load(
         model: The network that a state dict or a DI-engine checkpoint belongs to. The weights go into a copy of it.
         vecnormalize: A Stable-Baselines3 model's `VecNormalize` file, or False for none. By default it is
             [looked for beside the zip](policies.md#stable-baselines3).
+        activation: A DI-engine DQN's activation, which its weights do not show: a module, or a name such as "relu".
+            By default it is read from the experiment's config.
         trust: Let the file run its code, as one with a class of your own or a whole pickled module needs to.
 
     Raises:
@@ -55,6 +58,8 @@ def load(
         raise ValueError(f"vecnormalize= is for Stable-Baselines3 zips, and {file} is not one")
     if model is not None and (is_sb3 or is_program or is_script):
         raise ValueError(f"{file} holds its own network: leave out model=")
+    if activation is not None and (is_sb3 or is_program or is_script or model is not None):
+        raise ValueError("activation= is for a DI-engine DQN checkpoint without model=: leave it out")
     if is_sb3:
         from rollstore.policies.checkpoints.sb3 import load_sb3
 
@@ -72,7 +77,7 @@ def load(
     with file.open("rb") as opened:
         if cause := wrong_file(opened.read(100)):
             raise FormatError(f"{file} is {cause}")
-    return _load_weights(file, model, trust)
+    return _load_weights(file, model, activation, trust)
 
 
 def _load_script(file: Path, trust: bool) -> Policy:
@@ -93,7 +98,9 @@ def _load_script(file: Path, trust: bool) -> Policy:
     return NetworkPolicy(module, name=file.name, act_scale=True)
 
 
-def _load_weights(file: Path, model: torch.nn.Module | None, trust: bool) -> Policy:
+def _load_weights(
+    file: Path, model: torch.nn.Module | None, activation: torch.nn.Module | str | None, trust: bool
+) -> Policy:
     import torch
 
     from rollstore.policies.checkpoints.network import NetworkPolicy
@@ -104,12 +111,15 @@ def _load_weights(file: Path, model: torch.nn.Module | None, trust: bool) -> Pol
     if model is None and isinstance(saved, torch.nn.Module):
         return NetworkPolicy(saved, name=file.name, act_scale=True)
     checkpoint = as_checkpoint(saved, file)
-    if model is None and set(checkpoint) == {"actor"}:
+    is_offline = model is None and set(checkpoint) in ({"actor"}, {"vae"})
+    if activation is not None and (is_offline or "pi" in checkpoint):
+        raise ValueError(f"{file} is an OmniSafe checkpoint, whose config names its activation: leave out activation=")
+    if is_offline:
         return load_offline(file, checkpoint)
     if "pi" not in checkpoint:
         from rollstore.policies.checkpoints.ding import load_network
 
-        return load_network(file, checkpoint, model)
+        return load_network(file, checkpoint, model, activation)
     if model is not None:
         raise ValueError(f"{file} is an OmniSafe checkpoint, which loads alone: leave out model=")
     return load_omnisafe(file, checkpoint)

@@ -16,9 +16,10 @@ from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
 from rollstore.errors import FormatError
-from rollstore.policies.base import Context, Policy
+from rollstore.policies.base import Context
 from rollstore.policies.checkpoints.actions import check_bounded, scale
 from rollstore.policies.checkpoints.normalizer import Normalizer
+from rollstore.policies.checkpoints.saved_policy import SavedPolicy
 
 Array = NDArray[Any]
 
@@ -38,7 +39,7 @@ _ACTORS = {
 
 
 @dataclass(eq=False, repr=False)
-class OmniSafePolicy(Policy):
+class OmniSafePolicy(SavedPolicy):
     """One actor of an OmniSafe run."""
 
     _needs_numpy = True
@@ -144,7 +145,8 @@ def _layers(weights: Mapping[str, Array], prefix: str) -> list[tuple[Array, Arra
 
 def load_offline(file: Path, checkpoint: Mapping[str, Any]) -> OmniSafePolicy:
     """The actor of one of the offline algorithms, which have no normalizer. Its weights show its kind."""
-    config, weights = _Config(file), _arrays(file, checkpoint, "actor")
+    (key,) = checkpoint  # VAE-BC's is "vae", and the others' "actor".
+    config, weights = _Config(file), _arrays(file, checkpoint, key)
     section = "model_cfgs" if "decoder.0.weight" in weights else "model_cfgs.actor"
     env_id, activation = str(config.get("env_id", "")), config.choice(f"{section}.activation", _ACTIVATIONS)
     if "log_std" in weights and (layers := _layers(weights, "mean")):

@@ -24,7 +24,9 @@ _ACTIVATIONS = (
 )  # fmt: skip
 
 
-def load_network(file: Path, checkpoint: Mapping[str, Any], model: nn.Module | None) -> NetworkPolicy:
+def load_network(
+    file: Path, checkpoint: Mapping[str, Any], model: nn.Module | None, activation: nn.Module | str | None
+) -> NetworkPolicy:
     """The policy in a checkpoint file, with its experiment's config if that lies nearby."""
     folder = file.absolute().parent
     folder = folder.parent if folder.name == "ckpt" else folder
@@ -32,21 +34,46 @@ def load_network(file: Path, checkpoint: Mapping[str, Any], model: nn.Module | N
     try:
         config = read_config(saved) if saved.is_file() else Config({}, {})
     except FormatError as error:
-        raise FormatError(f"{error}. To load {file.name} with DI-engine's defaults, copy it elsewhere") from None
+        raise FormatError(f"{error}. To load {file.name} without that config, copy it elsewhere") from None
+    if activation is not None:
+        settings = {**config.get("policy.model", {}), "activation": _named_activation(activation)}
+        config = Config({"policy": {"model": settings}}, {}, config.name)
+    elif model is None and not saved.is_file() and is_dqn(weights_of(checkpoint, str(file))):
+        raise FormatError(
+            f"{file} does not show its network's activation, and its experiment's {saved.name} is not beside it. "
+            "Put that there, or pass rs.policies.load(path, activation='relu'), if it has DI-engine's default"
+        )
     network = build_network(checkpoint, model, config, str(file))
-    act_scale = model is not None and config.flag("env.act_scale", default=True)
+    # A DI-engine env scales actions only if its config says so.
+    act_scale = model is not None and config.flag("env.act_scale", default=config.get("env") is None)
     return NetworkPolicy(network, name=f"{folder.name}/{file.name}", act_scale=act_scale)
 
 
-def build_network(checkpoint: Mapping[str, Any], model: nn.Module | None, config: Config, name: str) -> nn.Module:
-    """A copy of ``model``, or else the stock DQN, holding the checkpoint's weights."""
+def _named_activation(activation: nn.Module | str) -> nn.Module:
+    if isinstance(activation, nn.Module):
+        return activation
+    for kind in _ACTIVATIONS:
+        if kind.lower() == str(activation).lower():
+            module: nn.Module = getattr(nn, kind)()
+            return module
+    raise ValueError(f"activation: expected a torch.nn.Module or one of {', '.join(_ACTIVATIONS)}, got {activation!r}")
+
+
+def weights_of(checkpoint: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    """The state dict that a checkpoint is, or holds under a usual key."""
     found = (checkpoint[key] for key in _WEIGHT_KEYS if isinstance(checkpoint.get(key), Mapping))
-    weights = next(found, checkpoint)
+    weights: Mapping[str, Any] = next(found, checkpoint)
     if not is_state_dict(weights):
         raise FormatError(
             f"{name}: expected a state dict, alone or under one of {', '.join(_WEIGHT_KEYS)}, "
             f"got the keys {list(weights)[:8]}"
         )
+    return weights
+
+
+def build_network(checkpoint: Mapping[str, Any], model: nn.Module | None, config: Config, name: str) -> nn.Module:
+    """A copy of ``model``, or else the stock DQN, holding the checkpoint's weights."""
+    weights = weights_of(checkpoint, name)
     if model is None:
         if not is_dqn(weights):
             raise FormatError(
@@ -55,7 +82,7 @@ def build_network(checkpoint: Mapping[str, Any], model: nn.Module | None, config
             )
         if config.get("policy.model.norm_type") == "IN":  # Which leaves no trace in the weights.
             raise FormatError(f"{name} uses instance normalization: pass its network as model=")
-        return QNetwork(weights, _activation(config), name)
+        return QNetwork(weights, activation_of(config), name)
     if not isinstance(model, nn.Module):
         raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
     network = copy.deepcopy(model)
@@ -66,7 +93,7 @@ def build_network(checkpoint: Mapping[str, Any], model: nn.Module | None, config
     return network
 
 
-def _activation(config: Config) -> nn.Module:
+def activation_of(config: Config) -> nn.Module:
     """The config's activation: a module, or the source text of a call such as ``nn.Tanh()``."""
     value = config.get("policy.model.activation", nn.ReLU(), unread=True)
     if isinstance(value, nn.Module):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import runpy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -14,15 +16,20 @@ from rollstore.policies.checkpoints.ding.source import ADVICE, Unread, read_vari
 
 @dataclass(frozen=True)
 class Config:
-    """Looks settings up by dotted name: in ``create`` first, as DI-engine merges the two."""
+    """Looks settings up by dotted name: in ``main`` first, as DI-engine merges the two.
+
+    Attributes:
+        trusted: Whether the modules that it names may be imported.
+    """
 
     main: Mapping[str, Any]
     create: Mapping[str, Any]
     name: str = "input_cfg"
+    trusted: bool = False
 
     def get(self, key: str, default: Any = None, *, unread: bool = False) -> Any:
         """A setting, or ``default`` if it is absent or None. ``unread`` lets an Unread through."""
-        for value in (self.create, self.main):
+        for value in (self.main, self.create):
             found: Any = value
             for part in key.split("."):
                 self._refuse_unread(key, found)
@@ -40,11 +47,18 @@ class Config:
             raise self.error(key, "a whole number from 1 up")
         return int(value)
 
-    def fraction(self, key: str, default: float) -> float:
+    def fraction(self, key: str, default: float | None) -> float:
         """A setting that is a number from 0 to 1."""
         value = self.get(key, default)
         if not _is_number(value) or not 0 <= value <= 1:
             raise self.error(key, "a number from 0 to 1")
+        return float(value)
+
+    def number(self, key: str, default: float) -> float:
+        """A setting that is a finite number from 0 up."""
+        value = self.get(key, default)
+        if not _is_number(value) or not 0 <= value < math.inf:
+            raise self.error(key, "a number from 0 up")
         return float(value)
 
     def flag(self, key: str, *, default: bool = False) -> bool:
@@ -59,32 +73,27 @@ class Config:
         return ValueError(f"{self.name}: expected {key} to be {expected}, got {self.get(key)!r}")
 
     def section(self, key: str) -> dict[str, Any]:
-        """All the settings under ``key``, from both configs."""
-        merged = {
-            **Config(self.main, {}, self.name).get(key, {}),
+        """All the settings under ``key``, from both configs. Some may be Unread."""
+        return {
             **Config({}, self.create, self.name).get(key, {}),
+            **Config(self.main, {}, self.name).get(key, {}),
         }
-        self._refuse_unread(key, merged, deep=True)
-        return merged
 
-    def _refuse_unread(self, key: str, value: object, *, deep: bool = False) -> None:
+    def _refuse_unread(self, key: str, value: object) -> None:
         if isinstance(value, Unread):
             raise FormatError(f"{self.name}, line {value.node.lineno}: {key} depends on `{value!r}`. {ADVICE}")
-        if deep and isinstance(value, Mapping | list | tuple):
-            for item in value.values() if isinstance(value, Mapping) else value:
-                self._refuse_unread(key, item, deep=True)
 
 
-def read_config(path: Path) -> Config:
-    """The ``main_config`` and ``create_config`` of a Python file, which is not run."""
-    variables = read_variables(path)
+def read_config(path: Path, *, trust: bool = False) -> Config:
+    """The ``main_config`` and ``create_config`` of a Python file, which is run only with ``trust``."""
+    variables = runpy.run_path(str(path), run_name=path.stem) if trust else read_variables(path)
     for name in ("main_config", "create_config"):
         value = variables.get(name)
         if isinstance(value, Unread):
             raise FormatError(f"{path}, line {value.node.lineno}: {name} is `{value!r}`. {ADVICE}")
         if not isinstance(value, dict):
             raise FormatError(f"{path}: expected it to set {name} to a dict, got {value!r}")
-    return Config(variables["main_config"], variables["create_config"], str(path))
+    return Config(variables["main_config"], variables["create_config"], str(path), trusted=trust)
 
 
 def _is_number(value: Any) -> bool:

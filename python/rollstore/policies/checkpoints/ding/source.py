@@ -17,7 +17,10 @@ from typing import Any
 
 from rollstore.errors import FormatError
 
-ADVICE = "Config files are read, not run: write the value out, or import the file and pass (main_config, create_config)"
+ADVICE = (
+    "Config files are read, not run: write the value out, or give compat.ding trust=True or the pair "
+    "(main_config, create_config)"
+)
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul,
     ast.Div: operator.truediv, ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod,
@@ -44,6 +47,9 @@ class Unread:
 
     def __repr__(self) -> str:
         return ast.unparse(self.node)
+
+    def __bool__(self) -> bool:
+        raise FormatError(f"line {self.node.lineno} of the config: a setting depends on `{self!r}`. {ADVICE}")
 
 
 class _NeedsRunning(Exception):

@@ -3,6 +3,7 @@ PYTHON ?= python3
 ENVS ?= .venv
 # Safety-Gymnasium runs on Python 3.10 only.
 PYTHON_3_10 ?= 3.10
+PYTHON_3_11 ?= 3.11
 PYTHON_3_12 ?= 3.12
 FUZZ_SECONDS ?= 60
 # The others need envs and peers that ask for newer versions.
@@ -15,7 +16,7 @@ INSTALL = $(UV) pip install --quiet --compile-bytecode --python
 export PYO3_PYTHON := $(MAIN)/bin/python
 
 .PHONY: demo docs test lint build dist test-dist test-lowest test-safety test-mjlab test-lerobot \
-	test-portable test-windows test-aarch64 bench bench-core fuzz
+	test-replaced test-portable test-windows test-aarch64 bench bench-core fuzz
 
 # Installs only rollstore, its dependencies and matplotlib.
 demo: $(UV)
@@ -118,6 +119,22 @@ $(LEROBOT): | $(UV)
 test-lerobot: build $(LEROBOT)
 	$(INSTALL) $(LEROBOT) -r pyproject.toml
 	PYTHONPATH=$(CURDIR)/python $(LEROBOT)/bin/python -m pytest tests/lerobot/test_real_lerobot.py
+
+# The four projects that rollstore.compat stands in for. Their pins conflict, so each has an environment.
+PYTHON_omnisafe = $(PYTHON_3_10)
+PACKAGES_omnisafe = omnisafe==0.5.0 safety-gymnasium==1.0.0
+PACKAGES_ding = DI-engine==0.5.3 'setuptools<80'
+# OpenRL imports a wrapper that Gymnasium 1 lacks, and PettingZoo, and its parser fails on jsonargparse 5.
+PACKAGES_openrl = openrl==0.2.0 gymnasium==0.29.1 'numpy<2' pettingzoo==1.24.3 jsonargparse==4.25.0
+# pyqlib's DQN cannot be constructed on the older Tianshou that it would get.
+PACKAGES_qlib = 'pyqlib[rl]==0.9.7' tianshou==0.4.10 gym==0.26.2
+
+test-replaced: test-replaced-omnisafe test-replaced-ding test-replaced-openrl test-replaced-qlib
+
+test-replaced-%: build
+	$(UV) venv --quiet --allow-existing --python $(or $(PYTHON_$*),$(PYTHON_3_11)) $(ENVS)/$*
+	$(INSTALL) $(ENVS)/$* -r pyproject.toml pytest pytest-timeout $(PACKAGES_$*)
+	PYTHONPATH=$(CURDIR)/python $(ENVS)/$*/bin/python -m pytest tests/replaced/test_real_$*.py $(ARGS)
 
 bench: build $(LEROBOT)
 	$(UV) venv --quiet --allow-existing --python $(MAIN)/bin/python $(ENVS)/bench

@@ -10,6 +10,7 @@ mod encoding;
 mod envs;
 mod errors;
 mod files;
+mod fingerprint;
 mod input;
 mod lock;
 #[allow(unsafe_code)]
@@ -39,6 +40,8 @@ mod _core {
     use super::files::{
         Snapshot, codecs, cost_given, create_dataset, describe, follow, is_own_file, replace_dataset, set_about,
     };
+    #[pymodule_export]
+    use super::fingerprint::fingerprint;
     #[pymodule_export]
     use super::replica::{Receiver, Replica, committed_steps};
     #[pymodule_export]

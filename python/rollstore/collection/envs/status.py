@@ -14,9 +14,10 @@ NUM_ENVS = 3
 KEPT_STEPS = 4  # The steps and the episodes that count towards a quota, with those of earlier attempts.
 KEPT_EPISODES = 5
 HEARTBEAT = 6  # Grows while the process is alive, also between calls.
+UPDATED = 7  # It no longer needs the memory of the updates up to this version.
 # Written by the parent.
-STOP = 7
-ALLOWANCE = 8  # The total of all workers' STEPS at which they wait, or -1.
+STOP = 8
+ALLOWANCE = 9  # The total of all workers' STEPS at which they wait, or -1.
 SIZE = 16  # Two cache lines, so that workers share none.
 
 STARTING, IDLE, POLICY, VECTOR_ENV, STORING, HOOK = range(-1, -7, -1)

@@ -21,6 +21,7 @@ from rollstore import system
 from rollstore.collection.envs.status import HEARTBEAT, IDLE, SIZE, STORING, WHERE, WorkerStatus
 from rollstore.collection.workers.server import Server
 from rollstore.collection.workers.shared_arrays import SharedArrays
+from rollstore.collection.workers.update_memory import UpdateReader
 
 GRACE_SECONDS = 5.0  # For a worker that is told to end, to commit its steps and close its envs.
 
@@ -35,13 +36,14 @@ def map_statuses(descriptor: int) -> list[WorkerStatus]:
     return [words[start : start + SIZE] for start in range(0, len(words), SIZE)]
 
 
-def main(link: int, shared: int, trace: int, arrays: int, number: int, parent: int) -> NoReturn:
+def main(link: int, shared: int, updates: int, trace: int, arrays: int, number: int, parent: int) -> NoReturn:
     """Serve the parent.
 
-    The first four are handles: of the connection, the statuses, a file for a crash, and memory for large arrays.
+    The first five are handles: of the connection, the statuses, the memory of the policy's updates, a file for a crash,
+    and the memory of rollouts.
     """
     try:
-        link, shared, trace, arrays = system.adopt(link, (shared, trace, arrays))
+        link, shared, updates, trace, arrays = system.adopt(link, (shared, updates, trace, arrays))
         connection, statuses, sending = Connection(link), map_statuses(shared), threading.Lock()
         rollouts = SharedArrays(arrays)
         faulthandler.enable(trace, all_threads=False)
@@ -56,7 +58,8 @@ def main(link: int, shared: int, trace: int, arrays: int, number: int, parent: i
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends its workers.
         signal.signal(system.END_SIGNAL, _terminate)
-        threading.Thread(target=_listen, args=(connection, server, send, parent), daemon=True).start()
+        arguments = connection, server, send, UpdateReader(updates), parent
+        threading.Thread(target=_listen, args=arguments, daemon=True).start()
         try:
             system.unblock_signals()
             server.serve()
@@ -81,7 +84,7 @@ def _terminate(number: int, frame: Any) -> None:
     raise _Terminated
 
 
-def _listen(connection: Connection, server: Server, send: Any, parent: int) -> None:
+def _listen(connection: Connection, server: Server, send: Any, updates: UpdateReader, parent: int) -> None:
     """Pass messages on until the parent hangs up or dies, and then see to it that the process ends."""
     with contextlib.suppress(EOFError, OSError), system.Selector() as selector:
         selector.register(connection, selectors.EVENT_READ)
@@ -91,6 +94,8 @@ def _listen(connection: Connection, server: Server, send: Any, parent: int) -> N
                 kind, *arguments = pickle.loads(connection.recv_bytes())
                 if kind == "poll":
                     send(None, stack=arguments[0], polled=True)
+                elif kind == "update":
+                    server.mirror.post(arguments[0], updates.read(arguments[1]))
                 else:
                     getattr(server, kind)(*arguments)
     server.end()

@@ -26,8 +26,8 @@ from rollstore.collection.workers import child
 
 # The first import comes only after the path is the parent's, so that nothing in the working folder is run.
 _BOOT = (
-    "import sys; sys.path[:] = sys.argv[7:]; "
-    "from rollstore.collection.workers.child import main; main(*map(int, sys.argv[1:7]))"
+    "import sys; sys.path[:] = sys.argv[8:]; "
+    "from rollstore.collection.workers.child import main; main(*map(int, sys.argv[1:8]))"
 )
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from rollstore.collection.envs.status import ALLOWANCE, STOP, new_status
 from rollstore.collection.stats import Counters
 from rollstore.collection.workers.group import POLL_SECONDS, WorkerGroup
 from rollstore.collection.workers.messages import Assignment, Done, Request, WorkerConfig
+from rollstore.collection.workers.mirror import Mirror, Original
 from rollstore.collection.workers.watchdog import Watchdog, stack_of
 from rollstore.collection.workers.worker import Worker
 
@@ -25,7 +25,8 @@ class LocalGroup(WorkerGroup):
         self._workers: list[Worker] = []
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
-        self._loader: Any = None
+        self._classes: dict[int, type] = {}
+        self._original, self._mirror = Original(self._classes), Mirror(self._classes)
 
     def run(self, requests: Sequence[Sequence[Request]], progress: Callable[[], None] | None = None) -> list[Done]:
         if self._thread is not None:
@@ -66,7 +67,8 @@ class LocalGroup(WorkerGroup):
         self._done.clear()
         worker = self._workers[0]
         self._publish()
-        worker.is_steered = True
+        worker.mirror, worker.is_steered = self._mirror, True
+        worker.apply(self._mirror.settings)
         worker.rollout.actor.share_torch_stream()
         self._watchdog = Watchdog(self.config.options.step_timeout)
         self._thread = threading.Thread(
@@ -82,11 +84,10 @@ class LocalGroup(WorkerGroup):
 
     def _publish(self) -> None:
         """Give the thread a copy of the policy, which the learner cannot change under it."""
-        from rollstore.collection.workers.pickling import Loader, dumps
-
-        self._loader = self._loader or Loader(None)
-        pickled = dumps({"policy": self.config.policies[0]})
-        self._workers[0].updates["policy"] = functools.partial(self._loader.loads, pickled)
+        changes = self._original.update({"policies": self.config.policies})
+        if changes is not None:
+            update, buffers = changes
+            self._mirror.post(update, [buffer.copy() for buffer in buffers])
 
     def update(self, *, policy: bool) -> None:
         if policy and self._thread is not None:
@@ -95,7 +96,7 @@ class LocalGroup(WorkerGroup):
     def use(self, policy: Any) -> None:
         super().use(policy)
         if self._thread is None:
-            self._workers[0].apply({"policy": policy})
+            self._workers[0].apply({"policies": (policy,)})
 
     def poll(self, wait: float) -> None:
         if self._thread is not None:
@@ -117,8 +118,8 @@ class LocalGroup(WorkerGroup):
             if not self._thread.is_alive():
                 worker, self._thread, self._error = self._workers[0], None, None
                 self.statuses[0][STOP], self.statuses[0][ALLOWANCE], worker.is_steered = 0, -1, False
-                worker.updates.clear()
-                worker.apply({"policy": self.config.policies[0]})
+                worker.mirror = Mirror()
+                worker.apply({"policies": self.config.policies})
 
     def _check_not_hung(self) -> None:
         self._join(0)

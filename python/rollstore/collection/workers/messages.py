@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,6 +36,18 @@ class WorkerConfig:
     video: Path | None = None
     generation: int = 0
     attributes: Mapping[str, Any] = field(default_factory=dict)
+
+    def settings(self, *, policies: bool = True) -> dict[str, Any]:
+        """The user's objects that may change during a run."""
+        settings = {name: getattr(self.options, name) for name in ("noise", "preprocess", "on_step")}
+        if policies:
+            settings["policies"] = self.policies
+        return settings
+
+    def with_settings(self, settings: Mapping[str, Any]) -> WorkerConfig:
+        options = dict(settings)
+        policies = options.pop("policies")
+        return replace(self, policies=policies, options=replace(self.options, **options))
 
 
 class Assignment(NamedTuple):

@@ -9,11 +9,14 @@ import io
 import pickle
 import sys
 import types
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
+from rollstore.arrays import kind_of
 from rollstore.collection.envs import copying
 from rollstore.collection.workers.shared_views import SharedViews
 from rollstore.policies.adapters import FunctionPolicy
@@ -25,24 +28,49 @@ class Loader:
     """Unpickles for one worker. Each of the user's random generators is made once, so it is never rewound.
 
     Args:
-        salt: Sets this worker's generators apart from its siblings'. None leaves them as they were pickled.
+        salt: Sets this worker's generators and JAX keys apart from its siblings'. None leaves them as they were.
     """
 
     def __init__(self, salt: int | None) -> None:
         self._salt = salt
         self._generators: dict[int, Any] = {}
+        self._loads_with_keys = 0
+        self._has_key = False
 
     def loads(self, pickled: bytes) -> Any:
+        return self.load_several(pickled, 1)[0]
+
+    def load_several(self, pickled: bytes, count: int, find: Callable[[Any], Any] | None = None) -> list[Any]:
+        """Return the values of `count` dumps of one pickler. `find` gives the object of a persistent id."""
+        unpickler = _Unpickler(io.BytesIO(pickled))
+        unpickler.find = find
         token = _LOADER.set(self)
         try:
-            return pickle.loads(pickled)
+            return [unpickler.load() for _ in range(count)]
         finally:
             _LOADER.reset(token)
+            self._loads_with_keys += self._has_key
+            self._has_key = False
 
     def generator(self, key: int, copy: Any) -> Any:
         if type(self._generators.get(key)) is not type(copy):
             self._generators[key] = copy if self._salt is None else copying.reseeded(copy, self._salt)
         return self._generators[key]
+
+    def jax_key(self, key: Any) -> Any:
+        """A key that arrives again, as part of a new policy, must not repeat its draws either."""
+        self._has_key = True
+        if self._salt is None and not self._loads_with_keys:
+            return key
+        entropy = [self._salt or 0, self._loads_with_keys]
+        return _folded(key, int(np.random.SeedSequence(entropy).generate_state(1)[0]))
+
+
+class _Unpickler(pickle.Unpickler):
+    find: Any = None
+
+    def persistent_load(self, name: Any) -> Any:
+        return self.find(name)
 
 
 def _generator(key: int, pickled: bytes) -> Any:
@@ -50,10 +78,15 @@ def _generator(key: int, pickled: bytes) -> Any:
     return copy if loader is None else loader.generator(key, copy)
 
 
-def dumps(value: Any) -> bytes:
-    """Pickle `value`, with its lambdas, closures, and the classes of scripts and notebooks."""
+def _jax_key(pickled: bytes) -> Any:
+    loader, key = _LOADER.get(None), pickle.loads(pickled)
+    return key if loader is None else loader.jax_key(key)
+
+
+@contextlib.contextmanager
+def refusing_unpicklable() -> Iterator[None]:
     try:
-        return _dumps(value)
+        yield
     except Exception as error:
         raise TypeError(
             f"workers get the env, the policy, the hooks and the tasks by pickling, which failed: {error}. "
@@ -61,38 +94,51 @@ def dumps(value: Any) -> bytes:
         ) from error
 
 
+def dumps(value: Any) -> bytes:
+    """Pickle `value`, with its lambdas, closures, and the classes of scripts and notebooks."""
+    file = io.BytesIO()
+    with refusing_unpicklable():
+        Pickler(file).dump(value)
+    return file.getvalue()
+
+
 def dumps_faithfully(value: Any) -> bytes:
     """As `dumps`, but it raises if any part of an env would be made anew."""
     views = SharedViews()
     while True:
-        with contextlib.ExitStack() as registrations:
-            pickler = _Pickler(file := io.BytesIO(), None, registrations)
-            pickler.views = views
-            pickler.dump(value)
+        pickler = Pickler(file := io.BytesIO())
+        pickler.views = views
+        pickler.dump(value)
         if not views.resolve():
             return file.getvalue()
 
 
-def _dumps(value: Any, module_to_copy: str | None = None) -> bytes:
-    file = io.BytesIO()
-    with contextlib.ExitStack() as registrations:
-        _Pickler(file, module_to_copy, registrations).dump(value)
-    return file.getvalue()
+class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    """Cloudpickle's, for envs and policies.
 
+    Attributes:
+        copied_code: The `id` of each function and class that went by value, and not by name.
+    """
 
-class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     views: SharedViews | None = None  # Only for a faithful copy.
 
-    def __init__(self, file: io.BytesIO, module_to_copy: str | None, registrations: contextlib.ExitStack) -> None:
+    def __init__(self, file: io.BytesIO, modules_to_copy: Iterable[str] = ()) -> None:
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
-        self._module_to_copy, self._registrations = module_to_copy, registrations
+        self.copied_code: set[int] = set()
+        self._modules_to_copy = set(modules_to_copy)
+
+    def dump(self, value: Any) -> None:
         self._seen = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+        with contextlib.ExitStack() as self._registrations:
+            super().dump(value)
 
     def reducer_override(self, thing: Any) -> Any:
         if self.views is not None and (view := self.views.reduce(thing)) is not None:
             return view
         if copying.is_generator(thing):
             return _generator, (id(thing), pickle.dumps(thing))
+        if self.views is None and _is_jax_key(thing):
+            return _jax_key, (pickle.dumps(thing),)
         if isinstance(thing, types.ModuleType) and type(thing) is not types.ModuleType:  # Such as `torch.ops`.
             name = next((name for name, module in list(sys.modules.items()) if module is thing), None)
             if name is not None:
@@ -102,16 +148,30 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             return copying.reduce_faithfully(thing, can_pickle, strict=self.views is not None)
         if "torch" in sys.modules and (reduced := self._torch.reduce(thing)) is not None:
             return reduced
-        if type(thing) is FunctionPolicy and self._module_to_copy is None:
-            # By name, a function would find a global network as its module builds it, not as it was trained.
-            # One whose globals cannot be pickled does go by name.
-            with contextlib.suppress(TypeError, pickle.PicklingError):
-                return pickle.loads, (_dumps(thing, getattr(thing.function, "__module__", None) or ""),)
+        if type(thing) is FunctionPolicy:
+            self._copy_module_of(thing.function)
         if isinstance(thing, (type, types.FunctionType)):
-            self._copy_if_not_importable(str(thing.__module__).partition(".")[0])
-            if isinstance(thing, types.FunctionType) and thing.__module__ == self._module_to_copy:
-                thing = _nameless(thing)
+            return self._reduce_code(thing)
         return super().reducer_override(thing)
+
+    def _copy_module_of(self, function: Any) -> None:
+        """By name, a function would find a global network as its module builds it, not as it was trained."""
+        module = getattr(function, "__module__", None)
+        if module is None or module in self._modules_to_copy or module == "__main__":
+            return
+        with contextlib.suppress(TypeError, pickle.PicklingError):  # Then it does go by name.
+            Pickler(io.BytesIO(), [module]).dump(function)
+            self._modules_to_copy.add(module)
+
+    def _reduce_code(self, code: Any) -> Any:
+        self._copy_if_not_importable(str(code.__module__).partition(".")[0])
+        if isinstance(code, types.FunctionType) and code.__module__ in self._modules_to_copy:
+            reduced = super().reducer_override(_nameless(code))
+        else:
+            reduced = super().reducer_override(code)
+        if reduced is not NotImplemented and code.__module__ != "builtins":
+            self.copied_code.add(id(code))
+        return reduced
 
     @functools.cached_property
     def _torch(self) -> Any:
@@ -137,6 +197,22 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             return
         cloudpickle.register_pickle_by_value(sys.modules[name])
         self._registrations.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+
+
+def _is_jax_key(thing: Any) -> bool:
+    """A key of `jax.random.key`, or the two words that `jax.random.PRNGKey` gives."""
+    if kind_of(thing) != "jax":
+        return False
+    jax = sys.modules["jax"]
+    is_typed = jax.dtypes.issubdtype(thing.dtype, jax.dtypes.prng_key)
+    return bool(is_typed or (thing.dtype == np.uint32 and thing.shape == (2,)))
+
+
+def _folded(keys: Any, salt: int) -> Any:
+    jax = sys.modules["jax"]
+    if keys.ndim and jax.dtypes.issubdtype(keys.dtype, jax.dtypes.prng_key):
+        return jax.vmap(lambda key: _folded(key, salt))(keys)
+    return jax.random.fold_in(keys, np.uint32(salt))
 
 
 def _nameless(function: types.FunctionType) -> types.FunctionType:

@@ -16,7 +16,7 @@ from typing import Any
 
 from rollstore import system
 from rollstore.collection.envs.make import EnvSource
-from rollstore.collection.envs.status import SIZE, STOP, new_status, place
+from rollstore.collection.envs.status import SIZE, STOP, UPDATED, new_status, place
 from rollstore.collection.seeds import Seeds
 from rollstore.collection.stats import Counters
 from rollstore.collection.workers.child import GRACE_SECONDS, map_statuses
@@ -24,9 +24,11 @@ from rollstore.collection.workers.errors import Failure, WorkerError, name_of
 from rollstore.collection.workers.fork import Process, forking
 from rollstore.collection.workers.group import POLL_SECONDS
 from rollstore.collection.workers.messages import Assignment, Done, Report, WorkerConfig
+from rollstore.collection.workers.mirror import Buffers, Update
 from rollstore.collection.workers.pickling import dumps
 from rollstore.collection.workers.remote import RemoteGroup
 from rollstore.collection.workers.shared_arrays import Shared, SharedArrays
+from rollstore.collection.workers.update_memory import UpdateMemory
 from rollstore.collection.workers.watchdog import SLOW_START_SECONDS, Watchdog
 from rollstore.interrupts import deferred
 
@@ -40,12 +42,12 @@ class _Link:
         is_polled: It has been asked for a report, and has not answered yet.
     """
 
-    def __init__(self, shared: int, number: int, timeout: float | None, *, fork: bool) -> None:
+    def __init__(self, shared: tuple[int, int], number: int, timeout: float | None, *, fork: bool) -> None:
         self._socket, theirs = system.socket_pair()
         self._trace, self._file = system.anonymous_file(), system.anonymous_file()
         self.rollouts = SharedArrays(self._file.fileno())
         with theirs:
-            self.process = Process(theirs, (shared, self._trace.fileno(), self._file.fileno()), number, fork=fork)
+            self.process = Process(theirs, (*shared, self._trace.fileno(), self._file.fileno()), number, fork=fork)
         self.connection = Connection(socket.dup(self._socket.fileno()))
         self.watchdog, self.is_polled = Watchdog(timeout), False
         self.limit_waits(timeout and timeout + SLOW_START_SECONDS)
@@ -82,17 +84,21 @@ class ProcessGroup(RemoteGroup):
             return
         config, into = self._pickled_config(), dumps(self._destination())
         assignments = [dumps(Assignment(number, envs)) for number, envs in enumerate(self._envs)]
+        first_update = self._first_update()
         self._end = weakref.finalize(self, _end, os.getpid(), self._links)
         self._selector, self._counted = system.Selector(), 0
         with deferred(), system.anonymous_file() as file, forking() as fork:
             file.write(struct.pack(f"{SIZE}q", *new_status()) * len(self._envs))
             file.flush()
             self.statuses = map_statuses(file.fileno())
+            self._updates = UpdateMemory()
+            shared = file.fileno(), self._updates.fileno()
             for number in range(len(self._envs)):
-                self._links.append(_Link(file.fileno(), number, self.config.options.step_timeout, fork=fork))
+                self._links.append(_Link(shared, number, self.config.options.step_timeout, fork=fork))
                 self._selector.register(self._links[number].connection, selectors.EVENT_READ, number)
         seeds, generation = Seeds(self.config.options.seed, self.config.evaluating), self.config.generation
         generation, self._generation = generation + self._generation, self._generation + 1
+        self._send_update(*first_update)
         for number, own in enumerate(assignments):
             self._send(number, "post", "open", ((seeds, number, generation), config, own, into))
 
@@ -102,9 +108,10 @@ class ProcessGroup(RemoteGroup):
             self._send(number, "post", method, pickled)
         self._reported = time.monotonic()
 
-    def _send_settings(self, names: tuple[str, ...], pickled: bytes) -> None:
+    def _send_update(self, update: Update, buffers: Buffers) -> None:
+        stored = self._updates.store(update.version, buffers, min(status[UPDATED] for status in self.statuses))
         for number in range(len(self._links)):
-            self._send(number, "update", names, pickled)
+            self._send(number, "update", update, stored)
 
     def _send(self, number: int, *message: Any) -> None:
         link = self._links[number]
@@ -206,7 +213,7 @@ class ProcessGroup(RemoteGroup):
     def abort(self) -> None:
         if not self._links:
             return
-        self._links, self._done, self._sent = [], {}, {}
+        self._links, self._done, self._original = [], {}, None
         try:
             for status in self.statuses:
                 status[STOP] = 1

@@ -25,6 +25,7 @@ from rollstore.collection.stats import Counters
 from rollstore.collection.workers import ray_cluster, ray_proxy
 from rollstore.collection.workers.errors import WorkerError
 from rollstore.collection.workers.messages import Assignment, Done, Report, Request, WorkerConfig
+from rollstore.collection.workers.mirror import Buffers, Update, still_needed
 from rollstore.collection.workers.pickling import dumps
 from rollstore.collection.workers.ray_proxy import Driver, Proxy
 from rollstore.collection.workers.remote import RemoteGroup
@@ -71,6 +72,7 @@ class RayGroup(RemoteGroup):
             return
         config = self._pickled_config()
         assignments = [dumps(Assignment(number, envs)) for number, envs in enumerate(self._envs)]
+        first_update = self._first_update()
         if self._connection is None:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(ray_cluster.connected(self._resources, 1 if self.config.once else len(self._envs)))
@@ -82,7 +84,7 @@ class RayGroup(RemoteGroup):
             ray.put(config),
             self.config.generation + (self._generation << 16),
             ray_cluster.actor_options(self._resources),
-            {},
+            [],
             lambda: group._destination(),
             lambda need: group._answer(need),
             probe,
@@ -92,13 +94,14 @@ class RayGroup(RemoteGroup):
         self._proxies = [Proxy(self._driver, number, own) for number, own in enumerate(assignments)]
         self.statuses = [proxy.status for proxy in self._proxies]
         self._end = weakref.finalize(self, _end, os.getpid(), self._proxies, probe.remove)
+        self._send_update(*first_update)
         for proxy in self._proxies:
             proxy.start()
 
     def configure(self, **changes: Any) -> None:
         super().configure(**changes)
         if self._proxies:
-            self._driver.config, self._driver.pickled_config = self.config, ray.put(self._dumped_config())
+            self._driver.config, self._driver.pickled_config = self.config, ray.put(self._pickled_config())
 
     def submit(self, method: str, arguments: Sequence[Sequence[Any]]) -> None:
         self.prepare()
@@ -142,11 +145,9 @@ class RayGroup(RemoteGroup):
             proxy.status[ALLOWANCE] += math.ceil(spare * max(1, proxy.status[NUM_ENVS]) / envs)
             proxy.wake()
 
-    def _send_settings(self, names: tuple[str, ...], pickled: bytes) -> None:
+    def _send_update(self, update: Update, buffers: Buffers) -> None:
         if self._proxies:
-            reference = ray.put(pickled)
-            self._driver.updates.pop(names, None)
-            self._driver.updates[names] = reference
+            self._driver.updates = still_needed([*self._driver.updates, (update, ray.put(list(buffers)))])
             for proxy in self._proxies:
                 proxy.wake()
 
@@ -180,7 +181,7 @@ class RayGroup(RemoteGroup):
     def abort(self) -> None:
         if not self._proxies:
             return
-        self._proxies, self._done, self._sent, self._allowance = [], {}, {}, -1
+        self._proxies, self._done, self._original, self._allowance = [], {}, None, -1
         try:
             self._end()
         finally:

@@ -109,7 +109,7 @@ class RayWorker:
             elif kind == "resume":
                 server.post("resume", (self._destination(arguments[0]),))
             elif kind == "update":
-                server.update(arguments[0], ray.get(arguments[1]))
+                server.mirror.post(arguments[0], ray.get(arguments[1]))
             elif kind == "steer":
                 status[STOP], status[ALLOWANCE] = arguments
             elif kind == "stack":

@@ -39,6 +39,7 @@ from rollstore.collection.seeds import Seeds
 from rollstore.collection.stats import Counters
 from rollstore.collection.workers.errors import Failure, WorkerError, name_of
 from rollstore.collection.workers.messages import Done, NeedsDataset, Report, WorkerConfig
+from rollstore.collection.workers.mirror import Update
 from rollstore.collection.workers.pickling import dumps
 from rollstore.collection.workers.ray_actor import Chunked, Pace, RayWorker, Response, Streamed, VideoPart
 from rollstore.collection.workers.watchdog import SLOW_START_SECONDS, Watchdog
@@ -60,7 +61,7 @@ class Driver:
     """What a proxy needs of its group.
 
     Attributes:
-        updates: The settings that have changed since `config` was pickled: by their names, a reference.
+        updates: All that a new actor needs of the settings, each with a reference to its buffers.
         probe: Gives a file in the dataset's folder and the token in it, or None if every worker is to stream.
         deliver: Takes a worker's number and a `Report` or an exception.
     """
@@ -69,7 +70,7 @@ class Driver:
     pickled_config: Any
     generation: int
     actor_options: dict[str, Any]
-    updates: dict[tuple[str, ...], Any]
+    updates: list[tuple[Update, Any]]
     destination: Callable[[], Any]
     answer: Callable[[Any], Any]
     probe: Callable[[Path], tuple[Path, str] | None]
@@ -199,7 +200,7 @@ class Proxy(threading.Thread):
             raise ImportError(f"expected {expected}, got {version}")
         self.is_up = True
         self._steps_before, self._steering = self.status[STEPS], (0, -1)
-        self._updates_sent: dict[tuple[str, ...], Any] = {}
+        self._version_sent = 0
         seeds = Seeds(driver.config.options.seed, driver.config.evaluating)
         # An evaluation stores nothing, so it is run again just as it was.
         stream = seeds, self._number, driver.generation + (0 if driver.config.evaluating else self._attempts)
@@ -208,14 +209,13 @@ class Proxy(threading.Thread):
 
     def _news(self) -> list[Message]:
         """The settings, the allowance and the order to stop, as far as the actor does not have them yet."""
-        updates = {
-            key: ref for key, ref in list(self._driver.updates.items()) if self._updates_sent.get(key) is not ref
-        }
-        self._updates_sent |= updates
+        updates = [pair for pair in self._driver.updates if pair[0].version > self._version_sent]
+        if updates:
+            self._version_sent = updates[-1][0].version
         allowance, before = self.status[ALLOWANCE], self._steering
         self._steering = self.status[STOP], allowance if allowance < 0 else max(0, allowance - self._steps_before)
         steering = [("steer", *self._steering)] if self._steering != before else []
-        return [*(("update", *update) for update in updates.items()), *steering]
+        return [*(("update", *update) for update in updates), *steering]
 
     def _next_call(self) -> list[Message]:
         if self._call is not None or self._calls.empty():

@@ -13,51 +13,43 @@ import numpy as np
 from rollstore.collection.envs.make import EnvSource
 from rollstore.collection.workers.group import WorkerGroup
 from rollstore.collection.workers.messages import Report, WorkerConfig
+from rollstore.collection.workers.mirror import Buffers, Original, Update
 from rollstore.collection.workers.pickling import dumps
-
-_SETTINGS = ("noise", "preprocess", "on_step")
 
 
 class RemoteGroup(WorkerGroup):
     def __init__(self, config: WorkerConfig, envs: Sequence[EnvSource], into: Any) -> None:
         super().__init__(config, envs, into)
-        self._sent: dict[str, bytes] = {}
+        self._original: Original | None = None  # None while no workers run.
         self._warned: set[Any] = set()
         self._generation = 0
 
     @abstractmethod
-    def _send_settings(self, names: tuple[str, ...], pickled: bytes) -> None:
-        """Give every worker a pickled dict of these settings."""
+    def _send_update(self, update: Update, buffers: Buffers) -> None:
+        """Give it to every worker. The buffers must be copied before this returns."""
+
+    def _first_update(self) -> tuple[Update, Buffers]:
+        """All settings, for workers that start now."""
+        original = Original()
+        first = original.update(self.config.settings())
+        assert first is not None
+        self._original = original
+        return first
 
     def _pickled_config(self) -> bytes:
-        """For workers that start now."""
-        self._sent = (
-            {} if self.config.once else {name: dumps({name: value}) for name, value in self._settings().items()}
-        )
-        return self._dumped_config()
-
-    def _dumped_config(self) -> bytes:
-        return dumps(replace(self.config, options=replace(self.config.options, reward_metric=np.sum)))
+        """The config without the settings, which come as updates."""
+        bare = self.config.with_settings({"policies": (), "noise": None, "preprocess": None, "on_step": None})
+        return dumps(replace(bare, options=replace(bare.options, reward_metric=np.sum)))
 
     def unused_generation(self) -> int:
         return self.config.generation + ((self._generation + 1) << 16)
 
-    def _settings(self) -> dict[str, Any]:
-        values = {name: getattr(self.config.options, name) for name in _SETTINGS}
-        return {"policy": self.config.policies[0]} | {
-            name: value for name, value in values.items() if value is not None
-        }
-
     def update(self, *, policy: bool) -> None:
-        if not self._sent:  # No workers are running, and the next will start with it all.
+        if self._original is None:  # The next workers will start with it all.
             return
-        # Only what has changed here is sent, since a worker's own copy of a hook may have a state.
-        settings = {name: value for name, value in self._settings().items() if policy or name != "policy"}
-        pickled = {name: dumps({name: value}) for name, value in settings.items()}
-        if changed := tuple(name for name in settings if pickled[name] != self._sent.get(name)):
-            together = pickled[changed[0]] if len(changed) == 1 else dumps({name: settings[name] for name in changed})
-            self._send_settings(changed, together)
-            self._sent |= pickled
+        changes = self._original.update(self.config.settings(policies=policy))
+        if changes is not None:
+            self._send_update(*changes)
 
     def _warn(self, report: Report) -> None:
         for warning in report.warnings:

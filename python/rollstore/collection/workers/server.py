@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import queue
 import sys
 import threading
@@ -13,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.collection.envs.status import IDLE, STARTING, STOP, WHERE, WorkerStatus
+from rollstore.collection.envs.status import IDLE, STARTING, STOP, UPDATED, WHERE, WorkerStatus
 from rollstore.collection.seeds import Seeds
 from rollstore.collection.stats import Counters
 from rollstore.collection.workers.errors import Failure
 from rollstore.collection.workers.messages import Report, WorkerConfig
+from rollstore.collection.workers.mirror import Mirror
 from rollstore.collection.workers.pickling import Loader
 from rollstore.collection.workers.watchdog import stack_of
 from rollstore.collection.workers.worker import Worker
@@ -42,18 +44,13 @@ class Server:
         self.status, self._on_reply, self._adapt, self._localize = status, on_reply, adapt, localize
         self.worker: Worker | None = None
         self._calls: queue.SimpleQueue[tuple[str, Any] | None] = queue.SimpleQueue()
-        self._updates: dict[Any, Callable[[], Any]] = {}
+        self.mirror = Mirror(release=functools.partial(status.__setitem__, UPDATED))
         self._warnings: deque[tuple[str, type[Warning], str, int]] = deque(maxlen=100)
         self._thread = threading.main_thread()
 
     def post(self, method: str, arguments: Sequence[Any] | bytes) -> None:
-        """Queue a call of a method of `Worker`. The first is "open", with the arguments of `_open`."""
+        """Queue a call of a method of `Worker`. The first is "open", after the mirror has had an update."""
         self._calls.put((method, arguments))
-
-    def update(self, names: tuple[str, ...], pickled: bytes) -> None:
-        """Replace the settings of these names that the worker has not taken up yet."""
-        self._updates.pop(names, None)
-        self._updates[names] = lambda: self._loader.loads(pickled)
 
     def end(self) -> None:
         """Have the worker commit its steps and close."""
@@ -100,12 +97,14 @@ class Server:
         seeds, number, generation = stream
         rng = seeds.others(number, generation, of_process=True)
         self._loader = Loader(None if number == generation == 0 else int(rng.integers(1 << 62)))
-        loaded = self._localize(self._loader.loads(config))
+        self.mirror.catch_up(self._loader)
+        loaded = self._localize(self._loader.loads(config).with_settings(self.mirror.settings))
         assignment, into = self._loader.loads(own), self._loader.loads(into) if isinstance(into, bytes) else into
         _isolate(rng)
         worker = Worker(loaded, assignment._replace(generation=generation), into, self.status)
         _isolate(None)  # The envs may have imported torch.
-        worker.has_process, worker.is_steered, worker.updates = True, True, self._updates
+        worker.has_process, worker.is_steered = True, True
+        worker.mirror, worker.loader = self.mirror, self._loader
         self._adapt(worker)
         self.worker = worker
 

@@ -51,7 +51,8 @@ from rollstore.collection.workers.messages import (
     Request,
     WorkerConfig,
 )
-from rollstore.collection.workers.pickling import dumps
+from rollstore.collection.workers.mirror import Mirror
+from rollstore.collection.workers.pickling import Loader, dumps
 from rollstore.storage.spaces import check_space
 
 NEW_DATASET = "a dataset that the first step creates"
@@ -69,7 +70,8 @@ class Worker:
         has_process: It has a process to itself.
         is_steered: Its status and the attributes below are looked at after each step.
         peers: The statuses whose steps count towards its allowance.
-        updates: Each gives settings that it is to take up before its next step. Any thread may add one.
+        mirror: Brings the settings that it is to take up before its next step.
+        loader: Unpickles them.
         is_behind: Whether it is to wait for its steps to be fetched.
         pause_seconds: How long it runs before it replies `Paused`.
     """
@@ -79,7 +81,7 @@ class Worker:
         options, seeds = config.options, Seeds(config.options.seed, config.evaluating)
         self.has_process, self.is_steered, self.pause_seconds = False, False, math.inf
         self.peers: Sequence[WorkerStatus] = [status]
-        self.updates: dict[Any, Callable[[], Mapping[str, Any]]] = {}
+        self.mirror, self.loader = Mirror(), Loader(None)
         self.is_behind: Callable[[], bool] = lambda: False
         self._past_ids, self._ids = 0, Ids(0)
         with contextlib.ExitStack() as stack:
@@ -197,17 +199,17 @@ class Worker:
         return self.describe()
 
     def apply(self, settings: Mapping[str, Any]) -> None:
-        """Go on with another "policy", "noise", "preprocess" or "on_step"."""
+        """Go on with other `WorkerConfig.settings`."""
         for name, value in settings.items():
-            if name == "policy":
-                self.rollout.actor.set_policy(value, keep_state=True)
+            if name == "policies":
+                self.rollout.actor.set_policy(value[0], keep_state=True)
             else:
                 setattr(self.rollout.actor if name == "noise" else self.rollout, name, value)
 
     def _take_updates(self) -> None:
-        for key in list(self.updates):
+        if self.mirror.backlog:
             self._status[WHERE] = STARTING  # Unpickling may import.
-            self.apply(self.updates.pop(key, dict)())
+            self.apply(self.mirror.catch_up(self.loader))
 
     def _run(self, requests: Sequence[Request]) -> Generator[Reply, Any, None]:
         rollout, once, rates = self.rollout, self._config.once, []
@@ -217,8 +219,7 @@ class Worker:
             kept = [self._past.settle(request.policy, request.steps) for request in requests]
             rollout.trim([trim for part in kept for trim in part.trims])
             settled = sum(part.steps for part in kept)
-        if self.updates:
-            self._take_updates()
+        self._take_updates()
         for request, part in zip(requests, kept, strict=True):
             ids = Ids(request.first_id + self._number, self._config.workers, part.ids)
             self._past_ids, self._ids = self.next_id, ids
@@ -345,8 +346,7 @@ class Worker:
         """Wait until it may take a step, and take up new settings. Returns True if it is to stop."""
         while not self._status[STOP]:
             if not (self.is_held() or self.is_behind()):
-                if self.updates:
-                    self._take_updates()
+                self._take_updates()
                 return False
             self._status[WHERE] = IDLE
             time.sleep(WAIT_SECONDS)

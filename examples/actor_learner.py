@@ -115,7 +115,8 @@ def main():
             if step % 50 == 0:
                 collector.update_policy(agent.actor)
             if step % 2000 == 0:
-                returns = collector.stats().episodes["return"][-num_envs:]
+                episodes = collector.stats().episodes
+                returns = episodes["return"][episodes["end_order"].argsort()[-num_envs:]]
                 print(f"{step:6,} steps  {time.perf_counter() - began:4.0f} s  latest returns {returns.round()}")
 
     print(rs.evaluate(ENV, agent.actor, episodes=50, num_envs=50, seed=args.seed))

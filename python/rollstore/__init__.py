@@ -6,7 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rollstore import policies
     from rollstore._core import __version__
-    from rollstore.collection import Collector, Recorder, Stats, WorkerError, collect, evaluate
+    from rollstore.collection.collecting import collect
+    from rollstore.collection.collector import Collector
+    from rollstore.collection.evaluation import evaluate
+    from rollstore.collection.recorder import Recorder
+    from rollstore.collection.stats import Stats
+    from rollstore.collection.workers.errors import WorkerError
     from rollstore.errors import FormatError, NothingToSample
     from rollstore.formats import convert, export
     from rollstore.policies import Policy
@@ -51,7 +56,12 @@ __all__ = [
 # A name's module is imported at its first use, so workers and the command line load only what they need.
 _HOMES = {
     "_core": ["__version__"],
-    "collection": ["Collector", "Recorder", "Stats", "WorkerError", "collect", "evaluate"],
+    "collection.collecting": ["collect"],
+    "collection.collector": ["Collector"],
+    "collection.evaluation": ["evaluate"],
+    "collection.recorder": ["Recorder"],
+    "collection.stats": ["Stats"],
+    "collection.workers.errors": ["WorkerError"],
     "errors": ["FormatError", "NothingToSample"],
     "formats": ["convert", "export"],
     "policies": ["Policy"],

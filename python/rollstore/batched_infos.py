@@ -54,6 +54,9 @@ class InfoColumns(Sequence[dict[str, Any]]):
             return {key: values[row] for key, (values, mask) in self.columns.items() if mask[row]}
         return InfoColumns({key: (values[row], mask[row]) for key, (values, mask) in self.columns.items()}, len(rows))
 
+    def take(self, rows: Array) -> "InfoColumns":
+        return InfoColumns({key: (values[rows], mask[rows]) for key, (values, mask) in self.columns.items()}, len(rows))
+
 
 def join_infos(parts: Sequence[Any]) -> Sequence[dict[str, Any]]:
     def form(part: InfoColumns) -> dict[str, Any]:

@@ -106,7 +106,7 @@ def test_a_mix_gives_each_policy_its_steps(tmp_path, workers):
 
     data = run(tmp_path, policy=[(zeros, 130), (Logged(), 71)], num_envs=4, workers=workers)
     assert data["action"][:, 0].tolist() == [0.0] * 130 + [0.5] * 71
-    assert data["log_prob"].tolist() == [0.0] * 130 + [-1.5] * 71
+    np.testing.assert_equal(data["log_prob"], [np.nan] * 130 + [-1.5] * 71)
     assert np.repeat(data.episodes["policy"], data.episodes["length"]).tolist() == [0] * 130 + [1] * 71
     assert (data.episodes["end"] == "cut").sum() <= 2 * max(1, workers)
     assert [policy["name"] for policy in data.metadata["policies"]] == ["zeros", "Logged"]

@@ -46,7 +46,7 @@ def test_stats_equal_the_datasets_table(tmp_path, workers):
         table, totals = rs.Dataset(tmp_path / "data").episodes, collector.totals.episodes
     assert len(stats.episodes["id"]) == 5 and stats.steps == stats.episodes["length"].sum()
     assert totals["info"]["t"].tolist() == table["info"]["t"].tolist() == table["length"].tolist()
-    for key in totals.keys() - {"info"}:
+    for key in totals.keys() - {"info", "end_order"}:
         assert totals[key].tolist() == table[key].tolist(), key
     seconds = stats.seconds
     assert min(seconds.values()) > 0 and seconds["total"] > seconds["env"] + seconds["policy"] + seconds["reset"]
@@ -135,7 +135,7 @@ def test_random_actions_first_still_leave_room_for_the_policys_extras(tmp_path):
         collector.collect(steps=3, random=True)
         collector.collect(steps=3)
     data = rs.Dataset(tmp_path / "data")
-    assert data["value"].tolist() == [0, 0, 0, 1, 1, 1]
+    np.testing.assert_equal(data["value"], [np.nan] * 3 + [1] * 3)
     assert data["action"][:3].all() and not data["action"][3:].any()
 
 
@@ -146,8 +146,9 @@ def test_extras_and_costs_that_a_buffer_does_or_does_not_declare():
     declared = buffer(1, extras={"cost": ((), "float64")})
     rs.Collector(costly, None, declared).collect(episodes=1)
     assert declared.episode(0)["cost"].tolist() == [0, 2, 0]
-    with pytest.warns(UserWarning, match="cost: not stored"):
-        assert rs.Collector(costly, None, buffer(1)).collect(episodes=1).episodes["cost"].tolist() == [2]
+    with pytest.raises(ValueError, match=r"cost: it cannot be stored.*exclude=\['cost'\]"):
+        rs.Collector(costly, None, buffer(1)).collect(episodes=1)
+    assert rs.Collector(costly, None, buffer(1), exclude=["cost"]).collect(episodes=1).episodes["cost"].tolist() == [2]
     with pytest.raises((ValueError, KeyError), match="log_prob"):
         rs.Collector(Count, zeros, buffer(1, extras={"log_prob": ((), "float32")})).collect(steps=1)
 

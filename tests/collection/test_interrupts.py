@@ -14,7 +14,7 @@ import pytest
 
 import rollstore as rs
 from helpers.systems import ctrl_c
-from helpers.toy_envs import Count, check_episodes, children, varied_env
+from helpers.toy_envs import Count, check_episodes, children, slow_env, varied_env
 
 
 class Interrupted(gym.vector.VectorWrapper):
@@ -100,6 +100,73 @@ def test_at_every_point_of_a_call(tmp_path, method, steps):
                 break
     assert point > 30
     check_episodes(rs.Dataset(tmp_path / "data"))
+
+
+class Failing(Count):
+    """Raises once, after `left_to_failure` more steps."""
+
+    left_to_failure = None
+
+    def step(self, action):
+        if self.left_to_failure is not None:
+            self.left_to_failure -= 1
+            if self.left_to_failure < 0:
+                self.left_to_failure = None
+                raise ConnectionError("the simulator failed")
+        return super().step(action)
+
+
+def test_at_every_point_of_the_clean_up_after_an_error(tmp_path):
+    with rs.Collector(lambda: Failing(2), None, tmp_path / "data", num_envs=2, seed=0) as collector:
+
+        def call():
+            with pytest.raises(ConnectionError):
+                collector.collect(steps=20)
+
+        for point in itertools.count():
+            collector.set_attr("left_to_failure", 2)
+            was_interrupted = interrupt_at(point, call)
+            collector.set_attr("left_to_failure", None)
+            assert collector.collect(steps=5).steps == 5
+            if not was_interrupted:
+                break
+    assert point > 30
+    check_episodes(rs.Dataset(tmp_path / "data"))
+
+
+@pytest.mark.parametrize(("workers", "stride"), [(0, 1), (1, 7)])
+def test_at_every_point_of_start_and_stop(tmp_path, workers, stride):
+    before = children()
+    with rs.Collector(lambda: slow_env(length=2), None, tmp_path / "data", workers=workers, seed=0) as collector:
+
+        def call():
+            collector.start()
+            collector.stop()
+
+        for point in itertools.count(0, stride):
+            was_interrupted = interrupt_at(point, call)
+            collector.stop()
+            assert collector.collect(steps=3).steps == 3
+            if not was_interrupted:
+                break
+    assert point > 30 and children() <= before
+    check_episodes(rs.Dataset(tmp_path / "data"))
+
+
+def test_while_workers_are_replaced(tmp_path):
+    before = children()
+    with rs.Collector(lambda: Failing(2), None, tmp_path / "data", workers=2, seed=0) as collector:
+        for point in itertools.count(0, 37):
+            collector.call("__setattr__", "left_to_failure", 2)
+            with pytest.raises(rs.WorkerError):
+                collector.collect(steps=20)
+            was_interrupted = interrupt_at(point, lambda: collector.collect(steps=4))
+            assert collector.collect(steps=5).steps == 5
+            if not was_interrupted:
+                break
+    data = rs.Dataset(tmp_path / "data")
+    assert point > 100 and children() <= before and len(data) == collector.totals.steps
+    check_episodes(data)
 
 
 def test_a_warning_that_is_an_error_comes_before_the_step_is_stored():

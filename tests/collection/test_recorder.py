@@ -87,7 +87,7 @@ def test_steps_that_cannot_be_recorded_are_not_passed_over_in_silence(tmp_path):
         inner.on_step = lambda env: {"cost": [1.0, 2.0]}
         with pytest.raises(ValueError, match="cost"):
             env.step(np.zeros(1))
-        with pytest.warns(UserWarning, match="call reset"):
+        with pytest.raises(RuntimeError, match="no episode is open"):
             env.step(np.zeros(1))
     assert len(rs.Dataset(tmp_path / "data")) == 1
     with pytest.raises(FileExistsError):

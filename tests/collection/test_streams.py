@@ -1,6 +1,7 @@
 """No two envs, workers or calls share a random stream, and a copy of an env is the env that was passed."""
 
 import random
+import secrets
 
 import gymnasium as gym
 import numpy as np
@@ -60,7 +61,7 @@ def test_copies_of_an_env_in_one_process_draw_different_numbers():
     assert len(set(rs.evaluate(env, None, episodes=4, num_envs=4, info="x").episodes["info"]["x"])) == 4
 
 
-def test_envpool_takes_each_workers_seed_or_warns(tmp_path):
+def test_envpool_takes_each_workers_seed_or_is_refused(tmp_path):
     envpool = need("envpool")
 
     def make(seed):
@@ -69,8 +70,10 @@ def test_envpool_takes_each_workers_seed_or_warns(tmp_path):
     rs.collect(make, None, tmp_path / "data", episodes=4, workers=2, seed=0, progress=False)
     data = rs.collect(make, None, tmp_path / "data", episodes=8, workers=2, seed=0, progress=False, resume=True)
     assert len({data.episode(i)["obs"][0].tobytes() for i in range(8)}) == 8
-    with pytest.warns(UserWarning, match="EnvPool is seeded when it is made"):
-        rs.evaluate(lambda: make(0), None, episodes=4, workers=2)
+    with pytest.raises(ValueError, match="EnvPool is seeded when it is made"):
+        rs.collect(lambda: make(0), None, tmp_path / "same", episodes=4, workers=2)
+    assert not (tmp_path / "same").exists()
+    assert rs.evaluate(lambda: make(secrets.randbits(30)), None, episodes=4, workers=2).steps == 800
 
 
 class Remade(Count, gym.utils.EzPickle):

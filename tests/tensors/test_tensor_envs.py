@@ -162,9 +162,10 @@ def test_the_error_on_numpy_actions_says_what_to_pass(tmp_path):
 def test_an_env_of_tensors_that_does_not_say_how_it_resets(tmp_path, recwarn):
     check_episodes(rs.collect(Lab(declares=False), policy, tmp_path / "a", steps=60, arrays="torch"))
     assert not recwarn
-    data = rs.collect(Lab(declares=False, final=None), policy, tmp_path / "b", steps=60, arrays="torch")
-    check_episodes(data, range(6))
-    assert ["taken for same_step" in str(warning.message) for warning in recwarn] == [True]
+    with pytest.raises(ValueError, match="autoreset="):
+        rs.collect(Lab(declares=False, final=None), policy, tmp_path / "b", steps=60, arrays="torch")
+    options = {"steps": 60, "arrays": "torch", "autoreset": "same_step"}
+    check_episodes(rs.collect(Lab(declares=False, final=None), policy, tmp_path / "c", **options), range(6))
 
 
 def test_wrappers_of_single_envs_around_a_batched_one(tmp_path):
@@ -203,7 +204,7 @@ def test_single_envs_of_tensors(tmp_path, device):
 
 def test_bad_values_on_a_device_are_told_as_on_the_host(device):
     env = Lab(device=device)
-    with pytest.warns(UserWarning, match="action: expected values in Box.*nan"):
+    with pytest.raises(ValueError, match="action: expected numbers from the policy, got NaN"):
         rs.Collector(env, lambda obs: policy(obs) * torch.nan, arrays="torch").collect(steps=12)
     with pytest.raises(ValueError, match=r"action: expected shape \(6, 2\), .* got \(6, 3\)"):
         rs.Collector(env, lambda obs: obs["policy"], arrays="torch").collect(steps=6)
@@ -258,8 +259,8 @@ def test_the_python_lines_that_run_do_not_grow_with_the_envs(tmp_path, kind):
         if kind == "dataset":
             return rs.collect(env, policy, tmp_path / str(n), steps=10 * n + 1, arrays="torch", progress=False)
         into = buffer_for(env, 20 * n, device="cpu" if kind == "device" else None, extras={"cost": ((), "float32")})
-        with pytest.warns(UserWarning, match="holds no infos"):
-            return str(rs.Collector(env, policy, into, arrays="torch", info=["time"]).collect(steps=10 * n + 1))
+        collector = rs.Collector(env, policy, into, arrays="torch", info=["time"], exclude=["info"])
+        return str(collector.collect(steps=10 * n + 1))
 
     run(6)
     assert calls(lambda: run(6000)) < 1.1 * calls(lambda: run(1200))

@@ -153,7 +153,7 @@ def collect(
             if replacing:
                 draft = stack.enter_context(staged(path, overwrite=True, keep=True))
             metadata = {"policies": [{"name": each.name} for each in policies], "seed": options.seed, "collect": record}
-            new = NewDataset(draft, metadata, options.info, dtypes, compress, exists=earlier is not None)
+            new = NewDataset(draft, metadata, options.stored_info, dtypes, compress, exists=earlier is not None)
             unit = "episode" if by_step is None else "step"
             log.path, store = draft, None if tasks is None else log.store
             try:

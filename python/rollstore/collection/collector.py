@@ -68,7 +68,7 @@ class Collector:
         noise (Noise): An [exploration noise](policies.md#exploration-noise), applied after the policy and before
             clipping.
         clip_actions (bool): Clip Box actions to their bounds. True by default. The stored action is the one that the
-            env received. A NaN, or any other action outside its space, causes a warning.
+            env received. An action outside any other space raises, unless this is False. A NaN always does.
         action_mask (bool): Read the legal actions from `env.action_masks()`, or from `action_mask` in the info or the
             observation. The mask goes to `Context.action_mask`, restricts random actions and `EpsilonGreedy`, and is
             stored as the extra `action_mask`. False by default.
@@ -81,6 +81,8 @@ class Collector:
             [detected](collecting.md#autoreset).
         info (list[str] | bool): The [info keys](datasets.md#infos) to store, or True for whole infos. By default no
             infos are stored.
+        exclude (list[str]): Extras that reach `Stats` and `rollout` but are not stored, such as `["cost"]` for a buffer
+            without that field. `"info"` does the same for infos.
         preprocess (Callable): A [hook](collecting.md#hooks), `preprocess(fields)`, that returns the fields to replace.
         on_step (Callable): A [hook](collecting.md#hooks), `on_step(fields, infos)`, that only watches.
         reward_metric (Callable): Reduces a vector return to one number in `Stats`. `np.sum` by default.
@@ -132,7 +134,8 @@ class Collector:
         self._group: WorkerGroup = self._make_group(config)
         try:
             self._spaces = self._group.call("describe")[0].spaces
-            self._num_envs = self._group.num_envs()
+            self._env_counts = [status[NUM_ENVS] for status in self._group.statuses]
+            self._num_envs = sum(self._env_counts)
             if target is not None:
                 check_room(target, self._num_envs)
         except BaseException:
@@ -376,7 +379,7 @@ class Collector:
         group, workers = self._group, self._group.config.workers
         group.tasks = iter(request.tasks or ())
         request = dataclasses.replace(request, tasks=None, asks=request.tasks is not None)
-        owners = np.repeat(np.arange(workers), [status[NUM_ENVS] for status in group.statuses])
+        owners = np.repeat(np.arange(workers), self._env_counts)
         while steps and len(owners):
             each, more = divmod(steps, len(owners))
             lucky = np.bincount(np.roll(owners, -self._turn)[:more], minlength=workers).tolist()
@@ -390,6 +393,8 @@ class Collector:
             group.run([[dataclasses.replace(request, first_id=group.next_id, steps=quota)] for quota in quotas])
             taken = [status[STEPS] - earlier for status, earlier in zip(group.statuses, before, strict=True)]
             owners, steps = owners[np.equal(taken, quotas)[owners]], steps - sum(taken)
+        if steps and not request.asks:
+            raise RuntimeError(f"steps: the workers stopped {steps:,} steps short of the quota")
         return combined(group.take_counters())
 
     def _call(self, method: str, *arguments: Any, each: Sequence[Sequence[Any]] | None = None) -> list[Any]:
@@ -515,11 +520,11 @@ def _destination(into: Any, options: Options, policy: str, *, is_local: bool) ->
     """What a `WorkerGroup` takes for the user's `into`."""
     if isinstance(into, (str, os.PathLike)):
         check_free(locate(into), "to add to it, pass a DatasetWriter made with append=True")
-        return NewDataset(locate(into), {"policies": [{"name": policy}], "seed": options.seed}, options.info)
+        return NewDataset(locate(into), {"policies": [{"name": policy}], "seed": options.seed}, options.stored_info)
     if into is None:
         return None
     check_target(into)
-    check_info(into, options.info)
+    check_info(into, options.stored_info, is_in_stats=True)
     if isinstance(into, DatasetWriter) and not is_local:
         path, number = reserve_series(into)
         return Series(path, into.info, number, is_own=False)

@@ -80,10 +80,18 @@ class Relay:
 class OpenRLRecording:
     """As `VectorRecording`, which it makes at the first step."""
 
-    def __init__(self, env: Any, into: Any, episodes: int | None, info: InfoKeys, autoreset: Autoreset | None) -> None:
+    def __init__(
+        self,
+        env: Any,
+        into: Any,
+        episodes: int | None,
+        info: InfoKeys,
+        autoreset: Autoreset | None,
+        exclude: frozenset[str],
+    ) -> None:
         if isinstance(into, str | os.PathLike):
             check_free(into := locate(into), "to add to it, pass a DatasetWriter made with append=True")
-        self._env, self._relay, self._arguments = env, Relay(env), (into, episodes, info, None)
+        self._env, self._relay, self._arguments = env, Relay(env), (into, episodes, info, None, exclude)
         self._inner: VectorRecording | None = None
         self._was_reset = self._closed = False
 

@@ -13,6 +13,7 @@ import numpy as np
 from rollstore.arguments import flag, info_keys, real_number, whole_number
 from rollstore.arrays import ArrayKind
 from rollstore.policies.noise import Noise
+from rollstore.storage.schema import STEP_KEYS
 
 Fields = dict[str, Any]
 InfoKeys = tuple[str, ...] | bool
@@ -40,6 +41,7 @@ class RolloutOptions(TypedDict, total=False):
     frame_stack: int
     seed_episodes: bool
     arrays: ArrayKind
+    exclude: Iterable[str]
     trust: bool
 
 
@@ -64,7 +66,12 @@ class Options:
     frame_stack: int = 1
     seed_episodes: bool = True
     arrays: ArrayKind = "numpy"
+    exclude: frozenset[str] = frozenset()
     trust: bool = False
+
+    @property
+    def stored_info(self) -> InfoKeys:
+        return () if "info" in self.exclude else self.info
 
 
 def parse(given: Mapping[str, Any]) -> Options:
@@ -81,6 +88,7 @@ def parse(given: Mapping[str, Any]) -> Options:
         if name in given:
             values[name] = flag(name, given[name])
     values["info"] = info_keys(given.get("info", ()))
+    values["exclude"] = check_exclude(given.get("exclude", ()))
     values["autoreset"] = check_autoreset(given.get("autoreset"))
     if not isinstance(given.get("env_kwargs"), Mapping | None):
         raise TypeError(f"env_kwargs: expected a dict of keywords, got {given['env_kwargs']!r:.80}")
@@ -108,6 +116,17 @@ def check_autoreset(mode: Any) -> Autoreset | None:
     if mode is not None and mode not in get_args(Autoreset):
         raise ValueError(f"autoreset: expected one of {get_args(Autoreset)} or None, got {mode!r:.80}")
     return mode  # type: ignore[no-any-return]
+
+
+def check_exclude(names: Any) -> frozenset[str]:
+    is_list = isinstance(names, Iterable) and not isinstance(names, str)
+    names = list(names) if is_list else names
+    if not is_list or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"exclude: expected a list of names, such as ['cost'], got {names!r:.80}")
+    for name in names:
+        if name.partition("/")[0] in STEP_KEYS:
+            raise ValueError(f"exclude: expected the names of extras, or 'info', got {name!r}")
+    return frozenset(names)
 
 
 def episode_quota(episodes: Any) -> int | tuple[int, ...] | None:

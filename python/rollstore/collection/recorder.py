@@ -14,7 +14,7 @@ from rollstore.arguments import info_keys, whole_number
 from rollstore.collection.envs.multi_agent import is_parallel
 from rollstore.collection.envs.vector_kinds import is_vector
 from rollstore.collection.openrl import OpenRLRecording
-from rollstore.collection.options import Autoreset, check_autoreset
+from rollstore.collection.options import Autoreset, check_autoreset, check_exclude
 from rollstore.collection.recording import AgentsRecording, Recording, SingleRecording, VectorRecording
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ class Recorder:
         info: The [info keys](datasets.md#infos) to store in a new dataset, or True for whole infos.
         autoreset: "next_step", "same_step" or "disabled": how a vector env resets. By default it is
             [detected](collecting.md#autoreset).
+        exclude: Extras that are not to be stored, such as `["cost"]`.
     """
 
     def __new__(cls, env: Any, *args: Any, **kwargs: Any) -> Any:
@@ -49,6 +50,7 @@ class Recorder:
         episodes: int | None = None,
         info: Iterable[str] | bool = (),
         autoreset: Autoreset | None = None,
+        exclude: Iterable[str] = (),
     ) -> None:
         if not (hasattr(env, "step") and hasattr(env, "reset")):
             raise TypeError(f"env: expected an env or a vector env to wrap, got {type(env).__name__}")
@@ -56,7 +58,7 @@ class Recorder:
         kind: type[Recording | OpenRLRecording] = OpenRLRecording
         if isinstance(env, gymnasium.Env) or not hasattr(env, "parallel_env_num"):
             kind = VectorRecording if is_vector(env) else AgentsRecording if is_parallel(env) else SingleRecording
-        self._recording = kind(env, into, quota, info_keys(info), check_autoreset(autoreset))
+        self._recording = kind(env, into, quota, info_keys(info), check_autoreset(autoreset), check_exclude(exclude))
         self._wrap(env)
 
     def _wrap(self, env: Any) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
@@ -38,7 +37,16 @@ from rollstore.storage.spaces import check_space
 class Recording(ABC):
     """Keeps each env's latest observation, and knows whose episodes are being recorded."""
 
-    def __init__(self, env: Any, into: Any, episodes: int | None, info: InfoKeys, autoreset: Autoreset | None) -> None:
+    def __init__(
+        self,
+        env: Any,
+        into: Any,
+        episodes: int | None,
+        info: InfoKeys,
+        autoreset: Autoreset | None,
+        exclude: frozenset[str] = frozenset(),
+    ) -> None:
+        self._exclude = exclude
         self._env, self._autoreset, self._arrays = env, autoreset, Arrays(stays_on_device=True)
         n, observation_space, action_space = self._describe()
         check_space("obs", observation_space)
@@ -58,7 +66,7 @@ class Recording(ABC):
             self._output = ChunkOutput(info, is_pending=True)
         else:
             check_target(into)
-            check_info(into, info)
+            check_info(into, info, is_in_stats=False)
             self._output = open_output(into, 0, range(n))
 
     def _create_dataset(self, spaces: StepSpaces) -> None:
@@ -104,6 +112,14 @@ class Recording(ABC):
         self._to_start += len(envs)
         self._output.cut(envs)
 
+    def _refuse_unrecorded_step(self) -> None:
+        """Raise, unless the quota of episodes wants no more steps."""
+        if self._to_start:
+            raise RuntimeError(
+                "Recorder: no episode is open, so this step could not be recorded. Call the Recorder's reset() first, "
+                "and again after an episode's end or an error. If the env resets itself, pass autoreset="
+            )
+
     @contextlib.contextmanager
     def cut_on_error(self) -> Iterator[None]:
         """After a step that was interrupted or not stored, the next would be joined to the wrong observation."""
@@ -134,6 +150,7 @@ class Recording(ABC):
     def _store(self, envs: Rows, action: Any, outcome: Outcome, no_final_obs: Any = None) -> None:
         everyone = len(envs) == len(self._all)
         step = Step(envs, self._obs if everyone else take(self._obs, envs), action, *outcome, no_final_obs)
+        step = step.without(self._exclude)
         if self._output.is_pending:
             self._create_dataset(self._spaces.fitted(step.on_host(), {}))
         self._output.add(step)
@@ -180,12 +197,12 @@ class SingleRecording(Recording):
         return result
 
     def _pass_through(self, action: Any) -> Any:
+        if not self._resets_next:
+            self._refuse_unrecorded_step()
+            return self._env.step(action)
+        self._resets_next = False
         result = self._env.step(action)
-        if self._resets_next:
-            self._resets_next = False
-            self._begin(self._all, self._observations.stack([result[0]]), None, [result[-1]])
-        elif self._to_start:
-            warnings.warn("Recorder: steps outside an episode are not recorded; call reset() first", stacklevel=4)
+        self._begin(self._all, self._observations.stack([result[0]]), None, [result[-1]])
         return result
 
 
@@ -206,6 +223,7 @@ class AgentsRecording(Recording):
 
     def step(self, action: Any) -> Any:
         if not self._recording[0]:
+            self._refuse_unrecorded_step()
             return self._env.step(action)
         acting, sent = list(self._env.agents), self._actions.stack([self._agents.actions.join(action)])
         with self.cut_on_error():
@@ -262,6 +280,8 @@ class VectorRecording(Recording):
         envs = self._recording.nonzero()[0]
         if not len(envs) and not self._to_start:
             return self._env.step(action)
+        if len(envs) < len(self._all) and not (self._recording | self._state.ended).all():
+            self._refuse_unrecorded_step()
         sent = take(self._actions.conform(action, len(self._all)), envs)
         with self.cut_on_error():
             result = self._env.step(action)

@@ -22,7 +22,10 @@ ID, SEED, POLICY, TASK, ENV, TAGS = range(6)
 
 
 class Ended(NamedTuple):
-    """Some episodes that ended, one a row. Returns and costs still have their agent axis, and may be on a device."""
+    """Some episodes that ended, one a row. Returns and costs still have their agent axis, and may be on a device.
+
+    `moments` are the steps that each env of the worker had taken in its call. They order several workers' episodes.
+    """
 
     tags: NDArray[np.int64]
     lengths: NDArray[np.int64]
@@ -33,6 +36,7 @@ class Ended(NamedTuple):
     infos: Sequence[dict[str, Any]] | None
     env_returns: NDArray[np.float64] | None = None
     no_final_obs: NDArray[np.bool_] | None = None
+    moments: NDArray[np.int64] | None = None
 
 
 def joined(parts: Sequence[Ended]) -> Ended:
@@ -44,8 +48,23 @@ def joined(parts: Sequence[Ended]) -> Ended:
     own = None
     if any(part.env_returns is not None for part in parts):
         own = _column([part.returns if part.env_returns is None else part.env_returns for part in parts])
-    costs, lacking = (_or_zeros(parts, [getattr(part, key) for part in parts]) for key in ("costs", "no_final_obs"))
-    return Ended(tags, lengths, terminated, truncated, returns, costs, infos, own, lacking)
+    keys = "costs", "no_final_obs", "moments"
+    costs, lacking, moments = (_or_zeros(parts, [getattr(part, key) for part in parts]) for key in keys)
+    return Ended(tags, lengths, terminated, truncated, returns, costs, infos, own, lacking, moments)
+
+
+def in_order_of_ending(parts: Sequence[Ended]) -> Ended:
+    """Join the episodes of workers that ran side by side."""
+    ended = joined(parts)
+    if ended.moments is None:
+        return ended
+    order = np.argsort(ended.moments, kind="stable")
+    columns = {name: column[order] for name, column in ended._asdict().items() if isinstance(column, np.ndarray)}
+    if isinstance(ended.infos, InfoColumns):
+        columns["infos"] = ended.infos.take(order)
+    elif ended.infos is not None:
+        columns["infos"] = [ended.infos[row] for row in order.tolist()]
+    return ended._replace(**columns)
 
 
 def _column(parts: Sequence[Any]) -> Any:
@@ -128,6 +147,9 @@ class Stats:
     def episodes(self) -> dict[str, Any]:
         """The episodes that ended, in id order, with the columns of [the episode table](datasets.md#the-episode-table).
 
+        `end_order` counts the episodes that ended before each, so the latest are at `np.argsort(end_order)[-n:]`. The
+        last rows are not the latest: they are the short ones among those that started last.
+
         With several agents, `agent_return` has a column for each agent. If `preprocess` changes rewards, as Atari's
         reward clipping does, `return` sums the changed rewards and `env_return` the env's own.
         """
@@ -149,6 +171,8 @@ class Stats:
             if ended.no_final_obs is None
             else ~ended.no_final_obs[order],
         }
+        summaries = self._counters.summaries
+        table["end_order"] = order if summaries is None else order + summaries["length"].count - len(order)
         if returns.ndim > 1:
             table["agent_return"] = returns
         if ended.env_returns is not None:

@@ -89,3 +89,9 @@ def draw_hooks(buffer: ReplayBuffer) -> list[Callable[[int, float], None]]:
 def close_hooks(buffer: ReplayBuffer) -> list[Callable[[], None]]:
     """What `buffer.close()` calls first, so that other writers can let go. It belongs to this process too."""
     return buffer._close_hooks
+
+
+def mutable_extras(target: Any) -> Sequence[str]:
+    """The extras of a buffer or a handle that `update` may rewrite."""
+    ring = getattr(target, "_ring", None)
+    return () if ring is None else ring.mutable

@@ -38,10 +38,10 @@ def test_autoreset_can_be_given(tmp_path, mode):
 
 def test_autoreset_is_found_out_or_asked_for(tmp_path):
     check_episodes(run(tmp_path, Silent("same_step")))
-    with pytest.warns(UserWarning, match="taken for next_step"):
-        check_episodes(run(tmp_path, Silent("next_step"), overwrite=True))
-    with pytest.warns(UserWarning), pytest.raises(ValueError, match="does not do so in the step after"):
-        run(tmp_path, Silent("same_step", "final"), overwrite=True)
+    for number, env in enumerate([Silent("next_step"), Silent("same_step", "final")]):
+        with pytest.raises(ValueError, match=r"does not say how it resets.*autoreset="):
+            run(tmp_path / str(number), env)
+        check_episodes(rs.Dataset(tmp_path / str(number) / "data"))
     with pytest.warns(UserWarning, match="gives no final observations"):
         data = run(tmp_path, Silent("same_step", "final"), overwrite=True, autoreset="same_step")
     assert not data.episodes["has_final_obs"].any()

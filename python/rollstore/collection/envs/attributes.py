@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,13 +19,19 @@ def call(env: Any, name: str, arguments: Sequence[Any], keywords: Mapping[str, A
     return found(*arguments, **keywords) if callable(found) or arguments or keywords else found
 
 
-def set_attr(env: Any, name: str, value: Any) -> None:
-    if (holder := _holder(env, name)) is None:
-        holder = getattr(env, "unwrapped", env)
-        warnings.warn(
-            f"set_attr: {type(holder).__name__} and its wrappers had no {name!r}. Check its spelling", stacklevel=1
-        )
-    setattr(holder, name, value)
+def holder_to_set(env: Any, name: str) -> Any:
+    """The layer whose attribute `set_attr` changes. A name that no layer has would change nothing."""
+    holder = _holder(env, name)
+    if holder is None:
+        raise unknown_attribute(getattr(env, "unwrapped", env), name)
+    return holder
+
+
+def unknown_attribute(env: Any, name: str) -> AttributeError:
+    return AttributeError(
+        f"set_attr: {type(env).__name__} and its wrappers have no attribute {name!r}. Check its spelling, or give it "
+        "a first value where the env is made"
+    )
 
 
 def take_over(env: Any, copy: Any) -> None:

@@ -20,7 +20,6 @@ from rollstore.collection.options import Autoreset
 
 # Where an env with one flag says which of its ends are truncations: Gym, Isaac Lab and Brax.
 _TIME_OUTS = ("TimeLimit.truncated", "time_outs", "truncation")
-_CURE = 'Pass autoreset="next_step", "same_step" or "disabled" to say'
 
 
 class AutoresetState:
@@ -58,24 +57,15 @@ class AutoresetState:
         return step
 
     def _find_out(self, step: VectorStep) -> None:
-        if self._arrays.own != "numpy":
-            self.mode = "same_step"
-            self._is_guess = not step.done.any()
-            if step.done.any() and step.final_key() is None:
-                self._warn_once(
-                    f"{self._name} does not say how it resets its envs. It has tensors, so it is taken for same_step, "
-                    f"and since it gives no final observations its episodes have has_final_obs false. {_CURE}"
-                )
+        """The modes do not differ until an episode ends. Then only a final observation shows which one it is."""
+        if not step.done.any():
             return
-        if self.ended.any() and (step.done[self.ended].any() or step.reward[self.ended].any()):
+        if step.final_key() is None:
             raise ValueError(
-                f"env: {self._name} does not say how it resets its envs, and does not do so in the step after an "
-                f"episode's last, which has a reward or a flag. {_CURE}"
+                f"env: {self._name} does not say how it resets its envs, and its info has no final observation to "
+                'show it. Pass autoreset="next_step", "same_step" or "disabled"'
             )
-        if step.done.any() and step.final_key() is not None:
-            self.mode, self._is_guess = "same_step", False
-        elif step.done.any():
-            self._warn_once(f"{self._name} does not say how it resets its envs, so it is taken for next_step. {_CURE}")
+        self.mode, self._is_guess = "same_step", False
 
     def _warn_once(self, message: str) -> None:
         if not self._warned:

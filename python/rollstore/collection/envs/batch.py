@@ -82,6 +82,22 @@ def zeros(space: Space[Any], n: int) -> Any:
     )
 
 
+def missing(name: str, zeros: Any) -> Any:
+    """Return what stands for an extra that was not given, in place of these zeros: NaN, or empty text."""
+
+    def mark(leaf: Any) -> Any:
+        if leaf.dtype.kind == "f":
+            return np.full_like(leaf, np.nan)
+        if leaf.dtype.kind == "O":
+            return leaf
+        raise ValueError(
+            f"{name}: some steps come without this extra, and {leaf.dtype} has no value that says so. "
+            "Give it at every step, in preprocess for random actions, or make it a float"
+        )
+
+    return map_leaves(mark, zeros)
+
+
 def check_rows(name: str, batch: Any, n: int) -> None:
     """Raise unless every leaf is an array or a tensor with a leading axis of `n`."""
     if type(batch) is np.ndarray and batch.shape[:1] == (n,):
@@ -106,7 +122,7 @@ class Batcher:
         self.shape = tuple(space.shape or ())
         self.dtype = np.dtype(space.dtype)
         self._warn = warn
-        self._space, self._warned = space, False
+        self._space = space
         self._is_box = isinstance(space, spaces.Box)
         self._bounds = bounds_of(space)
         self._bounds_on_device: Any = None
@@ -147,26 +163,28 @@ class Batcher:
         return rows
 
     def confine(self, batch: Any, clip: bool) -> Any:
-        """Return actions as the envs are to get them, within a Box's bounds if `clip`. Warn of any others outside."""
+        """Return actions as the envs are to get them. With `clip`, those of a Box are clipped and others checked."""
         if self._bounds is None:
             return batch
         if type(batch) is not np.ndarray:
             return self._confine_on_device(batch, clip)
         confined, outside, is_nan = _core.confine(batch, self._bounds[0], self._bounds[1], clip and self._is_box)
-        if (is_nan or (outside and not self._is_box)) and not self._warned:
-            self._warned = True
+        if is_nan:
+            got = next(row for row in batch if np.isnan(row).any())
+            raise ValueError(f"{self.name}: expected numbers from the policy, got NaN: {got}")
+        if outside and clip and not self._is_box:
             got = next((row for row in confined if not self._space.contains(row)), confined)
-            warnings.warn(
-                f"{self.name}: expected values in {self._space}, got {got}. The env gets them as they are", stacklevel=2
+            raise ValueError(
+                f"{self.name}: expected values in {self._space}, got {got}. "
+                "If the env takes such actions, pass clip_actions=False"
             )
         return confined
 
     def _confine_on_device(self, batch: Any, clip: bool) -> Any:
         low, high = self._bounds_on_device = self._bounds_on_device or self._arrays.take_in(self._bounds)
         confined = batch.clamp(low, high) if clip and self._is_box and self.dtype != bool else batch.clone()
-        if not self._warned:
-            is_odd = confined.isnan() if self._is_box else (confined < low) | (confined > high)
-            self._arrays.checks.when(is_odd.any(), lambda: self.confine(to_numpy(confined), clip))
+        is_odd = confined.isnan() if self._is_box else (confined < low) | (confined > high)
+        self._arrays.checks.when(is_odd.any(), lambda: self.confine(to_numpy(confined), clip))
         return confined
 
     def _cast(self, batch: NDArray[Any]) -> NDArray[Any]:

@@ -6,7 +6,6 @@ import contextlib
 import importlib
 import inspect
 import json
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -45,7 +44,7 @@ class EnvSource:
         """Make a worker's envs, which will show where they are in `status`. If that fails, those made are closed.
 
         Args:
-            is_repeat: Another worker, or an earlier run into the same dataset, has used the recipe too.
+            is_repeat: Another worker, or an earlier run into the same dataset, uses the recipe too.
         """
         owned: list[Any] = []
         try:
@@ -82,12 +81,8 @@ class EnvSource:
                 raise ValueError(f"num_envs: expected {self.count} envs here, but the vector env has {n}")
             if type(first) is gymnasium.vector.SyncVectorEnv:
                 return SingleEnvs(first.envs, owned, options.arrays)
-            if is_repeat and is_envpool(first) and (not owned or not _wants_seed(self.recipe, self.kwargs)):
-                warnings.warn(
-                    "env: EnvPool is seeded when it is made, so workers and resumed runs repeat episodes unless each "
-                    "has a seed of its own. Pass a function that takes one: lambda seed: envpool.make(..., seed=seed)",
-                    stacklevel=1,
-                )
+            if is_repeat and is_envpool(first):
+                self._check_pool_seed(first, is_made_here=bool(owned))
             return VectorEnvs(first, options.autoreset, options.arrays, owned=bool(owned))
         else:
             envs = [first, *(make(self.recipe, again=True) for _ in range((self.count or 1) - 1))]
@@ -95,7 +90,25 @@ class EnvSource:
             raise ValueError("env: expected a separate env for each of num_envs, got the same object more than once")
         if any(is_vector(env) for env in envs):
             raise ValueError("env: expected single envs in a list, got a vector env")
-        return SingleEnvs(envs, owned, options.arrays)
+
+        def remake(number: int) -> Any:
+            recipe = self.recipe[number] if isinstance(self.recipe, list) else self.recipe
+            return None if _is_env(recipe) else make(recipe)
+
+        return SingleEnvs(envs, owned, options.arrays, remake)
+
+    def _check_pool_seed(self, pool: Any, *, is_made_here: bool) -> None:
+        """Raise unless each EnvPool that the recipe gives has a seed of its own."""
+        if is_made_here and _wants_seed(self.recipe, self.kwargs):
+            return
+        if is_made_here:
+            with contextlib.closing(_make(self.recipe, self.kwargs)) as other:
+                if other.unwrapped.config["seed"] != pool.unwrapped.config["seed"]:
+                    return
+        raise ValueError(
+            "env: EnvPool is seeded when it is made, so workers and resumed runs would repeat episodes. "
+            "Pass a function that takes a seed: lambda seed: envpool.make(..., seed=seed)"
+        )
 
 
 def divide(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -23,10 +24,19 @@ _MASKS = "action_masks"
 
 
 class SingleEnvs(Envs):
-    """Gymnasium, Safety-Gymnasium, old Gym or PettingZoo parallel envs. `owned` are those to close."""
+    """Gymnasium, Safety-Gymnasium, old Gym or PettingZoo parallel envs.
 
-    def __init__(self, envs: Sequence[Any], owned: Sequence[Any], arrays: ArrayKind) -> None:
-        self.originals, self._owned = envs, list(owned)
+    Args:
+        owned: The envs to close.
+        remake: Makes the env with this number anew, or returns None if it is the user's own object.
+    """
+
+    def __init__(
+        self, envs: Sequence[Any], owned: Sequence[Any], arrays: ArrayKind, remake: Callable[[int], Any] | None = None
+    ) -> None:
+        self.originals, self._owned, self._remake = list(envs), list(owned), remake
+        self._attributes: dict[str, Any] = {}
+        self._failures: dict[int, int] = {}  # By env: its errors since its last good step.
         self._agents = [Agents(env) for env in envs] if is_parallel(envs[0]) else None
         envs = self._agents or envs
         found = [(current_space(env.observation_space), current_space(env.action_space)) for env in envs]
@@ -58,12 +68,41 @@ class SingleEnvs(Envs):
         results = []
         for row, env in enumerate(envs.tolist()):
             self.status[WHERE] = env
-            results.append(self._resets[env](seeds[row] if seeds else None, options[row] if options else None))
+            results.append(self._reset(env, seeds[row] if seeds else None, options[row] if options else None))
         self.status[WHERE] = STORING
         obs, infos = zip(*results, strict=True)
         if not self._has_stepped:
             self.arrays.observe(obs[0])
         return self.observations.stack(obs), infos
+
+    def _reset(self, env: int, seed: int | None, options: Any) -> tuple[Any, dict[str, Any]]:
+        """An env that fails twice with no good step between has died, and is made anew if it can be."""
+        if self._failures.get(env, 0) > 1:
+            self._replace(env)
+        try:
+            return self._resets[env](seed, options)
+        except Exception:
+            self._failures[env] = self._failures.get(env, 0) + 1
+            if self._failures[env] == 1 or not self._replace(env):
+                raise
+        return self._resets[env](seed, options)
+
+    def _replace(self, env: int) -> bool:
+        new = None if self._remake is None else self._remake(env)
+        if new is None:
+            return False
+        old, self.originals[env] = self.originals[env], new
+        self._owned = [own for own in self._owned if own is not old] + [new]
+        with contextlib.suppress(Exception):  # It is dead.
+            old.close()
+        for name, value in self._attributes.items():
+            setattr(attributes.holder_to_set(new, name), name, value)
+        if self._agents:
+            self._agents[env] = Agents(new)
+        vars(self).pop("_masks", None)
+        self._bind()
+        del self._failures[env]
+        return True
 
     def step(self, envs: Rows, action: Any) -> Outcome:
         status, steps = self.status, self._steps
@@ -75,10 +114,13 @@ class SingleEnvs(Envs):
                 status[WHERE] = env
                 results.append(steps[env](one))
         except Exception as error:
+            self._failures[env] = self._failures.get(env, 0) + 1
             if not self._has_stepped:
                 self._explain(error)
             raise
         status[WHERE], self._has_stepped = STORING, True
+        if self._failures:
+            self._failures = {env: count for env, count in self._failures.items() if env not in envs}
         if self._self_resetting:
             results = [before_autoreset(result) for result in results]
         if self._like is not None:
@@ -111,8 +153,9 @@ class SingleEnvs(Envs):
         return results
 
     def set_attr(self, name: str, value: Any) -> None:
-        for env in self.originals:
-            attributes.set_attr(env, name, value)
+        for holder in [attributes.holder_to_set(env, name) for env in self.originals]:
+            setattr(holder, name, value)
+        self._attributes[name] = value
 
     def state(self) -> Any:
         return list(self.originals)

@@ -159,11 +159,16 @@ class VectorEnvs(Envs):
 
     def set_attr(self, name: str, value: Any) -> None:
         if kinds.is_sb3(self._env):
+            if not all(self._env.env_method("has_wrapper_attr", name)):
+                raise attributes.unknown_attribute(self._env, name)
             self._env.env_method("set_wrapper_attr", name, value)
         elif kinds.takes_seed_lists(self._env):
-            self._env.unwrapped.set_attr(name, [value] * self.num_envs)
+            inner = self._env.unwrapped
+            if hasattr(inner, "autoreset_mode") and not all(inner.call("has_wrapper_attr", name)):
+                raise attributes.unknown_attribute(self._env, name)
+            inner.set_attr(name, [value] * self.num_envs)
         else:
-            attributes.set_attr(self._env, name, value)
+            setattr(attributes.holder_to_set(self._env, name), name, value)
 
     def state(self) -> Any:
         return None if kinds.is_envpool(self._env) else (self._env, {name: getattr(self, name) for name in _STATE})

@@ -106,7 +106,7 @@ def declared_mode(env: Any) -> Autoreset | None:
         return _MODES[name]
     if is_envpool(env):
         return "next_step"
-    if is_sb3(env) or _is_from("pufferlib", env) or _is_from("supersuit", env) or _is_brax(env):
+    if is_sb3(env) or _is_brax(env) or any(_is_from(name, env) for name in ("pufferlib", "supersuit", "gymnax")):
         return "same_step"
     if takes_seed_lists(env):
         return "same_step" if gymnasium.__version__.startswith("0.") else "next_step"

@@ -99,7 +99,7 @@ class OpenEpisodes:
         self.is_open[:] = False
         self.count = 0
 
-    def report(self, step: Step, rows: Rows) -> Ended:
+    def report(self, step: Step, rows: Rows, moment: int) -> Ended:
         """Describe the episodes that ended in these rows of `step`."""
         envs = step.envs[rows]
         infos: Any = None
@@ -110,9 +110,18 @@ class OpenEpisodes:
         costs = None if self._costs is None else self._costs[envs]
         own = None if self._env_returns is None else self._env_returns[envs]
         lacking = None if step.no_final_obs is None else step.no_final_obs[rows]
+        moments = np.full(len(rows), moment)
         flags = step.terminated[rows], step.truncated[rows]
         return Ended(
-            self.tags.take(envs, 0), self.lengths[envs], *flags, self._returns[envs], costs, infos, own, lacking
+            self.tags.take(envs, 0),
+            self.lengths[envs],
+            *flags,
+            self._returns[envs],
+            costs,
+            infos,
+            own,
+            lacking,
+            moments,
         )
 
     def warn_if_endless(self, limit: int | None) -> None:

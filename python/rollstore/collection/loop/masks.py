@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,7 +22,7 @@ class ActionMasks:
     """A row for each env, with a flag for each action. For a MultiDiscrete space, its parts' flags follow each other.
 
     Args:
-        stored: The user has asked for masks, so they are required, and become an extra.
+        stored: The user has asked for masks, so they become an extra.
     """
 
     def __init__(self, envs: Envs, *, stored: bool) -> None:
@@ -60,10 +59,12 @@ class ActionMasks:
             found = to_numpy(obs[KEY])[rows]
         if found is None:
             problem = f"action_mask: expected env.action_masks(), or {KEY!r} in the info or the observation, got none"
-            if self._stored:
-                raise ValueError(problem)
-            warnings.warn(f"{problem}. The policy was trained with masks, and may take illegal actions", stacklevel=1)
-            return
+            if not self._stored:
+                problem += (
+                    ". The policy was trained with masks. If all actions are legal, wrap the env in sb3-contrib's "
+                    "ActionMasker with a function that says so"
+                )
+            raise ValueError(problem)
         if type(found) is not np.ndarray or found.dtype.hasobject:
             found = np.array(
                 [np.concatenate(to_numpy(m), axis=None) if isinstance(m, tuple) else to_numpy(m) for m in found]

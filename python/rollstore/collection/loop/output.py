@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
 
+from rollstore.arrays import to_numpy
 from rollstore.collection.envs.base import Infos
-from rollstore.collection.envs.batch import Rows, first, zeros
+from rollstore.collection.envs.batch import Rows, first, missing, zeros
 from rollstore.collection.envs.infos import VectorInfos
 from rollstore.collection.loop.quotas import Trims
 from rollstore.collection.loop.step import Step
 from rollstore.collection.options import InfoKeys
-from rollstore.storage.access import schema_of
+from rollstore.storage.access import mutable_extras, schema_of
 from rollstore.storage.bulk import adder, begin_episodes, is_target, lack_next_obs
 from rollstore.storage.shares import ShareWriter
 from rollstore.storage.writer import DatasetWriter
+
+AGENT_FLAGS = ("agent_present", "agent_terminated", "agent_truncated")
 
 
 class Begin(NamedTuple):
@@ -117,7 +119,6 @@ class TargetOutput(Output):
         self._full = target.num_envs
         self._extras: dict[str, Space[Any]] = dict(target.extras)
         self._info = getattr(target, "info", ())
-        self._dropped: set[str] = set()
         # A cost that is never given stays hidden in a dataset that was created for the run.
         optional = ["cost"] if schema_of(target).about["optional_cost"] else []
         self._lacking = [name for name in self._extras if name not in optional]
@@ -158,19 +159,31 @@ class TargetOutput(Output):
         return list(infos.only(self._info) if isinstance(infos, VectorInfos) and self._info is not True else infos)
 
     def _matched(self, step: Step) -> dict[str, Any] | None:
-        """Return the extras that the target has a field for, with zeros for those that nobody gave this time."""
+        """Return the extras that the target has a field for. Those that nobody gave this time are marked as missing."""
         given = step.extras
         if given.keys() == self._extras.keys():
             return given
-        for name in given.keys() - self._extras.keys() - self._dropped:
-            self._dropped.add(name)
-            if name == "cost" or self._inferred:
-                warnings.warn(f"{name}: not stored, because the target was created without this extra", stacklevel=2)
+        for name in given.keys() - self._extras.keys():
+            if name == "cost" or self._inferred or (name in AGENT_FLAGS and _has_agent_left(step)):
+                raise ValueError(self._no_field(name))
         extras = {name: value for name, value in given.items() if name in self._extras}
         for name in self._lacking:
-            if name not in extras and (name == "cost" or self._inferred or step.is_random):
+            if name in extras:
+                continue
+            if name == "cost" or name in mutable_extras(self.target):
                 extras[name] = zeros(self._extras[name], len(step.envs))
+            elif self._inferred or step.is_random:
+                extras[name] = missing(name, zeros(self._extras[name], len(step.envs)))
         return extras or None
+
+    def _no_field(self, name: str) -> str:
+        if self._inferred:
+            cause = "it was not among the extras of the first step, from which the dataset has its fields"
+            cure = "Give it at every step"
+        else:
+            cause = f"`into` has only the extras {list(self._extras)}"
+            cure = f"Make `into` with {name!r} in its extras"
+        return f"{name}: it cannot be stored, because {cause}. {cure}, or pass exclude=[{name!r}]"
 
     def cut(self, envs: Rows) -> None:
         if len(envs):
@@ -201,16 +214,25 @@ def check_target(into: Any) -> None:
         raise TypeError(f"into: expected a ReplayBuffer, a DatasetWriter or a path, got {type(into).__name__}")
 
 
-def check_info(target: Any, info: InfoKeys) -> None:
-    """Warn if infos are asked for that the user's target has no place for."""
+def _has_agent_left(step: Step) -> bool:
+    """Whether an agent's episode differs from its team's, so that its steps would be misread without its flags."""
+    flags = {name: to_numpy(step.extras[name]) for name in AGENT_FLAGS if name in step.extras}
+    team = {"agent_present": True, "agent_terminated": step.terminated, "agent_truncated": step.truncated}
+    return any((team[name] != own.T).any() for name, own in flags.items())
+
+
+def check_info(target: Any, info: InfoKeys, *, is_in_stats: bool) -> None:
+    """Raise if infos are asked for that the user's target has no place for."""
     stored = getattr(target, "info", ())
-    if info and stored is not True and (info is True or not set(info) <= set(stored or ())):
-        is_writer = isinstance(target, DatasetWriter)
-        cause = f"`into` was not made with info={info!r}" if is_writer else "a buffer holds no infos"
-        cure = (
-            "" if is_writer else ". Declare an extra, and fill it in preprocess; `Stats` has each episode's last info"
-        )
-        warnings.warn(f"info: not stored, because {cause}{cure}", stacklevel=4)
+    if not info or stored is True or (info is not True and set(info) <= set(stored or ())):
+        return
+    if isinstance(target, DatasetWriter):
+        problem = f"info: it cannot be stored, because `into` has info={stored!r}. Make the writer with info={info!r}"
+    else:
+        problem = "info: it cannot be stored, because a buffer holds no infos. Store a number from them as an extra"
+    if is_in_stats:
+        problem += ", or pass exclude=['info'] to keep only each episode's last info, in `Stats`"
+    raise ValueError(problem)
 
 
 def check_room(target: Any, num_envs: int) -> None:

@@ -51,6 +51,7 @@ class Rollout:
         self.log: EpisodeLog | None = None
         self.viewer: Screen | Video | None = None
         self.preprocess, self.on_step = options.preprocess, options.on_step
+        self.exclude = options.exclude
         self.held: Step | None = None
         self.policy_number = self.finished = 0
         self.unseen = set() if isinstance(options.info, bool) else set(options.info)
@@ -62,7 +63,7 @@ class Rollout:
         self._all = np.arange(envs.num_envs, dtype=np.int64)
         self._obs: Any = None
         self._ended_by_env: Any = None  # The flags of the held step, before `preprocess` changed them.
-        self._turn = self._rounds = 0
+        self._turn = self._rounds = self._first_round = 0
         self._env_seconds = self._policy_seconds = self._reset_seconds = 0.0
         self._reported = 0, 0.0, 0.0, 0.0
 
@@ -85,6 +86,7 @@ class Rollout:
 
     def prepare(self, quota: Quota) -> None:
         """Tell the envs about a quota, before its first run."""
+        self._first_round = self._rounds
         if quota.has_tasks:
             self.envs.expect_tasks()
         if not self.open.count and quota.left and quota.budget:
@@ -249,7 +251,7 @@ class Rollout:
     def _store(self, step: Step, quota: Quota) -> None:
         n, running, status = len(step.envs), self.open, self._status
         status[WHERE] = STORING
-        self.output.add(step)
+        self.output.add(step.without(self.exclude) if self.exclude else step)
         status[STEPS] += n
         if self.trajectory is not None:
             self.trajectory.add(step, self.frames and self.frames.of(step.envs), running.lengths[step.envs] == 0)
@@ -266,7 +268,7 @@ class Rollout:
             running.close(ended)
             self.finished += len(rows)
             if self.log is not None:
-                self.log.add(running.report(step, rows))
+                self.log.add(running.report(step, rows, self._rounds - self._first_round))
         if self.unseen:
             self.unseen -= keys_in(step.infos, self.unseen)
         if self.on_step is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -50,6 +50,12 @@ class Step:
         keys = "envs", *_KEYS, "extras", "no_final_obs", "policy_action", "env_reward"
         values = {key: take(getattr(self, key), rows) for key in keys}
         return Step(**values, infos=self.infos[start:stop], is_random=self.is_random)
+
+    def without(self, names: Set[str]) -> Step:
+        """The step as it is stored, without these extras."""
+        if not names:
+            return self
+        return replace(self, extras={name: value for name, value in self.extras.items() if name not in names})
 
     def on_host(self) -> Step:
         """The step with NumPy arrays for what is stored of it."""

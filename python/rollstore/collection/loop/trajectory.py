@@ -42,10 +42,15 @@ class Trajectory:
         if not self._arrays:
             if taken := [key for key in _OWN_KEYS if key in step.extras]:
                 raise ValueError(f"extras: expected names that a rollout does not use, got {taken}")
-            shape = self._steps, self._num_envs
+            shape, self._extras = (self._steps, self._num_envs), set(step.extras)
             self._arrays = {key: map_leaves(self._zeros, value) for key, value in row.items()}
             self._arrays |= {"mask": np.zeros(shape, bool), "has_final_obs": np.ones(shape, bool)}
         place = self._rows if len(step.envs) == self._num_envs else (self._rows, step.envs)
+        odd = (step.extras.keys() ^ self._extras) - {"cost"}
+        if odd:
+            raise ValueError(
+                f"extras: expected the same ones at each step of a rollout, got {sorted(odd)} at only some"
+            )
         for key, value in row.items():
             if type(value) is np.ndarray and self._kinds.get(key) == (value.dtype, value.shape):
                 self._arrays[key][place] = value

@@ -15,7 +15,7 @@ from rollstore.collection.envs.status import ALLOWANCE, NUM_ENVS, STEPS, STOP, W
 from rollstore.collection.loop.new_dataset import NewDataset
 from rollstore.collection.loop.output import Series
 from rollstore.collection.loop.quotas import Task
-from rollstore.collection.stats import Counters
+from rollstore.collection.stats import Counters, in_order_of_ending
 from rollstore.collection.workers.messages import Done, NeedsDataset, NeedsTasks, Request, WorkerConfig
 from rollstore.collection.workers.worker import NEW_DATASET
 from rollstore.policies.base import Policy
@@ -174,7 +174,8 @@ def combined(parts: Sequence[Counters]) -> Counters:
     """The counters of workers that ran side by side."""
     if len(parts) == 1:
         return parts[0]
-    total = Counters(ended=[ended for part in parts for ended in part.ended])
+    ended = [block for part in parts for block in part.ended]
+    total = Counters(ended=[in_order_of_ending(ended)] if ended else [])
     for part in parts:
         total.add(part, among=len(parts))
     return total

@@ -227,15 +227,13 @@ def _end(owner: int, links: list[_Link]) -> None:
     """End the workers, giving them time to commit their steps."""
     if os.getpid() != owner:
         return
-    try:
+    with deferred():  # Ctrl-C must not end a worker that has steps to commit.
         for link in links:
             link.hang_up()
         deadline = time.monotonic() + GRACE_SECONDS
         for link in links:
             link.process.exit_code(wait=deadline - time.monotonic())
-    finally:  # A second Ctrl-C ends the grace.
         for link in links:
             link.process.kill()
         for link in links:
-            with contextlib.suppress(KeyboardInterrupt):
-                link.process.exit_code(wait=GRACE_SECONDS)
+            link.process.exit_code(wait=GRACE_SECONDS)

@@ -85,7 +85,7 @@ class Worker:
         self.is_behind: Callable[[], bool] = lambda: False
         self._past_ids, self._ids = 0, Ids(0)
         with contextlib.ExitStack() as stack:
-            is_repeat = bool(own.number or own.generation)
+            is_repeat = config.workers > 1 or own.generation > 0
             envs = own.envs.open(own.number, is_repeat, status, options, seeds.others(own.number, own.generation))
             stack.callback(envs.close)
             for name, value in config.attributes.items():
@@ -221,7 +221,7 @@ class Worker:
             settled = sum(part.steps for part in kept)
         self._take_updates()
         for request, part in zip(requests, kept, strict=True):
-            ids = Ids(request.first_id + self._number, self._config.workers, part.ids)
+            ids = Ids(self._first_id(request) + self._number, self._config.workers, part.ids)
             self._past_ids, self._ids = self.next_id, ids
             asked = AskedTasks() if request.asks else None
             quota = self._quota(request, ids, asked, part, kept)
@@ -258,6 +258,10 @@ class Worker:
             self.close()
         self._status[WHERE] = IDLE
         yield self.describe(rates, trajectory and trajectory.arrays(on_host=self.has_process))
+
+    def _first_id(self, request: Request) -> int:
+        """Its group may not have heard of the ids of a call that was interrupted."""
+        return request.first_id if self._config.once else max(request.first_id, self.next_id)
 
     def _begin_trajectory(self, rounds: int, ids: Ids) -> Trajectory:
         rollout = self.rollout
@@ -308,7 +312,8 @@ class Worker:
             if policy is not actor.policy or actor.random:
                 frames = self.rollout.frames
                 others.update(actor.extras_of(policy, frames.of(step.envs) if frames else step.obs, step.envs))
-        return self._spaces.fitted(step.on_host(), others)
+        others = {name: value for name, value in others.items() if name not in self.rollout.exclude}
+        return self._spaces.fitted(step.without(self.rollout.exclude).on_host(), others)
 
     def _attach(self, into: Any) -> None:
         self._status[WHERE] = STORING

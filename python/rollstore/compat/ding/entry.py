@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from rollstore.arguments import whole_number
-from rollstore.collection import collect, evaluate
+from rollstore.collection.collecting import collect
+from rollstore.collection.evaluation import evaluate
 from rollstore.compat.ding import own_demos, stock_policy
 from rollstore.compat.ding.envs import DingEnv, opened_envs
 from rollstore.compat.ding.files import write_hdf5, write_pickle

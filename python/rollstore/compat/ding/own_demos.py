@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rollstore.collection import Collector
+from rollstore.collection.collector import Collector
 from rollstore.compat.ding.own_policy import OwnPolicy, Row
 
 _STEPS_BETWEEN_CHECKS = 16

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from gymnasium import spaces
 
 from rollstore.arguments import whole_number
-from rollstore.collection import Collector, collect
+from rollstore.collection.collecting import collect
+from rollstore.collection.collector import Collector
 from rollstore.formats import export
 from rollstore.policies import Policy, load
 from rollstore.storage.folder import local_path

@@ -13,9 +13,9 @@ import numpy as np
 
 from rollstore.arguments import whole_number
 from rollstore.arrays import to_numpy
-from rollstore.collection import Recorder
 from rollstore.collection.envs.batch import copy
 from rollstore.collection.openrl import Relay
+from rollstore.collection.recorder import Recorder
 from rollstore.formats import export
 from rollstore.progress import progress_bar
 from rollstore.storage.dataset import Dataset

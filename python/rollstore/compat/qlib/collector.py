@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from rollstore import collection
 from rollstore.arguments import whole_number
+from rollstore.collection import collector as collecting
 from rollstore.collection.collector import collect_until
+from rollstore.collection.stats import Stats
 from rollstore.compat.qlib import buffers
 from rollstore.compat.qlib.batch import as_batch, as_tree, row_of
 from rollstore.compat.qlib.envs import UNKNOWN_SPACE, FiniteEnvs, task_envs
 from rollstore.compat.qlib.policy import BatchPolicy, CalledNoise, takes_batches
 from rollstore.policies.noise import Noise
 
-Call = Callable[..., collection.Stats]
+Call = Callable[..., Stats]
 
 _STEP_KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "info", "env", "episode_id", "task")
 
@@ -71,7 +72,7 @@ class Collector:
         self._noise, self._metric, self._explores = action_noise, reward_metric or np.sum, exploration_noise
         self._take(policy)
         as_it_is = action_noise is None or isinstance(action_noise, Noise)
-        self._collector = collection.Collector(
+        self._collector = collecting.Collector(
             self._envs,
             self._batch_policy or policy,
             seed=int(torch.randint(2**48, ())) if seed is None else seed,

@@ -128,7 +128,11 @@ class DatasetWriter(Target):
         return self._pid != os.getpid()
 
     def cut(self, envs: ArrayLike | None = None) -> None:
-        """End the open episodes of `envs`, or of all, as cut. The next step of each starts a new episode."""
+        """End open episodes as cut. The next step of each env starts a new episode.
+
+        Args:
+            envs: The envs whose episodes end. By default all.
+        """
         if _core.is_encoding():
             postpone(lambda: self.cut(envs))
         else:
@@ -177,7 +181,8 @@ def _check_append(path: Path, schema: Schema, compress: Compress) -> None:
     stored = folder.given_schema(path)
     if stored.about["optional_cost"] and "cost" not in schema.extras:
         stored = folder.given_schema(path, _core.cost_given(path))
-    if difference := stored.difference(schema):
+    difference = stored.difference(schema)
+    if difference:
         raise ValueError(f"cannot append to {path}: {difference}")
     check_not_hidden(path, schema.extras)
     codecs.check_same(schema, compress, codecs.by_name(stored, _core.codecs(path)))

@@ -149,6 +149,13 @@ def test_commas_in_numbers(flags, key, expected):
     assert run_json("collect", "own_code:make", "data", *flags.split())[key] == expected
 
 
+def test_info_shows_the_arguments_that_were_given():
+    run("collect", "own_code:make", "data", "--steps=3", "--no-seed-episodes", "--exclude=cost")
+    (row,) = (line for line in run("info", "data").stdout.splitlines() if line.startswith("collect"))
+    assert row.split(maxsplit=1)[1] == "steps=[3], seed_episodes=False, exclude=['cost']"
+    assert "cost" not in rs.Dataset("data").extras
+
+
 def test_false_in_capitals_is_false():
     assert "resetting" not in run("evaluate", "own_code:make", "--env-kwargs", "loud=FALSE").stdout
 

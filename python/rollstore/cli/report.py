@@ -18,7 +18,8 @@ from rollstore.storage.spaces import Json, leaf_layout
 from rollstore.terminal import printable
 
 _MOST_SOURCES = 5
-_USUAL = (("clip_actions", True), ("shares", 1))
+_USUAL = {"clip_actions": True, "shares": 1, "frame_stack": 1, "seed_episodes": True}
+_SHOWN_ELSEWHERE = {("collect", "seed"), ("collect", "policy")}
 _SHOWN_AS = {"shares": "workers"}
 
 
@@ -166,14 +167,22 @@ def _provenance_rows(metadata: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
                 if len(sources) > _MOST_SOURCES:
                     yield "copied", f"from {len(sources) - _MOST_SOURCES} more"
             case (("collect" | "filter"), dict(arguments)):
-                given = {name: item for name, item in arguments.items() if item or (item == 0 and item is not False)}
-                given = {name: item for name, item in given.items() if (name, item) not in _USUAL}
+                given = {name: item for name, item in arguments.items() if _is_worth_showing(key, name, item)}
                 yield key, ", ".join(f"{_SHOWN_AS.get(name, name)}={item}" for name, item in given.items())
             case _:
                 text = " ".join(str(value).split())
                 yield key, text if len(text) <= 100 else f"{text[:97]}..."
     if isinstance(versions := metadata.get("versions"), dict):
         yield "versions", ", ".join(f"{name} {version}" for name, version in versions.items())
+
+
+def _is_worth_showing(command: str, name: str, value: Any) -> bool:
+    """Whether a recorded argument was given. The entries with a slash are only for `resume` to compare."""
+    if "/" in name or (command, name) in _SHOWN_ELSEWHERE:
+        return False
+    if name in _USUAL:
+        return bool(value != _USUAL[name])
+    return bool(value) or (value == 0 and value is not False)
 
 
 def _policy_table(facts: Mapping[str, Any]) -> list[str]:

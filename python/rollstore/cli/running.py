@@ -19,7 +19,7 @@ from rollstore.storage.folder import is_dataset
 
 _POLICY = "random (the default), a checkpoint, or module:name of a function, a torch module or an rs.Policy."
 _HOOKS = ("preprocess", "on_step", "reward_metric")
-_LOADING = ("model", "vecnormalize")
+_LOADING = ("model", "vecnormalize", "activation")
 
 _episodes = options.together(
     click.option("--episodes", type=options.counts, metavar="N", help="Run N whole episodes; N,N,... is per env."),
@@ -46,9 +46,11 @@ _rollout = options.together(
     click.option("--noise", type=references.noise, metavar="KIND:SIZE", help="gaussian:0.1, ou:0.2 or epsilon:0.05."),
     click.option("--clip-actions/--no-clip-actions", default=True, help="Clip to the action space.  [default: clip]"),
     click.option("--info", multiple=True, metavar="KEY", help="Keep this info key. Repeatable."),
+    click.option("--exclude", multiple=True, metavar="NAME", help="Do not store this extra, such as cost. Repeatable."),
     click.option("--trust", is_flag=True, help="Let a checkpoint run its own code."),
     click.option("--model", metavar="MODULE:NAME", help="The network for a state dict, or a function that makes it."),
     click.option("--vecnormalize", metavar="FILE", help="A Stable-Baselines3 zip's statistics, or none."),
+    click.option("--activation", metavar="NAME", help="A DI-engine DQN's, such as relu.  [default: from its config]"),
     click.option("--preprocess", metavar="MODULE:NAME", help="A function that replaces fields of each vector step."),
     click.option("--on-step", metavar="MODULE:NAME", help="A function that watches each vector step."),
     click.option("--reward-metric", metavar="MODULE:NAME", help="Reduces a vector return.  [default: numpy:sum]"),

@@ -258,7 +258,7 @@ def _scalar(dtype: _DType, data: bytes = b"") -> Any:
     return np.frombuffer(data, dtype.value)[0] if data else dtype.value.type()
 
 
-def _storage(blob: bytes) -> NDArray[Any]:
+def read_storage(blob: bytes) -> NDArray[Any]:
     """Read torch's legacy serialization of one storage: five pickles, a count and the elements."""
     file = io.BytesIO(blob)
     magic, _, system, header, _ = (_StorageUnpickler(file).load() for _ in range(5))
@@ -294,7 +294,7 @@ _CALLS: dict[str, Callable[..., Any]] = {
     "numpy.dtype": _DType,
     "numpy.ndarray": _Pending,  # only ever an argument of _reconstruct
     "torch._utils._rebuild_tensor_v2": _Tensor,
-    "torch.storage._load_from_bytes": _storage,
+    "torch.storage._load_from_bytes": read_storage,
     # A space that was sampled from carries its generator, which is dropped.
     "numpy.random._pcg64.PCG64": _Pending,
     "numpy.random._pickle.__bit_generator_ctor": _Pending,

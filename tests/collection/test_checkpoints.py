@@ -134,7 +134,8 @@ def test_a_buffer_from_another_moment_or_run_is_refused(tmp_path):
         for wrong, message in (
             (state, "with the spaces"),
             ({}, "a collector's"),
-            (state | {"pickle": "a"}, "a collector's"),
+            (state | {"totals": "a"}, "a collector's"),
+            ({"version": 1, "pickle": "a"}, "a collector's"),
         ):
             with pytest.raises(ValueError, match=message):
                 collector.load_state_dict(wrong)

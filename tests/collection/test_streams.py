@@ -2,6 +2,7 @@
 
 import random
 import secrets
+import threading
 
 import gymnasium as gym
 import numpy as np
@@ -90,3 +91,21 @@ def test_copies_keep_what_was_changed_after_construction(workers):
         rs.evaluate(gym.Wrapper(env), None, episodes=4, num_envs=4, workers=workers).episodes["length"].tolist()
         == [5] * 4
     )
+
+
+def test_an_env_that_may_have_changed_what_cannot_be_copied_is_refused():
+    env = Remade()
+    env.lock = threading.Lock()
+    assert len(rs.evaluate(env, None, episodes=2, num_envs=2).episodes["id"]) == 2
+    env.lengths = (length for length in (5, 6))
+    with pytest.raises(ValueError, match=r"\['lengths'\] cannot be copied.*Pass a function"):
+        rs.evaluate(env, None, episodes=2, num_envs=2)
+
+
+def test_an_atari_env_is_copied_unless_its_emulator_was_changed():
+    need("ale_py")
+    env = gym.make("ALE/Pong-v5", max_episode_steps=2)
+    assert rs.evaluate(env, None, episodes=2, num_envs=2).steps == 4
+    env.unwrapped.ale.setFloat("repeat_action_probability", 0.9)
+    with pytest.raises(ValueError, match="were changed since it was made"):
+        rs.evaluate(env, None, episodes=2, num_envs=2)

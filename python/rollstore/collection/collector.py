@@ -15,7 +15,7 @@ import numpy as np
 from gymnasium import Space
 from typing_extensions import Self, Unpack
 
-from rollstore.arguments import real_number, whole_number
+from rollstore.arguments import flag, real_number, whole_number
 from rollstore.collection.background import Background
 from rollstore.collection.envs.make import divide
 from rollstore.collection.envs.status import NUM_ENVS, STEPS
@@ -26,7 +26,9 @@ from rollstore.collection.loop.quotas import check_counts
 from rollstore.collection.loop.trajectory import as_tensors, side_by_side
 from rollstore.collection.options import Engine, Options, RolloutOptions, check_quota, episode_quota, parse
 from rollstore.collection.shares import TaskFeed, deal_tasks
-from rollstore.collection.state import State, moment_of, rows_since
+from rollstore.collection.state import loading
+from rollstore.collection.state.layout import State, check_run, moment_of, record_of, rows_since
+from rollstore.collection.state.worker import Loading, outlines
 from rollstore.collection.stats import Counters, Labels, Stats
 from rollstore.collection.workers import engines
 from rollstore.collection.workers.errors import Failure
@@ -115,6 +117,7 @@ class Collector:
         self._task_place: tuple[int, int | None] | None = None
         self._background: Background | None = None
         self._last_background: Stats | None = None
+        self._env_kinds: list[dict[str, Any]] = []
         self._closed, self._turn, self._pid = False, 0, os.getpid()
         room = getattr(into, "num_envs", None)
         envs = divide(env, options.num_envs, workers, options.env_kwargs, room and max(room, workers))
@@ -133,7 +136,10 @@ class Collector:
     def _open(self, config: WorkerConfig, target: Any = None) -> None:
         self._group: WorkerGroup = self._make_group(config)
         try:
-            self._spaces = self._group.call("describe")[0].spaces
+            described = [done.spaces for done in self._group.call("describe")]
+            self._spaces = described[0]
+            # Envs that are made later have what `set_attr` has set.
+            self._env_kinds = self._env_kinds or [kind for spaces in described for kind in spaces.env_kinds]
             self._env_counts = [status[NUM_ENVS] for status in self._group.statuses]
             self._num_envs = sum(self._env_counts)
             if target is not None:
@@ -299,54 +305,80 @@ class Collector:
         Call `buffer.save` at the same moment. [Resuming a run](training.md#resuming-a-run) says what the state holds,
         and when the run continues bit for bit.
         """
+        if self._background is None and not self._closed:
+            self._group.update(policy=True)  # What the workers' policy then holds beyond this one is its own.
         with self._paused():
-            workers, group = self._call("checkpoint"), self._group
+            group, options = self._group, self._group.config.options
+            originals = None
+            if not self._is_local:
+                originals = outlines(group.config.policies[0], options.preprocess, options.on_step)
+            workers = self._call("checkpoint", originals)
             return State(
                 seed=self.seed,
-                generation=group.unused_generation(),
-                next_id=group.next_id,
-                turn=self._turn,
-                num_envs=self._num_envs,
+                run=record_of(options, self._env_kinds),
                 spaces=self._described(),
-                totals=self._totals.snapshot(),
-                workers=workers,
-                moment=moment_of(self._buffer, self._num_envs),
+                num_envs=self._num_envs,
+                generation=group.unused_generation(),
+                next_episode_id=group.next_id,
+                turn=self._turn,
+                buffer=moment_of(self._buffer, self._num_envs),
                 was_running=self._background is not None,
                 tasks=self._task_place if self._feed is None else self._feed.place(),
-                noise=group.config.options.noise,
+                noise={} if options.noise is None else vars(options.noise),
                 attributes=dict(group.config.attributes),
+                totals=self._totals.snapshot(),
+                workers=workers,
             ).as_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, trust: bool = False, assume_same: str | Iterable[str] = ()
+    ) -> None:
         """Continue from a checkpoint, as [Resuming a run](training.md#resuming-a-run) describes.
 
+        A state of other envs or options is refused. A state that is refused changes nothing.
+
         Args:
-            state: What `state_dict` returned. It holds a pickle, which this runs, so load only your own.
+            state: What `state_dict` returned.
+            trust: Let the state run its code, if it holds objects that need it. An ordinary state does not.
+            assume_same: "env" if the envs are the same in effect although their arguments differ, as a path may.
         """
         if self._closed or self._background is not None:
             raise self._unavailable()
-        saved, config = State.from_dict(state), self._group.config
+        trust, config = flag("trust", trust), self._group.config
+        saved = loading.read(state, trust=trust, like=list(config.attributes.values()))
         if saved.spaces != self._described():
             raise ValueError(f"state: expected one of envs with the spaces {self._described()}, got {saved.spaces}")
-        added = rows_since(saved, self._buffer) or 0
+        check_run(saved, record_of(config.options, self._env_kinds), assume_same)
+        added = rows_since(saved, self._buffer)
+        is_alike = (saved.num_envs, len(saved.workers)) == (self._num_envs, config.workers)
+        continues = self._buffer is not None and moment_of(self._buffer, self._num_envs) == saved.buffer
+        self._group.update(policy=True)
+        parts = loading.checked_parts(
+            saved, config.workers, self._check_state, trust=trust, may_go_on=is_alike and not added, continues=continues
+        )
+        self._load(saved, parts)
+        self._group.next_id = saved.next_episode_id + len(saved.workers) * added
+
+    def _check_state(self, parts: Sequence[Loading]) -> list[ValueError | None]:
+        return self._call("check_state", each=[(part,) for part in parts])
+
+    def _load(self, saved: State, parts: Sequence[Loading]) -> None:
+        config = self._group.config
         options = dataclasses.replace(config.options, seed=saved.seed)
         changes: dict[str, Any] = {"options": options, "generation": saved.generation, "attributes": saved.attributes}
-        if options.noise is not None and type(saved.noise) is type(options.noise):
-            vars(options.noise).update(vars(saved.noise))
-        is_alike = (saved.num_envs, len(saved.workers)) == (self._num_envs, config.workers)
-        if all(saved.workers) and is_alike and not added:
-            continues = self._buffer is not None and moment_of(self._buffer, self._num_envs) == saved.moment
-            if self._buffer is not None and continues:
+        if options.noise is not None:
+            vars(options.noise).update(saved.noise)
+        if parts[0].goes_on:
+            if self._buffer is not None and parts[0].output_has_them:
                 core_source(self._buffer).keep_open(self._num_envs)
             self._group.configure(**changes)
-            self._call("restore", each=[(own, continues) for own in saved.workers])
         else:
             self._group.close()
             if self._buffer is not None:
                 self._buffer.cut(range(self._num_envs))
             self._open(dataclasses.replace(config, **changes))
+        self._call("restore", each=[(part,) for part in parts])
         self._group.take_counters()
-        self._group.next_id = saved.next_id + len(saved.workers) * added
         self._turn, self._feed, self._task_place = saved.turn, None, saved.tasks
         self._labels = dataclasses.replace(self._labels, seed=saved.seed)
         self._totals = Totals(self._keep, options.reward_metric)

@@ -268,15 +268,18 @@ class TorchStream:
                 self._others.append((generator, own.get_state()))
         self.__exit__()
 
-    def __getstate__(self) -> tuple[int, list[Any]]:
+    def state(self) -> tuple[int, list[Any]]:
+        """The seed, and the stream's state on each device."""
         return self._seed, [state.numpy() for _, state in self._others]
 
-    def __setstate__(self, saved: tuple[int, list[Any]]) -> None:
-        TorchStream.__init__(self, saved[0])
-        if len(saved[1]) > len(self._always) and torch.cuda.is_available():
+    @classmethod
+    def restored(cls, seed: int, states: list[Any]) -> TorchStream:
+        stream = cls(seed)
+        if len(states) > len(stream._always) and torch.cuda.is_available():
             torch.cuda.init()
-        generators = *self._always, *torch.cuda.default_generators
-        self._others = [(own, torch.from_numpy(state)) for own, state in zip(generators, saved[1], strict=False)]
+        generators = *stream._always, *torch.cuda.default_generators
+        stream._others = [(own, torch.tensor(state)) for own, state in zip(generators, states, strict=False)]
+        return stream
 
     def __exit__(self, *exception: object) -> None:
         others = self._others

@@ -45,10 +45,23 @@ class Arrays:
             return
         self.own = kind_of(found[0])
         if (there := next(filter(_is_on_accelerator, found), None)) is not None and self._env_device is None:
-            from rollstore import tensors
+            from rollstore.tensors import to_tensor
 
-            self._env_device, self.checks = tensors.to_tensor(there).device, tensors.Checks()
-            self.device = self._env_device if self._stays else None
+            self._use_device(to_tensor(there).device)
+
+    def _use_device(self, device: torch.device) -> None:
+        from rollstore.tensors import Checks
+
+        self._env_device, self.checks = device, Checks()
+        self.device = device if self._stays else None
+
+    def state(self) -> dict[str, Any]:
+        return {"arrays": self.own, "device": self._env_device}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.own = state["arrays"]
+        if state["device"] is not None:
+            self._use_device(state["device"])
 
     def take_in(self, values: Any) -> Any:
         """Arrays of any kind, in mappings and tuples, as the loop has them. They may share memory."""

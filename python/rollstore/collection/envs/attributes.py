@@ -32,10 +32,3 @@ def unknown_attribute(env: Any, name: str) -> AttributeError:
         f"set_attr: {type(env).__name__} and its wrappers have no attribute {name!r}. Check its spelling, or give it "
         "a first value where the env is made"
     )
-
-
-def take_over(env: Any, copy: Any) -> None:
-    """Make `env` what `copy` is. Whoever holds either then sees the same attributes."""
-    if type(env).__qualname__ != type(copy).__qualname__:
-        raise ValueError(f"state: expected envs of the class {type(env).__name__}, got {type(copy).__name__}")
-    env.__dict__ = copy.__dict__

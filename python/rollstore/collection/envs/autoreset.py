@@ -43,6 +43,17 @@ class AutoresetState:
     def forget(self) -> None:
         self.fresh[:] = self.ended[:] = False
 
+    def known_mode(self) -> Autoreset | None:
+        return None if self._is_guess else self.mode
+
+    def state(self) -> dict[str, Any]:
+        return {"autoreset": self.known_mode(), "is_first": self.fresh, "is_last": self.ended}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.fresh, self.ended = state["is_first"], state["is_last"]
+        if state["autoreset"] is not None:
+            self.mode, self._is_guess = state["autoreset"], False
+
     def read(self, result: Sequence[Any]) -> VectorStep:
         """Take in what the vector env's `step` returned."""
         step = VectorStep(result, len(self.fresh), self._observations, self._arrays)

@@ -102,12 +102,17 @@ class Envs(ABC):
     def set_attr(self, name: str, value: Any) -> None:
         raise AttributeError(f"{type(self).__name__} passes on no attributes, such as {name}")
 
-    def state(self) -> Any:
-        """Return what `restore` needs, to be pickled at once, or None if there is no such thing."""
-        return None
-
-    def restore(self, state: Any) -> None:
+    def over(self, copies: Sequence[Any]) -> Envs:
+        """Return the same kind of object for copies of `originals`."""
         raise NotImplementedError
+
+    def state(self) -> dict[str, Any]:
+        """Return what a collector's state needs, apart from `originals`."""
+        return {}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Go on from `state`, now that `originals` have their saved attributes."""
+        return
 
     def render(self, envs: Rows) -> list[Any]:
         """Render `envs`, and return their frames if the render mode makes any."""

@@ -6,7 +6,6 @@ import copy
 import pickle
 import random
 import sys
-import warnings
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +14,9 @@ import numpy as np
 from gymnasium.utils import EzPickle
 
 from rollstore.collection.envs.legacy_gym import layers
+
+# Windows, locks and logs, and Box2D's bodies, which each reset makes anew.
+_WITHOUT_SETTINGS = ("pygame", "gymnasium.envs.mujoco.mujoco_rendering", "Box2D", "_thread", "threading", "logging")
 
 
 def is_generator(thing: Any) -> bool:
@@ -39,24 +41,46 @@ def is_remade(thing: Any) -> bool:
     return isinstance(thing, EzPickle) and type(thing).__getstate__ is EzPickle.__getstate__
 
 
-def reduce_faithfully(env: Any, can_copy: Callable[[Any], bool], *, strict: bool = False) -> tuple[Any, ...]:
-    """As `__reduce__`: such an env is made anew, and then gets every attribute that can be copied."""
+def reduce_faithfully(env: Any, can_copy: Callable[[Any], bool]) -> tuple[Any, ...]:
+    """As `__reduce__`: such an env is made anew, and then gets every attribute that can be copied.
+
+    Any other attribute stays as the constructor makes it, which is refused unless that is known to change no step.
+    """
     attributes = {name: value for name, value in vars(env).items() if can_copy(value)}
-    if remade := sorted(vars(env).keys() - attributes.keys()):
-        if strict:
-            raise pickle.PicklingError(f"{remade} of {type(env).__name__} cannot be copied")
-        warnings.warn(
-            f"env: {remade} of {type(env).__name__} cannot be copied, so each copy makes its own, without any change "
-            "that was made to them since. If there was one, pass a function that makes the env",
-            stacklevel=1,
-        )
-    return _remake, (type(env), env.__getstate__()), attributes, None, None, _set_attributes
+    settings = {name: _settings_of(value) for name, value in vars(env).items() if name not in attributes}
+    unknown = sorted(name for name, own in settings.items() if own is None)
+    if unknown:
+        raise _uncopyable(type(env), f"{unknown} cannot be copied, and may have been changed since it was made")
+    return _remake, (type(env), env.__getstate__(), settings), attributes, None, None, _set_attributes
 
 
-def _remake(kind: Any, arguments: Any) -> Any:
+def _settings_of(handle: Any) -> list[Any] | None:
+    """What can be changed in something that cannot be copied, and matters to an episode. None if that is not known."""
+    if isinstance(handle, list | tuple):
+        return [] if all(_settings_of(part) == [] for part in handle) else None
+    kind = type(handle)
+    if kind.__name__ == "ALEInterface":
+        state = handle.cloneState()
+        numbers = [handle.getInt(name) for name in ("frame_skip", "max_num_frames_per_episode")]
+        numbers += [state.getCurrentMode(), state.getDifficulty()]
+        return [*numbers, handle.getFloat("repeat_action_probability"), handle.getBool("color_averaging")]
+    if kind.__name__ == "b2World":
+        return list(handle.gravity)
+    has_none = kind.__module__.startswith(_WITHOUT_SETTINGS) or handle is None
+    return [] if has_none else None
+
+
+def _remake(kind: Any, arguments: Any, settings: dict[str, list[Any]]) -> Any:
     env = kind.__new__(kind)
     env.__setstate__(arguments)
+    changed = sorted(name for name, own in settings.items() if own and _settings_of(vars(env).get(name)) != own)
+    if changed:
+        raise _uncopyable(kind, f"{changed} cannot be copied, and were changed since it was made")
     return env
+
+
+def _uncopyable(kind: type, problem: str) -> ValueError:
+    return ValueError(f"env: a copy of the {kind.__name__} is needed, but its {problem}. Pass a function that makes it")
 
 
 def _set_attributes(env: Any, attributes: dict[str, Any]) -> None:
@@ -65,6 +89,7 @@ def _set_attributes(env: Any, attributes: dict[str, Any]) -> None:
 
 def copy_env(env: Any, salt: int) -> Any:
     inner = list(layers(env))[-1]
+    inner = getattr(inner, "unwrapped", inner)  # PettingZoo's wrappers have another name for their env.
     memo: dict[int, Any] = {}
     if is_remade(inner):
 

@@ -81,8 +81,8 @@ class EnvSource:
                 raise ValueError(f"num_envs: expected {self.count} envs here, but the vector env has {n}")
             if type(first) is gymnasium.vector.SyncVectorEnv:
                 return SingleEnvs(first.envs, owned, options.arrays)
-            if is_repeat and is_envpool(first):
-                self._check_pool_seed(first, is_made_here=bool(owned))
+            if is_repeat:
+                self.check_repeatable(first)
             return VectorEnvs(first, options.autoreset, options.arrays, owned=bool(owned))
         else:
             envs = [first, *(make(self.recipe, again=True) for _ in range((self.count or 1) - 1))]
@@ -97,8 +97,11 @@ class EnvSource:
 
         return SingleEnvs(envs, owned, options.arrays, remake)
 
-    def _check_pool_seed(self, pool: Any, *, is_made_here: bool) -> None:
-        """Raise unless each EnvPool that the recipe gives has a seed of its own."""
+    def check_repeatable(self, pool: Any) -> None:
+        """Raise if the recipe gave an EnvPool, unless each one that it gives has a seed of its own."""
+        if not is_envpool(pool):
+            return
+        is_made_here = not _is_env(self.recipe)
         if is_made_here and _wants_seed(self.recipe, self.kwargs):
             return
         if is_made_here:

@@ -157,12 +157,10 @@ class SingleEnvs(Envs):
             setattr(holder, name, value)
         self._attributes[name] = value
 
-    def state(self) -> Any:
-        return list(self.originals)
+    def over(self, copies: Sequence[Any]) -> Envs:
+        return SingleEnvs(copies, [], self.arrays.kind)
 
-    def restore(self, state: Any) -> None:
-        for env, copy in zip(self.originals, state, strict=True):
-            attributes.take_over(env, copy)
+    def restore(self, state: Mapping[str, Any]) -> None:
         vars(self).pop("_masks", None)
         self._bind()
 

@@ -20,8 +20,6 @@ from rollstore.collection.envs.status import STORING, VECTOR_ENV, WHERE
 from rollstore.collection.options import Autoreset
 from rollstore.policies.uniform import uniform
 
-_STATE = ("_state", "_manual", "seeded", "_was_seeded", "_action", "_obs", "_info", "arrays", "observations", "actions")
-
 
 class VectorEnvs(Envs):
     """A vector env steps all its envs together, so those without an episode repeat their last action, unrecorded.
@@ -170,14 +168,20 @@ class VectorEnvs(Envs):
         else:
             setattr(attributes.holder_to_set(self._env, name), name, value)
 
-    def state(self) -> Any:
-        return None if kinds.is_envpool(self._env) else (self._env, {name: getattr(self, name) for name in _STATE})
+    def over(self, copies: Sequence[Any]) -> Envs:
+        return VectorEnvs(copies[0], self._state.known_mode(), self.arrays.kind, owned=False)
 
-    def restore(self, state: Any) -> None:
-        attributes.take_over(self._env, state[0])
-        kind = self.arrays.kind
-        vars(self).update(state[1])
-        self.arrays.kind, self.own_obs = kind, None
+    def state(self) -> dict[str, Any]:
+        seeding = {"resets_by_hand": self._manual, "seeds_episodes": self.seeded, "was_seeded": self._was_seeded}
+        newest = {"action": self._action, "obs": self._obs, "info": self._info}
+        return self._state.state() | self.arrays.state() | seeding | newest
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._state.restore(state)
+        self.arrays.restore(state)
+        self._manual, self.seeded = state["resets_by_hand"], state["seeds_episodes"]
+        self._was_seeded, self.own_obs = state["was_seeded"], None
+        self._action, self._obs, self._info = state["action"], state["obs"], state["info"]
 
     def render(self, envs: Rows) -> list[Any]:
         if kinds.is_envpool(self._env):

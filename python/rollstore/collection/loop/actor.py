@@ -78,17 +78,26 @@ class Actor:
             policy.bind_agents(self._envs.agents, self._guarded)
 
     def state(self) -> dict[str, Any]:
-        stream = None if self._torch_stream is _NO_STREAM else self._torch_stream
-        streams = {"rng": self.rng, "torch": (self._torch_seed, stream)}
-        return streams | {"policy": self._state, "noise": self._noise_state, "masks": self.masks and self.masks.flags}
+        stream: Any = self._torch_stream
+        return {
+            "generator": self.rng,
+            "torch_seed": self._torch_seed,
+            "torch_stream": None if stream is _NO_STREAM else stream.state(),
+            "policy_state": self._state,
+            "noise_state": self._noise_state,
+            "action_mask": None if self.masks is None else self.masks.flags,
+        }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        if [state["policy"] is None, state["noise"] is None] != [self._state is None, self._noise_state is None]:
-            raise ValueError("state: expected a policy and a noise that have a state exactly if the saved ones had")
-        self.rng, self._state, self._noise_state = state["rng"], state["policy"], state["noise"]
-        self._torch_seed, self._torch_stream = state["torch"][0], state["torch"][1] or _NO_STREAM
-        if self.masks is not None and state["masks"] is not None:
-            self.masks.flags = state["masks"]
+        self.rng, self._state, self._noise_state = state["generator"], state["policy_state"], state["noise_state"]
+        self._torch_seed, self._torch_stream = state["torch_seed"], _NO_STREAM
+        if state["torch_stream"] is not None:
+            from rollstore.policies.modules import TorchStream
+
+            self._torch_stream = TorchStream.restored(*state["torch_stream"])
+        self._act = self._guarded(self.policy)  # If the saved run had not imported torch, its stream begins now.
+        if self.masks is not None and state["action_mask"] is not None:
+            self.masks.flags = state["action_mask"]
 
     @property
     def is_random(self) -> bool:

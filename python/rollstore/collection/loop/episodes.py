@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from rollstore.collection.options import InfoKeys
 from rollstore.collection.stats import ENV, ID, POLICY, SEED, TAGS, TASK, Ended
 
 SUSPICIOUS_LENGTH = 30_000  # Just past Atari's limit, the longest in common use.
+_SAVED_TAGS = {"episode_id": ID, "seed": SEED, "policy": POLICY, "task": TASK}
 
 
 class OpenEpisodes:
@@ -98,6 +100,18 @@ class OpenEpisodes:
         """As `close`, from whatever state an interrupt has left."""
         self.is_open[:] = False
         self.count = 0
+
+    def state(self) -> dict[str, Any]:
+        tags = {name: self.tags[:, tag].copy() for name, tag in _SAVED_TAGS.items()}
+        sums = {"return": self._returns, "env_return": self._env_returns, "cost": self._costs}
+        return {"is_open": self.is_open, "timestep": self.lengths} | tags | sums
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.is_open[:], self.lengths[:] = state["is_open"], state["timestep"]
+        self.count = int(self.is_open.sum())
+        for name, tag in _SAVED_TAGS.items():
+            self.tags[:, tag] = state[name]
+        self._returns, self._env_returns, self._costs = state["return"], state["env_return"], state["cost"]
 
     def report(self, step: Step, rows: Rows, moment: int) -> Ended:
         """Describe the episodes that ended in these rows of `step`."""

@@ -36,15 +36,15 @@ class Frames:
 
     def __init__(self, frames: int, num_envs: int) -> None:
         self._frames, self._num_envs = frames, num_envs
-        self._stacks: Any = None
+        self.stacks: Any = None
 
     def restart(self, envs: Rows, obs: Any) -> None:
         first = map_leaves(lambda leaf: concatenate([leaf[:, None]] * self._frames, axis=1), obs)
-        self._stacks = put(widen(first, self._num_envs) if self._stacks is None else self._stacks, envs, first)
+        self.stacks = put(widen(first, self._num_envs) if self.stacks is None else self.stacks, envs, first)
 
     def of(self, envs: Rows) -> Any:
-        return self._stacks if len(envs) == self._num_envs else take(self._stacks, envs)
+        return self.stacks if len(envs) == self._num_envs else take(self.stacks, envs)
 
     def push(self, envs: Rows, obs: Any) -> None:
         stacks = pushed(self.of(envs), obs)
-        self._stacks = stacks if len(envs) == self._num_envs else put(self._stacks, envs, stacks)
+        self.stacks = stacks if len(envs) == self._num_envs else put(self.stacks, envs, stacks)

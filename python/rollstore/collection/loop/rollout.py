@@ -26,8 +26,6 @@ from rollstore.collection.options import Fields, Options
 from rollstore.collection.seeds import Seeds
 from rollstore.collection.stats import TASK, Counters
 
-_STATE = ("open", "held", "frames", "_unseeded", "_seeds", "_obs", "_ended_by_env", "_turn")
-
 
 class Rollout:
     """Steps one worker's envs with one actor into one output. Episodes stay open between runs.
@@ -75,11 +73,23 @@ class Rollout:
         return Counters(now[0] - steps, 0.0, now[1] - env, now[2] - policy, now[3] - reset, ended)
 
     def state(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _STATE}
+        return self.open.state() | {
+            "obs": self._obs,
+            "frames": None if self.frames is None else self.frames.stacks,
+            "unseeded": self._unseeded,
+            "turn": self._turn,
+            "unstored_step": None if self.held is None else self.held.state(),
+            "ended_by_env": self._ended_by_env,
+        }
 
-    def restore(self, state: Mapping[str, Any], *, continues: bool) -> None:
+    def restore(self, state: Mapping[str, Any], seed: int, *, continues: bool) -> None:
         """Unless the output `continues` the open episodes, it gets their rest as episodes of unknown start."""
-        vars(self).update(state)
+        self.open.restore(state)
+        self._seeds, self._unseeded, self._turn = Seeds(seed), state["unseeded"], state["turn"]
+        self._obs, self._ended_by_env = state["obs"], state["ended_by_env"]
+        self.held = None if state["unstored_step"] is None else Step(**state["unstored_step"])
+        if self.frames is not None:
+            self.frames.stacks = state["frames"]
         if not continues and len(envs := self.open.is_open.nonzero()[0]):
             ids, infos = self.open.ids[envs], [dict[str, Any]() for _ in envs]
             self.output.begin(Begin(envs, take(self._obs, envs), infos, ids, unknown_start=True))

@@ -57,6 +57,10 @@ class Step:
             return self
         return replace(self, extras={name: value for name, value in self.extras.items() if name not in names})
 
+    def state(self) -> dict[str, Any]:
+        """The arguments of an equal step, with a plain list of infos."""
+        return {name: getattr(self, name) for name in self.__slots__} | {"infos": list(self.infos)}
+
     def on_host(self) -> Step:
         """The step with NumPy arrays for what is stored of it."""
         if type(self.reward) is np.ndarray:

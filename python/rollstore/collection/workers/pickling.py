@@ -18,7 +18,6 @@ import numpy as np
 
 from rollstore.arrays import kind_of
 from rollstore.collection.envs import copying
-from rollstore.collection.workers.shared_views import SharedViews
 from rollstore.policies.adapters import FunctionPolicy
 
 _LOADER: ContextVar[Loader] = ContextVar("loader")
@@ -102,25 +101,12 @@ def dumps(value: Any) -> bytes:
     return file.getvalue()
 
 
-def dumps_faithfully(value: Any) -> bytes:
-    """As `dumps`, but it raises if any part of an env would be made anew."""
-    views = SharedViews()
-    while True:
-        pickler = Pickler(file := io.BytesIO())
-        pickler.views = views
-        pickler.dump(value)
-        if not views.resolve():
-            return file.getvalue()
-
-
 class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     """Cloudpickle's, for envs and policies.
 
     Attributes:
         copied_code: The `id` of each function and class that went by value, and not by name.
     """
-
-    views: SharedViews | None = None  # Only for a faithful copy.
 
     def __init__(self, file: io.BytesIO, modules_to_copy: Iterable[str] = ()) -> None:
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
@@ -133,11 +119,9 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             super().dump(value)
 
     def reducer_override(self, thing: Any) -> Any:
-        if self.views is not None and (view := self.views.reduce(thing)) is not None:
-            return view
         if copying.is_generator(thing):
             return _generator, (id(thing), pickle.dumps(thing))
-        if self.views is None and _is_jax_key(thing):
+        if _is_jax_key(thing):
             return _jax_key, (pickle.dumps(thing),)
         if isinstance(thing, types.ModuleType) and type(thing) is not types.ModuleType:  # Such as `torch.ops`.
             name = next((name for name, module in list(sys.modules.items()) if module is thing), None)
@@ -145,7 +129,7 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
                 return importlib.import_module, (name,)
         if copying.is_remade(thing):
             can_pickle = functools.partial(self._can_pickle, thing)
-            return copying.reduce_faithfully(thing, can_pickle, strict=self.views is not None)
+            return copying.reduce_faithfully(thing, can_pickle)
         if "torch" in sys.modules and (reduced := self._torch.reduce(thing)) is not None:
             return reduced
         if type(thing) is FunctionPolicy:

@@ -40,7 +40,8 @@ from rollstore.collection.loop.trajectory import Trajectory
 from rollstore.collection.resume import NOTHING, Kept, ResumeState
 from rollstore.collection.run_record import distinct
 from rollstore.collection.seeds import Seeds
-from rollstore.collection.workers import checkpoint
+from rollstore.collection.state import worker as worker_state
+from rollstore.collection.state.errors import CannotRebuild
 from rollstore.collection.workers.errors import Failure
 from rollstore.collection.workers.messages import (
     Assignment,
@@ -78,6 +79,7 @@ class Worker:
 
     def __init__(self, config: WorkerConfig, own: Assignment, into: Any, status: WorkerStatus) -> None:
         self._config, self._number, self._status = config, own.number, status
+        self._source = own.envs
         options, seeds = config.options, Seeds(config.options.seed, config.evaluating)
         self.has_process, self.is_steered, self.pause_seconds = False, False, math.inf
         self.peers: Sequence[WorkerStatus] = [status]
@@ -172,15 +174,29 @@ class Worker:
         self._status[WHERE] = IDLE
         return self.describe(result=result)
 
-    def checkpoint(self) -> Done:
+    def checkpoint(self, originals: Mapping[str, Any] | None) -> Done:
+        self._take_updates()
         self._status[WHERE] = STORING
         self.rollout.output.flush()
-        return self.describe(result=checkpoint.save(self.rollout, with_globals=self.has_process))
+        self._status[WHERE] = STARTING  # Copying the envs may take as long as making them.
+        return self.describe(result=worker_state.save(self.rollout, originals))
 
-    def restore(self, saved: bytes, continues: bool) -> Done:
+    def check_state(self, loading: worker_state.Loading) -> Done:
+        """An error is the result, since it has changed nothing."""
+        self._take_updates()
+        try:
+            for env in () if loading.goes_on else self.rollout.envs.originals:
+                self._source.check_repeatable(env)
+            worker_state.check(self.rollout, loading)
+        except ValueError as error:
+            kind = CannotRebuild if isinstance(error, CannotRebuild) else ValueError
+            return self.describe(result=kind(str(error)))
+        return self.describe()
+
+    def restore(self, loading: worker_state.Loading) -> Done:
         self._status[WHERE], self._extensible = STARTING, None
         self._take_updates()
-        checkpoint.restore(self.rollout, saved, with_globals=self.has_process, continues=continues)
+        worker_state.load(self.rollout, loading, has_process=self.has_process)
         self._past_ids, self._ids = 0, Ids(0)
         return self.describe()
 

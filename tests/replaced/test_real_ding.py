@@ -35,6 +35,7 @@ def config_of(name):
     main, create = deepcopy(module.main_config), deepcopy(module.create_config)
     create.env_manager.type = "base"
     main.policy.cuda = main.policy.multi_gpu = False
+    main.policy.collect = {**main.policy.get("collect", {}), "data_type": "naive"}
     main.env.update(collector_env_num=2, evaluator_env_num=2, n_evaluator_episode=2, replay_path=None)
     return main, create
 
@@ -43,9 +44,9 @@ def compiled(config):
     return compile_config(config[0], auto=True, create_cfg=config[1], save_cfg=False)
 
 
-def fresh_policy(config):
+def fresh_policy(config, modes=("eval",)):
     torch.manual_seed(1)
-    return create_policy(compiled(config).policy, enable_field=["eval"])
+    return create_policy(compiled(config).policy, enable_field=modes)
 
 
 def fresh_weights(config):
@@ -97,31 +98,42 @@ def prepared(name):
 def test_eval_gives_di_engines_return(name):
     config, weights = prepared(name)
     setting = one_start(config)
-    expected = theirs_or_skip(lambda: [ding.entry.eval(config, seed, setting, state_dict=weights) for seed in (0, 1)])
+    expected = theirs_or_skip(lambda: ding.entry.eval(config, 0, setting, state_dict=weights))
     got = compat.eval(config, 0, setting, state_dict=weights)
     assert np.isfinite(compat.eval(config, state_dict=weights))
-    draws_when_evaluated = config[1].policy.type in ("ibc", "iqn")
-    assert draws_when_evaluated or got == pytest.approx(expected[0], rel=1e-4) == expected[1]
+    draws_when_evaluated = config[1].policy.type == "iqn"
+    assert draws_when_evaluated or got == pytest.approx(expected, rel=1e-4)
 
 
 @EVERY_CONFIG
 def test_demos_have_di_engines_rows(name):
     config, weights = prepared(name)
-    config[0].policy.setdefault("collect", {})["data_type"] = "naive"
-    try:
-        expected = demos(ding.entry, config, 4, weights)
-    except Exception:
-        with pytest.raises(ValueError, match="DI-engine's own"):
-            demos(compat, config, 4, weights)
-        return
+    expected = theirs_or_skip(lambda: demos(ding.entry, config, 4, weights))
     got = demos(compat, config, 4, weights)
     assert len(got) == 4 and layout(got[0]) == layout(expected[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [("cartpole_ppo", "adv"), ("cartpole_pg", "return"), ("cartpole_bc", "action"), ("pendulum_d4pg", "value_gamma")],
+)
+def test_policies_run_that_di_engines_entry_points_fail_on(name, key):
+    config, weights = prepared(name)
+    assert np.isfinite(compat.eval(config, state_dict=weights))
+    assert key in demos(compat, config, 4, weights)[0]
+
+
+@pytest.mark.parametrize("name", ["cartpole_ngu", "cartpole_sqn"])
+def test_a_failure_of_di_engines_policy_is_named(name):
+    config, weights = prepared(name)
+    with pytest.raises(ValueError, match=r"DI-engine's own .* policy fails"):
+        demos(compat, config, 4, weights)
 
 
 @EVERY_CONFIG
 def test_episodes_equal_di_engines_if_its_policy_draws_nothing(name):
     config, weights = prepared(name)
-    config[0].policy.setdefault("collect", {})["data_type"] = "naive"
+    config[0].policy.collect.collector = {**config[0].policy.collect.get("collector", {}), "get_train_sample": False}
     expected = theirs_or_skip(lambda: episodes(ding.entry, config, weights))
     got = episodes(compat, config, weights)
     assert layout(got[0][1]) == layout(expected[0][1])
@@ -160,11 +172,14 @@ def distance_from_eval(rows, policy):
 )
 def test_demos_explore_as_much_as_di_engines(name, installed, uninstall):
     config = config_of(name)
-    policy, weights = fresh_policy(config), fresh_weights(config)
-    expected = distance_from_eval(demos(ding.entry, config, 600, weights), policy)
+    policy = fresh_policy(config, ["collect", "eval"])
+    weights = {"model": policy._model.state_dict()}
     if not installed:
         uninstall()
     rows = demos(compat, config, 600, weights, model=None if installed else policy._model)
+    greedy = {"eps": 0.0} if "eps" in policy.cfg.other else {}
+    drawn = policy.collect_mode.forward({number: row["obs"] for number, row in enumerate(rows)}, **greedy)
+    expected = distance_from_eval([{**row, **drawn[number]} for number, row in enumerate(rows)], policy)
     assert distance_from_eval(rows, policy) == pytest.approx(expected, rel=0.25, abs=1e-5)
 
 
@@ -199,6 +214,12 @@ def test_the_defaults_that_serve_without_di_engine_are_its_own(name):
     assert kind.gamma == defaults.get("discount_factor")
     assert kind.nstep == (defaults.get("nstep") if defaults.get("nstep_return", True) else None)
     assert kind.alpha is None or kind.alpha == defaults.learn.alpha
+
+
+def test_episodic_train_samples_have_di_engines_rows():
+    config, weights = prepared("cartpole_ppopg")
+    theirs, ours = (episodes(entry, config, weights) for entry in (ding.entry, compat))
+    assert layout(ours[0]) == layout(theirs[0]) and sum(row["done"] for row in ours) == 2
 
 
 def test_hdf5_has_di_engines_arrays_and_a_seed_repeats_them():

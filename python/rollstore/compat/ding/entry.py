@@ -177,7 +177,8 @@ def collect_episodic_demo_data(
         raise config.error("policy.collect.data_type", "'naive' (DI-engine's HDF5 layout cannot hold episodes)")
     if config.flag("policy.collect.collector.reward_shaping"):
         raise config.error("policy.collect.collector.reward_shaping", "False (shape the rewards in the env's step)")
-    flat = config.flag("policy.collect.collector.get_train_sample")
+    by_default = config.flag("collector.get_train_sample", default=stock_policy.policy_type(config) == "pg")
+    flat = config.flag("policy.collect.collector.get_train_sample", default=by_default)
     path = _output_file(expert_data_path)
     agent = _agent(
         config, model, state_dict, state_dict_path, "state_dict_path", "policy.collect.state_dict_path", trust

@@ -40,17 +40,20 @@ class OwnPolicy(Policy):
         self._outputs: dict[int, Any] = {}
         self._settings = _settings(config)
         self._settings.cuda = model is not None and any(weight.is_cuda for weight in model.parameters())
+        self._settings.multi_gpu = False
         self._keywords = {}
-        if collecting and "eps" in self._settings.other:
+        # Discrete BC needs an epsilon, though its config has none.
+        if collecting and ("eps" in self._settings.other or self._settings.get("continuous") is False):
             self._keywords["eps"] = 0.0
         if "model" not in checkpoint:
             checkpoint = {"model": weights_of(checkpoint, "the checkpoint")}
         with self._refused_on_failure():
-            policy = import_module("ding.policy").create_policy(
-                self._settings, model=copy.deepcopy(model), enable_field=["collect", "eval"] if collecting else ["eval"]
-            )
+            policy = _created(self._settings, model, ["collect", "eval"] if collecting else ["eval"])
             self._mode = policy.collect_mode if collecting else policy.eval_mode
-            self._mode.load_state_dict(checkpoint)
+            try:
+                self._mode.load_state_dict(checkpoint)
+            except AttributeError:  # PG's modes have no network of their own to load into.
+                policy._model.load_state_dict(checkpoint["model"])
             self._mode.reset()
 
     def bind(self, observation_space: Space[Any], action_space: Space[Any]) -> None:
@@ -133,6 +136,15 @@ def _settings(config: Config) -> Any:
     if not config.trusted and _model_module(kind, settings) in _RUNNING_MODELS:
         raise ValueError(f"{config.name}: the network of this {given.type!r} policy runs its config: pass trust=True")
     return settings
+
+
+def _created(settings: Any, model: torch.nn.Module | None, modes: list[str]) -> Any:
+    """The policy with these modes, and with its learn mode if that can be made: PPO's and others' depend on it."""
+    create = import_module("ding.policy").create_policy
+    try:
+        return create(copy.deepcopy(settings), model=copy.deepcopy(model), enable_field=["learn", *modes])
+    except Exception:  # The config or the network lacks what only learning needs.
+        return create(copy.deepcopy(settings), model=copy.deepcopy(model), enable_field=modes)
 
 
 def _model_module(kind: Any, settings: Any) -> str | None:

@@ -45,7 +45,7 @@ class Run:
     def __init__(self, number, seed, saved=None):
         rng, one = np.random.default_rng(number), pendulum()
         env = [pendulum, pendulum, *map(vector_env, AutoresetMode)][number % 5]
-        self.takes_tasks = env is pendulum
+        self.takes_tasks = env is pendulum and number != 0  # Tasks go to whichever worker asks first.
         self.buffer = rs.ReplayBuffer(90, one.observation_space, one.action_space, num_envs=3)
         if saved is not None:
             self.buffer = rs.ReplayBuffer.load(saved)

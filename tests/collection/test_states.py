@@ -7,6 +7,7 @@ import enum
 import functools
 import io
 import json
+import logging
 import pickle
 import random
 import threading
@@ -236,7 +237,7 @@ def test_objects_that_the_user_gave_to_an_env_are_not_overwritten():
     assert (first.size, second.size, env.level.size) == (1, 2, 2) and env.level is env.levels[1]
 
 
-CLOCK = {"now": 0}
+CLOCK, ENDS = {"now": 0}, 0
 
 
 class InAGlobal(Line):
@@ -251,6 +252,16 @@ class InItsClass(Line):
     def move(self, action):
         type(self).now += 1
         return self.now
+
+
+class AtEachEnd(Line):
+    """The copies' few steps do not come as far."""
+
+    def move(self, action):
+        global ENDS
+        if self.t == 7:
+            ENDS += 1
+        return ENDS + self.t
 
 
 class InAFile(Line):
@@ -268,7 +279,7 @@ class Unseeded(Line):
         return np.random.default_rng().random()
 
 
-@pytest.mark.parametrize("kind", [InAGlobal, InItsClass, InAFile, Unseeded])
+@pytest.mark.parametrize("kind", [InAGlobal, InItsClass, AtEachEnd, InAFile, Unseeded])
 def test_an_env_with_state_outside_itself_is_not_exact_and_is_not_disturbed(tmp_path, kind):
     with rs.Collector(InAFile(tmp_path / "steps") if kind is InAFile else kind(), None) as collector:
         before = collector.rollout(2)["next_obs"][-1].item()
@@ -408,6 +419,21 @@ def test_a_function_from_set_attr_needs_trust():
             collector.load_state_dict(state)
         collector.load_state_dict(state, trust=True)
         assert steps_of(collector) == expected
+
+
+def test_values_from_set_attr_may_be_of_the_envs_classes_or_stay_as_they_are():
+    class Moody(Line):
+        def __init__(self):
+            self.mood, self.log = Mood.CALM, None
+
+    with rs.Collector(Moody, None) as collector:
+        collector.set_attr("mood", Mood.WILD)
+        state = through_files(collector.state_dict())
+    with rs.Collector(Moody, None) as collector:
+        collector.load_state_dict(state)
+        collector.set_attr("log", log := logging.getLogger("moods"))
+        collector.load_state_dict(collector.state_dict())
+        assert collector.call("mood") == [Mood.WILD] and collector.call("log") == [log]
 
 
 def test_an_envs_secret_stays_out_of_the_state():

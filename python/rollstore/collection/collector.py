@@ -345,7 +345,7 @@ class Collector:
         if self._closed or self._background is not None:
             raise self._unavailable()
         trust, config = flag("trust", trust), self._group.config
-        saved = loading.read(state, trust=trust, like=list(config.attributes.values()))
+        saved = loading.read(state, lambda stored: self._call("unpack", stored)[0], trust=trust)
         if saved.spaces != self._described():
             raise ValueError(f"state: expected one of envs with the spaces {self._described()}, got {saved.spaces}")
         check_run(saved, record_of(config.options, self._env_kinds), assume_same)

@@ -34,7 +34,7 @@ def is_array(thing: Any) -> bool:
         return not thing.dtype.hasobject and thing.dtype.itemsize > 0 and thing.dtype.isbuiltin != 2
     if kind_of(thing) == "torch":
         return thing.layout is sys.modules["torch"].strided and not (thing.is_quantized or thing.is_meta)
-    return kind_of(thing) == "jax"
+    return kind_of(thing) == "jax" and not thing.is_deleted()
 
 
 def is_parameter(thing: Any) -> bool:

@@ -6,11 +6,12 @@ import builtins
 import dis
 import enum
 import functools
+import itertools
 import pathlib
 import sys
 import types
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -160,9 +161,9 @@ class Code:
         for base in cls.__mro__:
             if (base.__name__ in _RECORDERS and _is_library(base)) or package_of(base) in _WAYS_OUT:
                 self.escapes.append(f"it has a {base.__name__}")
-            for name, member in vars(base).items():
-                for function in _functions_in(member) if name != "__init__" else ():
-                    self.assigned |= _read(function.__code__)[2]
+            members = [member for name, member in vars(base).items() if name != "__init__"]
+            for function in itertools.chain.from_iterable(map(_functions_in, members)):
+                self.assigned |= _read(function.__code__).attributes_set
 
     def _follow_members(self, cls: type) -> None:
         for base in cls.__mro__:
@@ -185,14 +186,15 @@ class Code:
         for code in nested_code(function.__code__):
             self._functions.setdefault(objects.code_name(code), {}).setdefault(code, function.__globals__)
             self._reached.update(set(code.co_names) - _NOT_IN_A_STEP)
-            chains, imports, _ = _read(code)
             if is_library:
                 continue
-            self.escapes += [f"{code.co_name} calls {name}" for name in _WRITERS.intersection(code.co_names)]
-            for module in imports:
+            uses = _read(code)
+            self.escapes += [f"{code.co_name} calls {name}" for name in code.co_names if name in _WRITERS]
+            self.escapes += [f"{code.co_name} sets {name}" for name in uses.globals_set]
+            for module in uses.imports:
                 if package_of_name(module) in _WAYS_OUT or not _is_library_name(package_of_name(module)):
                     self.escapes.append(f"{code.co_name} imports {module}")
-            for chain in chains:
+            for chain in uses.chains:
                 self._use_global(function.__globals__, chain)
         if not (is_library or is_held):
             for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -299,21 +301,37 @@ def _functions_in(member: Any) -> list[types.FunctionType]:
     return []
 
 
+class _Uses(NamedTuple):
+    """What some code does.
+
+    Attributes:
+        chains: The globals that it uses, each with the attributes that it reads from it.
+        attributes_set: The names of the attributes that it sets.
+        globals_set: The globals that it sets, or sets an attribute of.
+    """
+
+    chains: list[list[str]]
+    imports: list[str]
+    attributes_set: set[str]
+    globals_set: list[str]
+
+
 @functools.lru_cache(maxsize=4096)
-def _read(code: types.CodeType) -> tuple[list[list[str]], list[str], set[str]]:
-    """The globals that code uses, each with the attributes read from it; its imports; and the attributes it sets."""
-    chains: list[list[str]] = []
-    imports, assigned, is_in_chain = [], set(), False
+def _read(code: types.CodeType) -> _Uses:
+    uses, is_in_chain = _Uses([], [], set(), []), False
     for step in dis.get_instructions(code):
         if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL"):
-            chains.append([step.argval])
+            uses.chains.append([step.argval])
             is_in_chain = True
         elif step.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR") and is_in_chain:
-            chains[-1].append(step.argval)
+            uses.chains[-1].append(step.argval)
         elif step.opname != "EXTENDED_ARG":
             is_in_chain = False
+        if step.opname in ("STORE_GLOBAL", "STORE_ATTR") and is_in_chain:
+            uses.globals_set.append(".".join(uses.chains[-1]))
+            is_in_chain = False
         if step.opname == "IMPORT_NAME":
-            imports.append(step.argval)
+            uses.imports.append(step.argval)
         elif step.opname == "STORE_ATTR":
-            assigned.add(step.argval)
-    return chains, imports, assigned
+            uses.attributes_set.add(step.argval)
+    return uses

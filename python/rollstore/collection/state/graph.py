@@ -16,6 +16,7 @@ import logging
 import math
 import pathlib
 import types
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -59,7 +60,11 @@ class Graph:
         self._names, self._keeps, self.with_globals = names or {}, keeps, with_globals
         self._numbers: dict[int, int] = {}
         while len(self.nodes) < len(self.objects):
-            self.nodes.append(self.describe(self.objects[len(self.nodes)]))
+            thing = self.objects[len(self.nodes)]
+            try:
+                self.nodes.append(self.describe(thing))
+            except Exception:  # A proxy may raise anything when it is looked at.
+                self.nodes.append({"kind": "pickle", "class": name_of(type(thing))})
 
     def over(self, roots: Sequence[Any]) -> Graph:
         """The graph of other roots, by the same rules."""
@@ -85,6 +90,8 @@ class Graph:
 
     def describe(self, thing: Any) -> Node:
         """An object's node, without its data."""
+        if type(thing) in weakref.ProxyTypes:  # It passes for its object, which a copy of it must not step.
+            return {"kind": "pickle", "class": name_of(type(thing))}
         if id(thing) in self._names:
             return {"kind": "name", "name": self._names[id(thing)]}
         if type(thing) is float:
@@ -221,8 +228,8 @@ class Graph:
         return {"nodes": nodes, "memory": arrays.store(found, simulators), "code": blocks}
 
     def _pickle(self, node: Node, thing: Any) -> None:
-        # An env with native parts is made anew by its pickle.
-        data = None if objects.is_env(thing) else pickled(thing)
+        # An env with native parts is made anew by its pickle, and a proxy's is that of its object.
+        data = None if objects.is_env(thing) or type(thing) in weakref.ProxyTypes else pickled(thing)
         if data is None:
             node["kind"] = "live"
             self.gaps.append(node["class"])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,8 @@ from rollstore.batched_infos import InfoColumns
 from rollstore.collection import run_record
 from rollstore.collection.intervals import Summary
 from rollstore.collection.options import Options
-from rollstore.collection.state.rebuilding import pack, unpack
+from rollstore.collection.state.graph import Stored
+from rollstore.collection.state.rebuilding import can_pack, pack
 from rollstore.collection.stats import ENV, ID, POLICY, SEED, TAGS, TASK, Counters, Ended, joined
 from rollstore.storage.access import core_source
 from rollstore.storage.buffer import ReplayBuffer
@@ -77,13 +78,12 @@ class State:
             **vars(self),
             "tasks": None if self.tasks is None else list(self.tasks),
             "noise": pack(self.noise),
-            "attributes": pack(self.attributes),
+            "attributes": pack({name: value for name, value in self.attributes.items() if can_pack(value)}),
             "totals": pack(_stored_totals(self.totals)),
         }
 
     @classmethod
-    def from_dict(cls, given: Mapping[str, Any], *, trust: bool, like: list[Any]) -> State:
-        """`like` are live objects, whose classes and functions the state may have."""
+    def from_dict(cls, given: Mapping[str, Any], unpack: Callable[[Stored], Any]) -> State:
         if given["version"] != VERSION:
             raise ValueError(f"version {given['version']}")
         values = {field.name: given[field.name] for field in dataclasses.fields(cls)}
@@ -91,7 +91,7 @@ class State:
             if type(values[name]) is not int or values[name] < 0:
                 raise ValueError(f"{name} is {values[name]!r}")
         for name in ("noise", "attributes", "totals"):
-            values[name] = dict(unpack(values[name], trust=trust, like=like))
+            values[name] = dict(unpack(values[name]))
         values["totals"] = _totals(values["totals"])
         values["run"], values["tasks"] = dict(values["run"]), values["tasks"] and tuple(values["tasks"])
         return cls(**values)

@@ -7,16 +7,28 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rollstore.collection.state import version_1
-from rollstore.collection.state.errors import CannotRebuild, reading
+from rollstore.collection.state.errors import CannotRebuild, NeedsTrust, reading
+from rollstore.collection.state.graph import Stored
 from rollstore.collection.state.layout import State
+from rollstore.collection.state.rebuilding import unpack
 from rollstore.collection.state.worker import Loading
 
 
-def read(given: Mapping[str, Any], *, trust: bool, like: list[Any]) -> State:
-    """`like` are live objects, whose classes and functions the state may have."""
+def read(given: Mapping[str, Any], unpack_beside_envs: Callable[[Stored], Any], *, trust: bool) -> State:
+    """`unpack_beside_envs` rebuilds a value with the classes that the envs have, or gives None."""
+
+    def unpack_value(stored: Stored) -> Any:
+        try:
+            return unpack(stored, trust=trust)
+        except NeedsTrust:
+            value = unpack_beside_envs(stored)
+            if value is None:
+                raise
+            return value
+
     with reading(f"a {type(given).__name__} that is damaged or of another kind"):
         current = version_1.migrate(given, trust=trust) if given["version"] == 1 else given
-        return State.from_dict(current, trust=trust, like=like)
+        return State.from_dict(current, unpack_value)
 
 
 def checked_parts(

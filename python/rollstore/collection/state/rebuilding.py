@@ -366,6 +366,11 @@ def pack(value: Any) -> Stored:
     return stored
 
 
+def can_pack(value: Any) -> bool:
+    """Whether `pack` keeps all of it."""
+    return all(node["kind"] != "live" for node in Graph([value]).stored()["nodes"])
+
+
 def unpack(stored: Stored, *, trust: bool, like: Sequence[Any] = ()) -> Any:
     """Undo `pack`. The value may have the classes that the objects `like` have."""
     return Rebuilder(stored, Graph([]), Code(like), reuse="none", trust=trust).roots[0]

@@ -26,7 +26,7 @@ from rollstore.collection.state.changes import keep_only_changes, outline
 from rollstore.collection.state.code import Code
 from rollstore.collection.state.envs import Commit
 from rollstore.collection.state.errors import CannotRebuild, Inexact, OtherRun, reading
-from rollstore.collection.state.graph import Graph, are_alike
+from rollstore.collection.state.graph import Graph, Stored, are_alike
 from rollstore.collection.state.rebuilding import Rebuilder, pack, unpack
 from rollstore.interrupts import deferred
 from rollstore.policies.adapters import FunctionPolicy, is_module
@@ -77,6 +77,15 @@ def save(rollout: Rollout, originals: Mapping[str, list[Node]] | None) -> dict[s
         if graph.gaps:
             saved["inexact_because"] = f"a worker's {name} holds a {graph.gaps[0]}, which cannot be copied"
     return saved
+
+
+def unpack_beside_envs(rollout: Rollout, stored: Stored) -> Any:
+    """A value that may have the classes of the envs, such as one from `set_attr`. None if these are not enough."""
+    try:
+        with reading("one that is damaged"):
+            return unpack(stored, trust=False, like=rollout.envs.originals)
+    except ValueError:
+        return None
 
 
 def check(rollout: Rollout, loading: Loading) -> None:

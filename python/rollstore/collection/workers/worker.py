@@ -181,6 +181,9 @@ class Worker:
         self._status[WHERE] = STARTING  # Copying the envs may take as long as making them.
         return self.describe(result=worker_state.save(self.rollout, originals))
 
+    def unpack(self, stored: dict[str, Any]) -> Done:
+        return self.describe(result=worker_state.unpack_beside_envs(self.rollout, stored))
+
     def check_state(self, loading: worker_state.Loading) -> Done:
         """An error is the result, since it has changed nothing."""
         self._take_updates()

@@ -343,6 +343,31 @@ def test_a_wrapper_keeps_what_can_be_stored_and_its_new_path(tmp_path):
     assert second.path.endswith("second") and second.lock is not first.lock
 
 
+class Lives(gym.Wrapper):
+    """As Atari's: a reset goes on with the game unless that is over."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.is_over = True
+
+    def reset(self, **keywords):
+        return self.env.reset(**keywords) if self.is_over else (self.env.step(0)[0], {})
+
+    def step(self, action):
+        result = self.env.step(action)
+        self.is_over = result[2]
+        return result
+
+
+def test_a_wrapper_does_not_go_on_with_a_game_that_its_new_env_has_not_begun():
+    with rs.Collector(Lives(Locked()), None) as collector:
+        collector.rollout(2)
+        state = collector.state_dict()
+    with rs.Collector(Lives(Locked()), None) as collector:
+        collector.load_state_dict(state)
+        assert collector.collect(episodes=1).steps == 7
+
+
 def test_taking_a_state_records_no_steps(tmp_path):
     with rs.Recorder(Line(), tmp_path / "data") as env, rs.Collector(env, None) as collector:
         collector.load_state_dict(collector.state_dict())

@@ -140,7 +140,8 @@ def check_classes(env: Any, saved: Mapping[str, Any]) -> None:
     """Raise unless the env has the layers that the saved one had."""
     found, expected = [type(layer).__name__ for layer in chain(env)], saved["classes"]
     behaving, behaved = ([name for name in names if name not in _PASSIVE] for names in (found, expected))
-    if behaving[: len(behaved)] != behaved:  # A wrapper's pickle may have left out its env.
+    # A wrapper's pickle may have left out its env, and an env may make an inner one when it is reset.
+    if any(own != then for own, then in zip(behaving, behaved, strict=False)):
         raise OtherRun(f"env: expected the classes {behaved}, with which this state was saved, got {behaving}")
     for inner, own in zip(inner_envs(env), saved["inner"], strict=False):
         check_classes(inner, own)
@@ -149,7 +150,7 @@ def check_classes(env: Any, saved: Mapping[str, Any]) -> None:
 def check_all_layers(env: Any, saved: Mapping[str, Any]) -> None:
     """Raise unless the state has a copy of each of the env's layers."""
     found = [type(layer).__name__ for layer in chain(env)]
-    if found != saved["classes"]:
+    if found != saved["classes"][: len(found)]:
         raise CannotRebuild(f"state: it has copies of {saved['classes']}, and the envs are {found}")
     for inner, own in zip(inner_envs(env), saved["inner"], strict=False):
         check_all_layers(inner, own)
@@ -167,6 +168,7 @@ def load_wrappers(env: Any, saved: Mapping[str, Any], code: Code, *, trust: bool
         graph = _wrapper_graph(layer, code)
         if saved["num_envs"] != _size(env):
             stored = _only_statistics(stored)
+        stored = _without_flags(stored)
         try:
             commits.append(Rebuilder(stored, graph, code, reuse="own", trust=trust).commit)
         except CannotRebuild:
@@ -175,6 +177,12 @@ def load_wrappers(env: Any, saved: Mapping[str, Any], code: Code, *, trust: bool
         commits += load_wrappers(inner, own, code, trust=trust)
     statistics = unpack(saved["remote"], trust=trust, like=[_remote_statistics(layers[-1])])
     return [*commits, functools.partial(_set_remote_statistics, layers[-1], statistics)]
+
+
+def _without_flags(stored: Stored) -> Stored:
+    """A wrapper's flags tell where the env inside it is, as whether its next reset is only for a lost life."""
+    parts = stored["nodes"][1].get("parts", {})
+    return _only(stored, [name for name, value in parts.items() if type(value) is not bool])
 
 
 def _only_statistics(stored: Stored) -> Stored:

@@ -94,9 +94,10 @@ def check(rollout: Rollout, loading: Loading) -> None:
 
 
 def load(rollout: Rollout, loading: Loading, *, has_process: bool) -> None:
-    for name, value in loading.attributes.items() if loading.goes_on else ():
-        with contextlib.suppress(AttributeError):  # It comes with the copy, if an env gets it only when it is reset.
-            rollout.envs.set_attr(name, value)
+    if loading.goes_on:  # New envs have these already.
+        for name, value in loading.attributes.items():
+            with contextlib.suppress(AttributeError):  # One that an env gets when it is reset comes with the copy.
+                rollout.envs.set_attr(name, value)
     commits = _prepare(rollout, loading)
     with deferred():
         for commit in commits:
@@ -141,6 +142,9 @@ def _check_lanes(rollout: Rollout, lanes: Mapping[str, Any], vector: Mapping[str
         raise KeyError("a part of its lanes is missing")
     if len(lanes["is_open"]) != rollout.envs.num_envs:
         raise CannotRebuild(f"state: a worker had {len(lanes['is_open'])} envs, and has {rollout.envs.num_envs}")
+    for name in rollout.open.state():
+        if lanes[name] is not None and own[name] is not None and len(lanes[name]) != len(own[name]):
+            raise ValueError(f"its lanes' {name} has {len(lanes[name])} rows")
     if (lanes["unseeded"] is None) != (own["unseeded"] is None):
         raise OtherRun(f"seed_episodes: expected {lanes['unseeded'] is None}, with which this state was saved")
     if (lanes["policy_state"] is None) != (own["policy_state"] is None):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rollstore.arguments import whole_number
+from rollstore.arguments import flag, whole_number
 from rollstore.collection.collecting import collect
 from rollstore.collection.evaluation import evaluate
 from rollstore.compat.ding import own_demos, stock_policy
@@ -20,12 +20,14 @@ from rollstore.compat.ding.files import write_hdf5, write_pickle
 from rollstore.compat.ding.installed import is_installed, seeded_globals
 from rollstore.compat.ding.own_policy import OwnPolicy
 from rollstore.formats import export
+from rollstore.nested import map_leaves
 from rollstore.policies import Policy
 from rollstore.policies.checkpoints.ding import build_network
 from rollstore.policies.checkpoints.ding.config import Config, read_config
 from rollstore.policies.checkpoints.locate import locate
 from rollstore.policies.checkpoints.network import NetworkPolicy
 from rollstore.policies.checkpoints.weights import read_checkpoint
+from rollstore.policies.modules import Forward
 from rollstore.storage.folder import local_path
 from rollstore.storage.scratch import scratch_folder
 
@@ -213,6 +215,7 @@ def _export_steps(
 
 
 def _config(input_cfg: InputConfig, trust: bool) -> Config:
+    trust = flag("trust", trust)
     if isinstance(input_cfg, str | os.PathLike):
         return read_config(local_path(input_cfg), trust=trust)
     match input_cfg:
@@ -269,10 +272,11 @@ def _suits_own_policy(agent: _Agent, env: Any) -> bool:
         return False
     if agent.model is None:
         return kind != "dqn" or agent.config.get("policy.model.obs_shape") is not None
-    probe = copy.deepcopy(agent.model).cpu().eval()
+    probe = copy.deepcopy(agent.model).eval()
+    obs = map_leaves(lambda leaf: np.asarray(leaf)[None], env.observation_space.sample())
     try:
         with torch.no_grad():
-            return isinstance(probe(torch.zeros(1, *env.observation_space.shape)), Mapping)
+            return isinstance(Forward(probe, probe).call(obs), Mapping)
     except Exception:  # It takes a mode or a dict, as DI-engine's actors and recurrent networks do.
         return True
 

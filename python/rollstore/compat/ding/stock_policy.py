@@ -92,9 +92,13 @@ class ExploringPolicy(NetworkPolicy):
         output = super()._forward(obs)
         if self._samples and isinstance(self._space, spaces.Discrete | spaces.MultiDiscrete):
             return self._sampled(output)
-        if self._sigma is not None and isinstance(output, Mapping) and "action" in output:
+        if self._sigma is None:
+            return output
+        if isinstance(output, Mapping) and "action" in output:
             noisy = output["action"] + self._sigma * torch.randn_like(output["action"])
             return {"action": noisy.clamp(-1, 1)}
+        if isinstance(output, torch.Tensor):  # It is the env's action, whose bounds need not be 1.
+            return output + self._sigma * torch.randn_like(output)
         return output
 
     def _sampled(self, output: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import tempfile
 import warnings
@@ -13,7 +14,6 @@ import numpy as np
 
 from rollstore.arguments import whole_number
 from rollstore.arrays import to_numpy
-from rollstore.collection.envs.batch import copy
 from rollstore.collection.openrl import Relay
 from rollstore.collection.recorder import Recorder
 from rollstore.formats import export
@@ -69,7 +69,7 @@ class _Wrapper(ABC):
         """
         if not self._was_reset:
             raise RuntimeError("expected reset() before step()")
-        sent = copy(to_numpy(action))
+        sent = copy.deepcopy(to_numpy(action))
         obs, reward, done, info = self.env.step(action, *args, **kwargs)
         if self._missing and not self._closed:
             self._relay.give_step(obs, reward, done, info)

@@ -7,10 +7,6 @@ from numbers import Real
 from typing import Any
 
 
-class _WrongKind(TypeError, ValueError):
-    """Releases have raised either for an argument of the wrong kind."""
-
-
 def whole_number(name: str, value: Any, *, least: int = 0, most: int | None = None) -> int:
     """`value` as an int. A float such as 1e6 counts if it is whole, and a bool does not."""
     if type(value) is int and least <= value and (most is None or value <= most):
@@ -18,7 +14,7 @@ def whole_number(name: str, value: Any, *, least: int = 0, most: int | None = No
     bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
     message = f"{name}: expected a whole number {bounds}, got {value!r:.80}"
     if isinstance(value, bool) or not isinstance(value, Real):
-        raise _WrongKind(message)
+        raise TypeError(message)
     if not hasattr(value, "__index__") and not float(value).is_integer():
         raise ValueError(message)
     found = operator.index(value) if hasattr(value, "__index__") else int(float(value))
@@ -34,13 +30,13 @@ def real_number(name: str, value: Any, *, most: float = math.inf, positive: bool
         return float(value)
     unbounded = "a finite positive number" if positive else "a finite number that is not negative"
     expected = unbounded if most == math.inf else f"a number {'above' if positive else 'from'} 0 to {most:g}"
-    raise (ValueError if is_number else _WrongKind)(f"{name}: expected {expected}, got {value!r:.80}")
+    raise (ValueError if is_number else TypeError)(f"{name}: expected {expected}, got {value!r:.80}")
 
 
 def flag(name: str, value: Any) -> bool:
     """`value` as a bool, if it is one, or 0 or 1."""
     if value not in (True, False):
-        raise _WrongKind(f"{name}: expected True or False, got {value!r:.80}")
+        raise TypeError(f"{name}: expected True or False, got {value!r:.80}")
     return bool(value)
 
 
@@ -49,7 +45,7 @@ def names(name: str, value: Any) -> list[str]:
     several = isinstance(value, Iterable) and not isinstance(value, str | bytes)
     found = list(value) if several else [value]
     if not all(isinstance(item, str) for item in found):
-        raise _WrongKind(f"{name}: expected a name or a list of names, got {value!r:.80}")
+        raise TypeError(f"{name}: expected a name or a list of names, got {value!r:.80}")
     return list(dict.fromkeys(found))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import pickle
 import secrets
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -143,6 +144,7 @@ class Sampler:
 
     def _start(self, part: workers.Part | None = None) -> None:
         """Make all that is not pickled."""
+        self._arriving = threading.Lock()
         options, mix = self._options, enumerate(self._shares)
         self._sources = {position: source for position, (source, share) in mix if share > 0}
         keys = batch_keys(list(self._sources.values()), options)
@@ -305,7 +307,9 @@ class Sampler:
 
     def _next(self, timeout: float | None) -> Batch | None:
         if not self._arrived:
-            self._arrive()
+            with self._arriving:  # A second arrival would undo the draws that were made meanwhile.
+                if not self._arrived:
+                    self._arrive()
         options, deadline = self._options, time.monotonic() + (np.inf if timeout is None else timeout)
         steps = options.batch_size * (options.sequence_length if isinstance(options.sequence_length, int) else 1)
         while True:

@@ -107,10 +107,9 @@ def test_a_batched_info_is_the_same_as_a_list_of_dicts(tmp_path, keys):
 
 
 @pytest.mark.parametrize("value", [range(3), np.ndarray, np.longdouble(1)])
-def test_an_object_is_kept_as_its_repr_with_a_warning(tmp_path, value):
-    with pytest.warns(match=f"info/what: a {type(value).__name__}"):
-        data = with_infos(tmp_path, [{"what": value}], True)
-    assert data.episode(0)["infos"][1] == {"what": repr(value)}
+def test_an_object_that_would_not_come_back_is_refused(tmp_path, value):
+    with pytest.raises(TypeError, match=f"info/what: .* got {type(value).__name__}.*info="):
+        with_infos(tmp_path, [{"what": value}], True)
 
 
 def test_an_array_that_cannot_be_read_is_refused_by_name(tmp_path):

@@ -1,5 +1,6 @@
 """Storing the items of `collect(tasks=)`, each as the JSON that an info would be."""
 
+import contextlib
 import json
 import time
 import warnings
@@ -45,6 +46,8 @@ class TaskLog:
         except (TypeError, ValueError) as error:
             warnings.warn(f"{error}, so its repr is stored", stacklevel=1)
             self._texts[number] = json.dumps(repr(task))
+            with contextlib.suppress(TypeError, ValueError):  # Its other parts can be kept as they are.
+                self._texts[number] = values.dumps(task, "tasks", reprs=True)
 
     def store(self, *, at_once: bool = False) -> None:
         """Write them, if there are new ones and the dataset is there."""

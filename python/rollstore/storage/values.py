@@ -1,12 +1,13 @@
 """Infos and metadata as JSON. Reading it builds only numbers, strings, arrays and containers."""
 
 import base64
+import functools
 import json
 import math
 import os
-import warnings
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -14,13 +15,38 @@ from rollstore.storage.spaces import DTYPES
 
 # An object with this key stands for a value that JSON lacks; the key's value says which kind.
 _KIND = "$"
-_dump = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
-def dumps(value: Any, name: str, *, exact: bool = True) -> str:
-    """JSON for `value`. Unless `exact`, arrays and tuples become lists, and NumPy's scalars Python's."""
+@dataclass
+class _Unknown:
+    """An object that only a pickle could keep."""
+
+    name: str
+    value: Any
+
+    def refuse(self) -> NoReturn:
+        message = f"{self.name}: expected numbers, strings, arrays, lists and dicts, got {type(self.value).__name__}"
+        if self.name.partition("/")[0] == "info":
+            message += ". Nothing is pickled, so convert it, or leave it out by listing the keys to store in info="
+        raise TypeError(message)
+
+    def describe(self) -> str:
+        return repr(self.value)
+
+
+_Encoder = functools.partial(json.JSONEncoder, separators=(",", ":"), allow_nan=False, check_circular=False)
+_dump = _Encoder(default=_Unknown.refuse).encode
+_dump_with_reprs = _Encoder(default=_Unknown.describe).encode
+
+
+def dumps(value: Any, name: str, *, exact: bool = True, reprs: bool = False) -> str:
+    """JSON for `value`. Unless `exact`, arrays and tuples become lists, and NumPy's scalars Python's.
+
+    An object of any other kind raises `TypeError`, or with `reprs` becomes its `repr`.
+    """
+    dump = _dump_with_reprs if reprs else _dump
     try:
-        return _dump(_encode(value, name, exact))
+        return dump(_encode(value, name, exact))
     except RecursionError:
         raise ValueError(f"{name}: expected a value that does not contain itself") from None
 
@@ -49,10 +75,7 @@ def _encode(value: Any, name: str, exact: bool) -> Any:
         return _encode_array(value, name, exact)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if not exact:
-        raise TypeError(f"{name}: expected numbers, strings, arrays, lists and dicts, got {type(value).__name__}")
-    warnings.warn(f"{name}: a {type(value).__name__} cannot be stored without pickling, so its repr is", stacklevel=1)
-    return repr(value)
+    return _Unknown(name, value)
 
 
 def _encode_array(value: Any, name: str, exact: bool) -> Any:

@@ -1,6 +1,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::os::Interrupt;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, thiserror::Error)]
@@ -22,7 +24,7 @@ pub enum Error {
     /// No step has all that the sampler needs.
     #[error("{0}")]
     Empty(String),
-    /// What the video library raised, for a reason other than damage.
+    /// What a signal's handler raised during a wait, or the video library for a reason other than damage.
     #[error("{0}")]
     Foreign(Box<dyn std::error::Error + Send + Sync>),
     #[error("{}: {source}", path.display())]
@@ -36,7 +38,10 @@ pub(crate) trait At<T> {
 
 impl<T> At<T> for io::Result<T> {
     fn at(self, path: &Path) -> Result<T> {
-        self.map_err(|source| Error::Io { path: path.to_owned(), source })
+        self.map_err(|error| match error.downcast::<Interrupt>() {
+            Ok(Interrupt(raised)) => Error::Foreign(raised),
+            Err(source) => Error::Io { path: path.to_owned(), source },
+        })
     }
 }
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use tempfile::NamedTempFile;
 
 use super::system::links;
-use super::{ByteLocks, generation, identity, rename, sync, sync_path, try_exchange, try_lock_folder};
+use super::{ByteLocks, Pauses, generation, identity, rename, sync, sync_path, try_exchange, try_lock_folder};
 
 /// What tells a file from one that takes its name later, for as long as it is open or mapped.
 pub type Identity = (u64, u64);
@@ -40,10 +40,11 @@ impl Drop for FileLock {
 
 /// Waits until no one else is changing this folder's files.
 pub fn lock_folder(folder: &Path) -> io::Result<FileLock> {
+    let mut pauses = Pauses::default();
     loop {
         match try_lock_folder(folder)? {
             Some(lock) => return Ok(lock),
-            None => std::thread::sleep(std::time::Duration::from_millis(1)),
+            None => pauses.pause()?,
         }
     }
 }
@@ -90,6 +91,9 @@ pub fn publish(path: &Path, bytes: &[u8], replace: bool) -> io::Result<()> {
     sync_name(path)
 }
 
+/// A draft may become a buffer's file while others wait for this byte, so it lies beyond those that a buffer locks.
+const DRAFT_LOCK: std::ops::Range<u64> = 1 << 32..(1 << 32) + 1;
+
 /// As `publish`, for a large file. Its draft has a fixed name, so that a killed attempt's is used again.
 pub fn replace_with(path: &Path, write: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
     let mut name = std::ffi::OsString::from(".tmp-");
@@ -98,7 +102,7 @@ pub fn replace_with(path: &Path, write: impl FnOnce(&File) -> io::Result<()>) ->
     let (file, _turn) = loop {
         let file = File::options().read(true).write(true).create(true).truncate(false).open(&draft)?;
         let locks = ByteLocks::open(&file, &draft)?;
-        locks.lock(0..1)?;
+        locks.lock(DRAFT_LOCK)?;
         // Whoever had the lock before may have renamed it.
         if names(&draft, identity(&file)?) {
             break (file, locks);

@@ -8,12 +8,14 @@ mod read_ahead;
 #[cfg_attr(windows, path = "windows/mod.rs")]
 mod system;
 pub mod threads;
+mod wait;
 
 pub use files::*;
 pub use map::{Map, SharedMap, may_map_more};
 pub use owned::Owned;
 pub use read_ahead::{Region, Regions, Warmth};
 pub use system::*;
+pub use wait::{CHECK_SIGNALS, Interrupt, Pauses};
 
 use crate::error::fail;
 

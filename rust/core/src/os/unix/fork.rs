@@ -63,26 +63,17 @@ impl ByteLocks {
 
     /// Returns false if someone else has one of the bytes.
     pub fn try_lock(&self, bytes: Range<u64>) -> io::Result<bool> {
-        match self.set(libc::F_OFD_SETLK, libc::F_WRLCK as _, bytes) {
+        match self.set(libc::F_WRLCK as _, bytes) {
             Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => Ok(false),
             other => other.map(|()| true),
         }
     }
 
-    pub fn lock(&self, bytes: Range<u64>) -> io::Result<()> {
-        loop {
-            match self.set(libc::F_OFD_SETLKW, libc::F_WRLCK as _, bytes.clone()) {
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                other => return other,
-            }
-        }
-    }
-
     pub fn unlock(&self, bytes: Range<u64>) -> io::Result<()> {
-        self.set(libc::F_OFD_SETLK, libc::F_UNLCK as _, bytes)
+        self.set(libc::F_UNLCK as _, bytes)
     }
 
-    fn set(&self, command: libc::c_int, kind: libc::c_short, bytes: Range<u64>) -> io::Result<()> {
+    fn set(&self, kind: libc::c_short, bytes: Range<u64>) -> io::Result<()> {
         if self.generation != generation() {
             return Err(io::Error::from_raw_os_error(libc::EBADF));
         }
@@ -90,7 +81,7 @@ impl ByteLocks {
         unsafe {
             let mut lock: libc::flock = std::mem::zeroed();
             (lock.l_type, lock.l_start, lock.l_len) = (kind, bytes.start as _, (bytes.end - bytes.start) as _);
-            super::check(libc::fcntl(self.descriptor, command, &lock)).map(drop)
+            super::check(libc::fcntl(self.descriptor, libc::F_OFD_SETLK, &lock)).map(drop)
         }
     }
 }

@@ -49,14 +49,6 @@ impl ByteLocks {
         Ok(true)
     }
 
-    /// It polls, since a wait would hold up every other use of the handle.
-    pub fn lock(&self, bytes: Range<u64>) -> io::Result<()> {
-        while !self.try_lock(bytes.clone())? {
-            std::thread::sleep(std::time::Duration::from_micros(500));
-        }
-        Ok(())
-    }
-
     /// Ends the locks that start in these bytes.
     pub fn unlock(&self, bytes: Range<u64>) -> io::Result<()> {
         let mut held = self.held();

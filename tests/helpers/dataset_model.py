@@ -167,7 +167,7 @@ class Run:
         step = {
             "obs": self.last[env] if follows else random_value(self.spaces[0], rng),
             "action": random_value(self.spaces[1], rng),
-            # Eighths add up exactly in any order, and a reward of 0 could draw the autoreset warning.
+            # Eighths add up exactly in any order.
             "reward": np.asarray(rng.integers(1, 99, size=self.options["reward_shape"]) / 8),
             "next_obs": random_value(self.spaces[0], rng),
             "terminated": np.array(rng.random() < 0.1),
@@ -186,7 +186,7 @@ class Run:
             steps = [self.step(int(env)) for env in (range(count) if envs is None else envs)]
             given = stack(steps) if self.num_envs else steps[0]
             extras = {name: given[name] for name in self.options["extras"]}
-            writer.add(*(given[key] for key in STEP_KEYS), extras=extras or None, envs=envs)
+            writer.add(*(given[key] for key in STEP_KEYS), extras=extras or None, envs=envs, autoreset="disabled")
             if rng.random() < 0.05:
                 writer.cut(some)
                 for env in some:

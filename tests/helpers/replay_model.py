@@ -151,6 +151,9 @@ class History:
     def fragment(self):
         """A whole episode, perhaps without its start or its final observation."""
         env, length = self.cut(), self.rng.integers(1, 7)
+        if self.lane and len(self.heads) > 1:  # A buffer would put it elsewhere, or refuse it.
+            env, length = int(np.argmin(self.heads)), min(length, self.lane - 1)
+            self.target.cut([env])
         episode = self.begin(env)
         steps = self.columns([self.extend(env, may_end=step == length - 1) for step in range(length)])
         self.end(env)

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -122,7 +123,7 @@ def test_a_pass_over_a_buffer_that_has_grown_keeps_its_steps(prefetch):
     first = seen([sampler.sample(), sampler.sample()])
     play(buffer, 100, 20)
     resumed.load_state_dict(sampler.state_dict())
-    for each in (pickle.loads(pickle.dumps(sampler)), resumed, sampler):
+    for each in (pickle.loads(ForkingPickler.dumps(sampler)), resumed, sampler):
         assert len(each) == 5
         assert sorted(first + seen(each)) == list(range(40))
 

@@ -1,7 +1,7 @@
 """Datasets and samplers in a DataLoader."""
 
 import itertools
-import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -29,7 +29,7 @@ def test_handles_are_tiny(tmp_path):
     buffer = long_buffer(100_000)
     data = rs.save(buffer, tmp_path / "data")
     for item in (data, buffer, buffer.handle([0]), rs.Sampler(data, 8, order="epoch"), rs.Sampler(buffer, 8)):
-        assert len(pickle.dumps(item)) < 2000
+        assert len(ForkingPickler.dumps(item)) < 2000
 
 
 @pytest.mark.parametrize("method", METHODS)

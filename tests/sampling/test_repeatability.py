@@ -9,6 +9,7 @@ import random
 import subprocess
 import sys
 import threading
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -62,7 +63,7 @@ def test_a_saved_state_goes_on_with_the_same_batches(either, options, prefetch):
         if "weight" in batch:
             sampler.update_priorities(batch["step_id"], batch["action"] + 0.5)
             sampler.beta += 0.1
-    state, copy = sampler.state_dict(), pickle.loads(pickle.dumps(sampler))
+    state, copy = sampler.state_dict(), pickle.loads(ForkingPickler.dumps(sampler))
     expected = take(sampler, 10)
     assert take(copy, 10) == expected
     for restored, stored in [(sampler, through_torch(state)), (make(source, options), json.loads(json.dumps(state)))]:
@@ -151,11 +152,12 @@ def test_a_batch_owns_its_memory(either, device, prefetch):
 def test_numpy_batches_never_import_torch(tmp_path):
     program = """
 import pickle, sys, gymnasium, rollstore as rs
+from multiprocessing.reduction import ForkingPickler
 buffer = rs.ReplayBuffer(9, gymnasium.spaces.Discrete(9), gymnasium.spaces.Discrete(9))
 buffer.add(0, 0, 1, 1, True, False)
 for source in (buffer, rs.save(buffer, sys.argv[1])):
     assert len(list(rs.Sampler(source, 2, order="epoch", device=None, prefetch=1))) == 1
-    sampler = pickle.loads(pickle.dumps(rs.Sampler(source, 2, order=rs.Prioritized(), device=None)))
+    sampler = pickle.loads(ForkingPickler.dumps(rs.Sampler(source, 2, order=rs.Prioritized(), device=None)))
     sampler.update_priorities(sampler.sample()["step_id"], [1, 2])
 assert "torch" not in sys.modules
 """

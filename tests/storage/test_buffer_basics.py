@@ -1,7 +1,10 @@
 """One buffer in one process. The model tests of sampling cover its contents under random histories."""
 
 import copy
+import multiprocessing
+import pickle
 
+import cloudpickle
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -90,14 +93,6 @@ def test_text_of_any_length_survives_a_wrap():
         assert buffer.episode(0)["next_obs"].tolist() == texts[1 : time + 2][-3:]
 
 
-def test_the_step_that_autoreset_invents_draws_one_warning():
-    buffer = counting()
-    with pytest.warns(UserWarning, match="Recorder") as caught:
-        for obs in range(4):
-            buffer.add(obs, 0, 0, obs + 1, True, False)
-    assert len(caught) == 1 and len(buffer) == 4
-
-
 def test_episodes_go_through_a_dataset_and_back(tmp_path):
     buffer, again = counting(12, steps=9), counting()
     buffer.add(50, 1, 0.5, 51, True, False)
@@ -109,6 +104,43 @@ def test_episodes_go_through_a_dataset_and_back(tmp_path):
     assert data.episodes["start"].tolist() == ["unknown", "reset", "reset"]
 
 
-def test_a_deep_copy_is_refused_because_it_would_share_the_steps():
+@pytest.mark.parametrize("keep", [copy.copy, copy.deepcopy, pickle.dumps, cloudpickle.dumps])
+def test_a_copy_or_a_pickle_is_refused_because_it_would_hold_no_steps(keep):
     with pytest.raises(TypeError, match=r"buffer\.save"):
-        copy.deepcopy(counting())
+        keep(counting())
+
+
+class Mine(rs.ReplayBuffer):
+    def __init__(self, metadata):
+        super().__init__(9, NUMBERS, NUMBERS)
+        self.metadata = metadata
+
+
+def test_multiprocessing_shares_a_buffer_of_any_subclass():
+    ours, theirs = multiprocessing.Pipe()
+    for buffer in (counting(), Mine("notes")):
+        ours.send(buffer)
+        theirs.recv().add(0, 0, 1, 1, True, False)
+        assert len(buffer) == 1
+
+
+@pytest.mark.parametrize(
+    "name", ["num_envs", "observation_space", "extras", "capacity", "compress", "metadata", "path"]
+)
+def test_an_assignment_that_would_change_nothing_is_refused(tmp_path, name):
+    with rs.DatasetWriter(tmp_path, NUMBERS, NUMBERS) as writer:
+        for target in (counting(), writer):
+            with pytest.raises(AttributeError, match=name):
+                setattr(target, name, 2)
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_an_integer_is_not_rounded_unless_dtypes_asks(device):
+    def add(dtype, **options):
+        buffer = rs.ReplayBuffer(9, NUMBERS, NUMBERS, extras={"id": ((), dtype)}, device=device, **options)
+        buffer.add(0, 0, 0, 1, False, False, extras={"id": 2**24 + 1})
+        return buffer.episode(0)["id"].tolist()
+
+    with pytest.raises(ValueError, match="id: expected values that float32 holds exactly"):
+        add("float32")
+    assert add("float64", dtypes={"id": "float32"}) == [2**24]

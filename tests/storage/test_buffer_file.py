@@ -54,7 +54,9 @@ def create_and_write(path):
 def test_it_opens_after_its_creator_was_killed_while_writing(tmp_path):
     with running(create_and_write, tmp_path / "ring"):
         # Both processes may find that there is no file yet.
-        rs.Sampler(make(path=tmp_path / "ring"), 1, sequence_length=13, boundary="cross", device=None).sample(60)
+        rs.Sampler(make(path=tmp_path / "ring"), 1, sequence_length=13, boundary="cross", device=None).sample(
+            timeout=60
+        )
     buffer = make(path=tmp_path / "ring")
     assert len(buffer) >= 13
     check(rs.Sampler(buffer, 99, order="epoch", device=None).sample())
@@ -126,8 +128,44 @@ def test_a_file_that_was_open_in_another_boot_is_refused(path):
     with holding(make(path=path), 0):
         pass
     set_word(path, DIRTY_IN, word(path, DIRTY_IN) + 1)
-    with pytest.raises(rs.FormatError, match="not closed before the machine restarted"):
+    with pytest.raises(rs.FormatError, match=r"not closed before the machine restarted.*recover=True"):
         make(path=path)
+    assert len(make(path=path, recover=True)) == len(make(path=path)) > 0
+
+
+@pytest.mark.parametrize("steps", [700, 1500])
+@pytest.mark.parametrize("seed", range(8))
+def test_recovery_keeps_true_steps_whichever_pages_reached_the_disk(tmp_path, seed, steps):
+    def open_buffer(name, **options):
+        return rs.ReplayBuffer(1000, STAMPS, STAMPS, path=tmp_path / name, **options)
+
+    def play(buffer, times):
+        for time in times:
+            buffer.add(2 * time, time, 1, 2 * time + 2, time % 37 == 36, False)
+
+    buffer = open_buffer("ring")
+    play(buffer, range(steps - 200))
+    older = np.fromfile(buffer.path, np.uint8)
+    play(buffer, range(steps - 200, steps))
+    mixed = np.fromfile(buffer.path, np.uint8)
+    is_lost = np.random.default_rng(seed).random(len(mixed) // 4096 + 1) < 0.5
+    np.where(is_lost.repeat(4096)[: len(mixed)], older, mixed).tofile(tmp_path / "after")
+    set_word(tmp_path / "after", DIRTY_IN, word(buffer.path, DIRTY_IN) + 1)
+
+    after = open_buffer("after", recover=True)
+    assert len(after) >= min(steps, 970) - 300
+    play(after, range(5000, 5010))
+    batch = rs.Sampler(after, 2000, order="sequential", device=None).sample()
+    assert (batch["obs"] == 2 * batch["action"]).all() and (batch["next_obs"] == batch["obs"] + 2).all()
+    assert len(batch["obs"]) == len(after) and (np.diff(after.episodes["id"]) > 0).all()
+
+
+def test_recovery_leaves_a_closed_file_alone_and_needs_a_path(path):
+    before = path.read_bytes()
+    make(path=path, recover=True)
+    assert path.read_bytes() == before
+    with pytest.raises(ValueError, match="recover: expected a path"):
+        make(recover=True)
 
 
 def test_the_last_writer_to_close_marks_the_file_clean(tmp_path):
@@ -149,7 +187,6 @@ def test_a_handle_does_not_open_another_buffer_at_the_same_path(path):
         pickle.loads(handle)
 
 
-@pytest.mark.filterwarnings("ignore:.*too short for sequence_length")
 @pytest.mark.parametrize("seed", range(40))
 def test_damaged_counters_and_rows_never_crash_or_hang(tmp_path, seed):
     rng, path = np.random.default_rng(seed), shutil.copy(VERSION_1, tmp_path)

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import numpy as np
@@ -60,7 +61,10 @@ def test_stacked_frames_are_stored_once():
 def test_unused_capacity_takes_no_memory():
     def measure():
         before, buffer = held("RssAnon"), rs.ReplayBuffer(10_000_000, STAMPS, STAMPS)
-        samplers = [rs.Sampler(buffer, 8, order=o, sequence_length=2, device=None) for o in ("epoch", rs.Prioritized())]
+        samplers = [
+            rs.Sampler(buffer, 8, order=o, sequence_length=2, boundary="inside", device=None)
+            for o in ("epoch", rs.Prioritized())
+        ]
         for step in range(200):
             buffer.add(step, 0, 1, step + 1, False, False)
             assert step == 0 or all(sampler.sample()["obs"].max() <= step for sampler in samplers)
@@ -90,6 +94,15 @@ def test_saving_and_sampling_the_copy_take_bounded_memory(tmp_path):
 def test_more_than_the_memory_is_refused_with_the_sizes():
     with pytest.raises(MemoryError, match=r"needs \d+ bytes and the memory holds \d+"):
         rs.ReplayBuffer(5 * 10**9, FRAMES, STAMPS)
+
+
+def test_a_compressed_buffer_that_will_not_fit_says_so_early():
+    noise = np.random.default_rng(0).integers(256, size=1 << 20, dtype=np.uint8)
+    buffer = rs.ReplayBuffer(10**7, spaces.Box(0, 255, (1 << 20,), np.uint8), STAMPS, compress=True)
+    with pytest.raises(MemoryError, match=r"needs \d+ bytes and the memory holds .*lower capacity"):
+        for step in range(300):
+            buffer.add(np.roll(noise, step), step, 0, np.roll(noise, step + 1), False, False)
+    assert len(buffer) == step < 100
 
 
 SMALL_FILESYSTEMS = """
@@ -138,7 +151,7 @@ def test_nothing_outlives_a_killed_creator():
     def create():
         buffer = make()
         add(buffer, 0)
-        theirs.send_bytes(pickle.dumps(buffer))
+        theirs.send_bytes(ForkingPickler.dumps(buffer))
         time.sleep(200)
 
     with running(create) as process:
@@ -161,7 +174,7 @@ def test_dropping_a_buffer_frees_its_memory_and_descriptors():
     def use():
         buffer = make()
         write(buffer.handle([0]), 1, episodes=3)
-        rs.Sampler(pickle.loads(pickle.dumps(buffer)), 4, order=rs.Prioritized(), device=None).sample()
+        rs.Sampler(pickle.loads(ForkingPickler.dumps(buffer)), 4, order=rs.Prioritized(), device=None).sample()
 
     def measure():
         use()

@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 import time
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import numpy as np
@@ -77,7 +78,7 @@ def test_a_loaded_buffer_goes_on_as_the_one_that_was_saved(tmp_path, compress, c
         play(loaded, more), play(plain, more)
         assert_same(episodes_of(loaded), episodes_of(plain))
         assert not len(plain) or np.array_equal(
-            everything(pickle.loads(pickle.dumps(loaded)))["step_id"], everything(plain)["step_id"]
+            everything(pickle.loads(ForkingPickler.dumps(loaded)))["step_id"], everything(plain)["step_id"]
         )
     assert (loaded.capacity, loaded.path) == (capacity, tmp_path / "ring" if in_file else None)
     assert sorted(file.name for file in tmp_path.iterdir()) == ["ring", "saved"][not in_file :]
@@ -143,7 +144,7 @@ def test_updates_of_slices_stale_ids_and_mistakes():
         ([0], {"z": np.zeros((1, 3))}, r"z: expected the shape \(1, 300\)"),
         ([0], {"z": np.full((1, 300), 0.5)}, "z: expected int64"),
         ([0, 999], {"z": np.zeros((2, 300))}, "step_id"),
-        ([-1], {"z": np.zeros((1, 300))}, "step_id"),
+        ([-2], {"z": np.zeros((1, 300))}, "step_id"),
     ]:
         with pytest.raises(ValueError, match=message):
             buffer.update(step_id, values)
@@ -226,7 +227,7 @@ def test_a_pickled_handle_whose_buffer_is_gone_names_save(tmp_path):
     script = """
         import pickle, gymnasium, rollstore
         space = gymnasium.spaces.Discrete(2)
-        open("buffer.pkl", "wb").write(pickle.dumps(rollstore.ReplayBuffer(9, space, space)))
+        open("buffer.pkl", "wb").write(pickle.dumps(rollstore.ReplayBuffer(9, space, space).handle([0])))
     """
     run_script(tmp_path, script)
     with pytest.raises(FileNotFoundError, match=r"buffer\.save\(path\)"):

@@ -11,7 +11,7 @@ import pytest
 import rollstore as rs
 from helpers.stamped import EPISODE, WRITER, check, length_of, make, running, stamps_in, write
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork", "ignore:.*too short for sequence_length")
+pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 
 FIELDS = ["obs", "action", "reward", "next_obs", "terminated", "timestep", "episode_id"]
 PLANS = [
@@ -19,7 +19,7 @@ PLANS = [
     {"order": "epoch", "frame_stack": 4},
     {"order": rs.Prioritized(), "n_step": 3, "frame_stack": 3},
     {"order": rs.Prioritized(), "sequence_length": 5, "boundary": "cross"},
-    {"sequence_length": 4, "prefetch": 2},
+    {"sequence_length": 4, "boundary": "inside", "prefetch": 2},
     {"sequence_length": 6, "boundary": "cross", "frame_stack": 2},
     {"order": "blocks", "sequence_length": 4, "boundary": "pad", "n_step": 2},
     {"sequence_length": "episode"},

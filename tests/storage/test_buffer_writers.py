@@ -7,6 +7,7 @@ import pickle
 import signal
 import time
 
+import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
@@ -41,7 +42,7 @@ def test_another_process_reads_and_writes(buffer, method):
     with running(count_and_write, buffer, buffer.handle([2]), method=method) as process:
         process.join(120)
         assert process.exitcode == 0
-    assert table(buffer, "id", "env", "length") == [(0, 0, 1), (1, 1, 1), (2, 2, 1), (3, 2, 2), (4, 2, 3), (5, 2, 4)]
+    assert table(buffer, "env", "length") == [(0, 1), (1, 1), (2, 1), (2, 2), (2, 3), (2, 4)]
     check(rs.Sampler(buffer, 99, device=None).sample())
 
 
@@ -144,3 +145,16 @@ def test_a_handle_keeps_to_its_envs(buffer):
         with pytest.raises((ValueError, TypeError), match="envs"):
             buffer.handle(envs)
     assert len(buffer) == 3
+
+
+def test_a_policy_in_a_worker_sees_the_buffer_that_it_holds():
+    env = gym.make("CartPole-v1")
+    buffer = rs.ReplayBuffer(99, env.observation_space, env.action_space)
+
+    def policy(obs):
+        return np.full(len(obs), len(buffer) % 2)
+
+    with rs.Collector("CartPole-v1", policy, buffer, workers=1, seed=0) as collector:
+        collector.collect(steps=3)
+        collector.collect(steps=3)
+    assert buffer.episode(0)["action"].tolist() == [0, 1] * 3

@@ -211,14 +211,6 @@ def test_one_step_episodes_keep_their_final_observation(tmp_path):
     assert (batch["obs"].tolist(), batch["next_obs"].tolist(), batch["terminated"].sum()) == ([7, 7], [8, 8], 1)
 
 
-def test_the_step_that_autoreset_invents_is_stored_and_warned_of_once(tmp_path):
-    with rs.DatasetWriter(tmp_path, NUMBER, CHOICE) as writer, pytest.warns(match="Recorder") as caught:
-        for _ in range(3):
-            writer.add(0, 0, 1, 5, True, False)
-            writer.add(5, 0, 0, 0, False, False)
-    assert (len(caught), len(rs.Dataset(tmp_path))) == (1, 6)
-
-
 def test_an_array_that_the_env_reuses_is_copied(tmp_path):
     state = np.zeros(1)
     with rs.DatasetWriter(tmp_path, box("float64", (1,)), CHOICE, info=["state"]) as writer:
@@ -268,12 +260,6 @@ def test_add_episode_needs_only_the_steps_and_leaves_open_episodes_alone(tmp_pat
     assert (table["length"].tolist(), table["env"].tolist()) == ([2, 2, 1, 2], [0] * 4)
     assert table["end"].tolist() == ["terminated", "cut", "terminated", "terminated"]
     assert (table["has_seed"].tolist(), table["seed"][2]) == ([False, False, True, False], 4)
-
-
-def test_add_episode_warns_of_values_that_it_cannot_keep(tmp_path):
-    episode = counting_dataset(tmp_path / "data", [2]).episode(0)
-    with pytest.warns(match="cost"):
-        rs.ReplayBuffer(9, NUMBER, CHOICE).add_episode(episode | {"cost": np.ones(2)})
 
 
 def test_extras_may_have_the_names_of_the_tables_columns(tmp_path):

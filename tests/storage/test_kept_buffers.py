@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import rollstore as rs
-from helpers.kept_buffers import FILES, KINDS, follow, make
+from helpers.kept_buffers import FILES, KINDS, SAVED_AT, follow, make
 from helpers.optional import need
 
 FOLDER = Path(__file__).parents[1] / "data/rollstore/release-907b257/buffers"
@@ -23,7 +23,13 @@ def test_a_saved_buffer(kind):
 @pytest.mark.parametrize("kind", FILES)
 def test_a_buffers_file(tmp_path, kind):
     with make(path=shutil.copy(FOLDER / kind, tmp_path), **FILES[kind]) as buffer:
-        assert follow(buffer) == RECORDED[kind]
+        found = follow(buffer)
+    # The episodes that were open at the close go on. That release took their rest to start at a reset.
+    rests = [episode for episode in found["later"] if episode["action"][0] == SAVED_AT]
+    assert [episode["start"] for episode in rests] == ["unknown"] * 2
+    for episode in rests:
+        episode["start"] = "reset"
+    assert found == RECORDED[kind]
 
 
 def test_what_stable_baselines3_saved():

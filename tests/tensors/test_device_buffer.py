@@ -15,7 +15,6 @@ from helpers.systems import linux_only
 from rollstore.nested import leaves, map_leaves
 from rollstore.sampling import lookup
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*too short for sequence_length")
 ORDERS = ["uniform", "epoch", "blocks", "sequential", rs.Prioritized()]
 
 
@@ -56,6 +55,8 @@ def assert_same_batches(usual, ours, device, **options):
         batch = leaves(got.sample())
         assert list(batch) == list(wanted)
         for key, values in wanted.items():
+            if key == "step_id" and isinstance(ours, list):  # In a mix, they are particular to each buffer.
+                continue
             if isinstance(values, np.ndarray):
                 assert batch[key].tolist() == values.tolist()
                 continue
@@ -174,14 +175,12 @@ def test_bad_steps_are_refused_and_store_nothing(device):
         buffer.add(**good | {"action": ones.double() / 3}, extras={"x": ones})
     assert buffer.episodes["length"].tolist() == [2, 2] and buffer.episode(1)["next_obs"].tolist() == [[1, 1]] * 2
     buffer.add(**good | {"next_obs": 200 * obs}, extras={"x": ones})
-    with pytest.warns(UserWarning, match="next_obs has values that int8 cannot hold"):
+    with pytest.raises(ValueError, match="next_obs has values that int8 cannot hold"):
         rs.Sampler(buffer, 99, dtypes={"obs": "int8"}, device=device).sample()
 
 
-def test_the_usual_mistakes_draw_the_usual_warnings():
+def test_steps_that_never_follow_on_draw_the_usual_warning():
     buffer = play(rs.ReplayBuffer(99, NUMBERS, NUMBERS, device="cpu"), 0, 2)
-    with pytest.warns(UserWarning, match="next-step autoreset"):
-        buffer.add(2, 0, 0.0, 0, False, False)
     with pytest.warns(UserWarning, match="never the last next_obs"):
         for _ in range(5):
             buffer.add(7, 0, 1.0, 8, False, False)

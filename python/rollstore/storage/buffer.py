@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import secrets
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,6 +23,7 @@ from rollstore.storage.folder import PathLike
 from rollstore.storage.ring import Handle, Ring, RingTarget
 from rollstore.storage.schema import Dtypes, Extras, Schema
 from rollstore.storage.scratch import scratch_folder
+from rollstore.storage.sharing import Shared, is_starting_process
 from rollstore.storage.source import Array, Source, Steps, position_in, read_only
 from rollstore.storage.target import check_num_envs
 from rollstore.storage.updates import checked_update
@@ -30,14 +32,13 @@ if TYPE_CHECKING:
     import torch
     from gymnasium import Space
 
-_Ring = Ring  # Its name in pickles of release 0.1.0.
 
-
-class ReplayBuffer(RingTarget, Source):
+class ReplayBuffer(RingTarget, Source, Shared):
     """A ring buffer of the newest steps, in shared memory, in a file, or on a torch device.
 
     Each observation is stored once, and each episode's final one is kept. `len(buffer)` is the number of steps that it
-    holds. It pickles as a small handle, so [other processes](buffers.md#threads-and-processes) share the same steps.
+    holds. [Other processes](buffers.md#threads-and-processes) that are given it share the same steps. To keep them, use
+    `save`: `pickle` and `copy` refuse.
 
     Args:
         capacity: The number of observations, split equally among the envs. An episode of T steps takes T + 1. Capacity
@@ -57,12 +58,14 @@ class ReplayBuffer(RingTarget, Source):
         mutable: The extras that `update` may rewrite, such as a recurrent state.
         device: Keep the values [on this torch device](buffers.md#on-a-device), to add and sample tensors there. By
             default they are in the host's shared memory.
+        recover: Open the file at `path` even if it was open [at a power loss](buffers.md#after-a-power-loss).
 
     Attributes:
         num_envs: As it was given.
 
     Raises:
-        MemoryError: The buffer is larger than the machine's or the container's memory.
+        MemoryError: The buffer is larger than the machine's or the container's memory. With `compress`, `add` raises
+            this as soon as the steps until then show it.
     """
 
     _is_on_host = True
@@ -81,6 +84,7 @@ class ReplayBuffer(RingTarget, Source):
         compress: bool = False,
         mutable: Sequence[str] = (),
         device: torch.device | str | int | None = None,
+        recover: bool = False,
     ) -> None:
         # 1e6 is how many people write a million.
         if not isinstance(capacity, int | float | np.integer) or not 0 < capacity < 2**63 or capacity % 1:
@@ -91,6 +95,8 @@ class ReplayBuffer(RingTarget, Source):
                 f"compress: a buffer is stored without loss, so expected True or False, got {compress!r:.80}"
             )
         storage = flag("compress", compress), sorted(names("mutable", mutable))
+        if flag("recover", recover):
+            _recover(path)
         self._create(path, schema.about, int(capacity), check_num_envs(num_envs), *storage, device)
 
     def _create(self, path: PathLike | None, *arguments: Any) -> None:
@@ -115,13 +121,24 @@ class ReplayBuffer(RingTarget, Source):
         self._table: tuple[object, dict[str, Array]] = (None, {})
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._path is None and not is_starting_process():
+            raise TypeError(
+                "a pickle of a ReplayBuffer would hold no steps: use buffer.save(path) to keep them. To share them, "
+                "pass the buffer through multiprocessing, or pickle buffer.handle(envs) or a buffer with a path="
+            )
+        return self._reduce_to_address()
+
+    def _reduce_to_address(self) -> tuple[Any, ...]:
         return ReplayBuffer.__new__, (type(self),), (self._ring, self._path)
 
     def __setstate__(self, state: tuple[Ring, Path | None]) -> None:
         self._start(state[0], state[0].open(attach=True), state[1])
 
-    def __deepcopy__(self, memo: object) -> ReplayBuffer:
+    def __copy__(self) -> NoReturn:
         raise TypeError("a copy of a ReplayBuffer would share its steps: use buffer.save(path) to keep them")
+
+    def __deepcopy__(self, memo: object) -> NoReturn:
+        self.__copy__()
 
     @property
     def capacity(self) -> int:
@@ -211,7 +228,10 @@ class ReplayBuffer(RingTarget, Source):
         path = folder.locate(path)
         if file is not None and folder.locate(file).exists():
             raise FileExistsError(f"file: {file} exists, so it is left alone")
-        ring = Ring(None, 0, *json.loads(_core.saved_arguments(path)))
+        saved = json.loads(_core.saved_arguments(path))
+        if len(saved) == 5:  # The earliest saves have no device.
+            saved.append(None)
+        ring = Ring(None, 0, *saved)
         if device is not None and ring.device is None:
             raise ValueError(f"device: {path} is of a buffer in the host's memory, and loads as one; got {device!r}")
         arguments = *ring[2:-1], ring.device if device is None else device
@@ -269,13 +289,22 @@ class ReplayBuffer(RingTarget, Source):
         return f"ReplayBuffer({counts}{where}; {self._summary()})"
 
 
+def _recover(path: PathLike | None) -> None:
+    if path is None:
+        raise ValueError("recover: expected a path to recover the steps from, got none")
+    file = folder.locate(path)
+    if file.exists():
+        _core.recover_ring(file)
+
+
+@functools.cache
 def _on_device(kind: type[ReplayBuffer]) -> type[ReplayBuffer]:
     """The class of a buffer on a device, for `ReplayBuffer` or a user's subclass."""
     from rollstore.storage.device_buffer import OnDevice
 
     if kind is ReplayBuffer:
         return type(kind.__name__, (OnDevice, kind), {})
-    return type(kind.__name__, (kind, _on_device(ReplayBuffer)), {})
+    return type(kind.__name__, (kind, _on_device(ReplayBuffer)), {"__module__": kind.__module__})
 
 
 _LIVE: weakref.WeakSet[ReplayBuffer] = weakref.WeakSet()

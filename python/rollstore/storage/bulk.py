@@ -47,7 +47,7 @@ def add_steps(
     An episode starts after a flag, where `obs` is not the last `next_obs`, and where `first` is true; it may run on
     into the next call. `no_next_obs` marks a last step whose `next_obs` is unknown. The other arrays, or scalars,
     are read at the steps that start an episode. `reset_infos` has one entry for each true `first`.
-    With `is_one_episode`, a step that does not follow on draws a warning.
+    With `is_one_episode`, a step that does not follow on is refused, and the last one ends its episode.
     """
     count, schema = len(steps["terminated"]), target._schema
     marks = np.zeros(count, np.uint8)

@@ -28,7 +28,8 @@ from rollstore.storage.updates import update_parts
 from rollstore.tensors import Checks, indexable, resolve_device, to_tensor
 
 _FLAGS = ("terminated", "truncated")
-_WRITERS = itertools.count(1)
+_WHOLE_EPISODE = 1
+_WRITERS = itertools.count(2)
 
 
 class _Given(NamedTuple):
@@ -44,11 +45,14 @@ class DeviceTarget(RingTarget):
     """What a buffer on a device and its handles share.
 
     Attributes:
-        _last_writers: For each lane, the `_adder` that wrote it last, or 0; or -1 if an episode was begun since.
+        _last_writers: For each lane, the `_adder` that wrote it last, or 0 for `add`, or `_WHOLE_EPISODE`; or -1 if
+            an episode was begun since.
+        _observations: The `obs` and `next_obs` that are being added.
     """
 
     _values: DeviceValues
     _last_writers: Array
+    _observations: tuple[Any, ...] = ()
 
     def add(
         self,
@@ -62,10 +66,13 @@ class DeviceTarget(RingTarget):
         extras: Mapping[str, Any] | None = None,
         envs: ArrayLike | None = None,
         info: Any = None,
+        autoreset: str | None = None,
     ) -> None:
         if info is not None:
             self._encode_info(info, None)
-        self._add(0, obs, action, reward, next_obs, terminated, truncated, extras=extras, envs=envs)
+        self._add(
+            0, obs, action, reward, next_obs, terminated, truncated, extras=extras, envs=envs, autoreset=autoreset
+        )
 
     add.__doc__ = RingTarget.add.__doc__
 
@@ -77,7 +84,11 @@ class DeviceTarget(RingTarget):
         super()._tag(envs, tags)
         self._last_writers[self._choose(envs)] = -1
 
-    def _add(self, writer: int, *step: Any, extras: Any, envs: Any) -> None:
+    def _weigh(self, suspects: Sequence[tuple[int, bool, bool, bool, bool]], obs: Any, next_obs: Any) -> bool:
+        """The ring was given only the slots of the observations."""
+        return super()._weigh(suspects, *self._observations)
+
+    def _add(self, writer: int, *step: Any, extras: Any, envs: Any, autoreset: str | None = None) -> None:
         envs = None if envs is None else to_numpy(envs)
         lanes, values = self._choose(envs), self._values
         if self.num_envs is None and not len(lanes):
@@ -90,13 +101,34 @@ class DeviceTarget(RingTarget):
             else:
                 found = differs(given.before, self._newest(given, lanes), len(lanes), values.device), self._earns(given)
             is_new, row = self._ring_steps(given, found, lanes, lambda is_new: counts + is_new, counts == 0)
+            invented = lanes[:0]
+            if autoreset == "next_step":
+                # The ring cannot leave these out, because each would take a slot and no row.
+                is_invented = np.array(self._just_ended(lanes), np.bool_) & (~is_new | (last_writers == _WHOLE_EPISODE))
+                invented = lanes[is_invented]
+                if len(invented):
+                    real = np.flatnonzero(~is_invented)
+                    given, row = self._only(given, row, real)
+                    envs, counts, is_new = lanes[real], counts[real], is_new[real]
+                    lanes = envs
             write = self._writing(given, row, is_new, None)
-            if self.num_envs is None:
+            if self.num_envs is None and len(lanes):
                 row[:4] = [column[0] for column in row[:4]]
+            self._observations = step[0], step[3]
             with deferred():
-                RingTarget.add(self, *row, envs=envs)
+                if len(lanes):
+                    RingTarget.add(self, *row, envs=envs, autoreset=autoreset)
                 write()
                 values.counts[lanes], self._last_writers[lanes] = counts + is_new + 1, writer
+                if len(invented):
+                    self.cut(invented)
+            self._observations = ()
+
+    def _only(self, given: _Given, row: list[Any], steps: Array) -> tuple[_Given, list[Any]]:
+        """Some of the steps, on the device and for the ring."""
+        rows = self._values.upload(steps)
+        given = given._replace(before=_rows(given.before, rows), after=_rows(given.after, rows))
+        return given, [np.atleast_1d(column)[steps] for column in row]
 
     def _extend(self, lane: Any, fields: Sequence[Any], info: Any, flags: Any, *rest: Any) -> None:
         lanes, values, count = self._choose(lane), self._values, len(flags)
@@ -117,7 +149,7 @@ class DeviceTarget(RingTarget):
             with deferred():
                 super()._extend(lane, [*row, {}], info, flags, *rest)
                 write()
-                values.counts[lanes], self._last_writers[lanes] = ends[-1] + 1, 0
+                values.counts[lanes], self._last_writers[lanes] = ends[-1] + 1, _WHOLE_EPISODE
 
     def _conform(self, step: Sequence[Any], leading: tuple[int, ...]) -> _Given:
         schema, checks = self._schema, Checks()
@@ -177,6 +209,9 @@ class DeviceTarget(RingTarget):
         return write
 
     def __reduce__(self) -> NoReturn:
+        self._reduce_to_address()
+
+    def _reduce_to_address(self) -> NoReturn:
         raise TypeError(
             f"a buffer on {self._values.device} belongs to one process, so it cannot be pickled; buffer.save keeps it"
         )

@@ -12,7 +12,7 @@ import functools
 import os
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -43,7 +43,8 @@ class DeviceValues:
             for number, field in enumerate(schema.fields)
             if number not in (schema.tree["terminated"], schema.tree["truncated"])
         }
-        self._may_round = {number for number, field in enumerate(schema.fields) if field.name in schema.about["dtypes"]}
+        self._warned: set[int] = set()
+        self._narrowed = {number for number, field in enumerate(schema.fields) if field.name in schema.about["dtypes"]}
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._stream: Any = None
 
@@ -80,19 +81,23 @@ class DeviceValues:
         value = np.asarray(value) if kind_of(value) == "numpy" else to_tensor(value)
         if tuple(value.shape) != (*leading, *field.shape):
             raise ValueError(f"{name}: expected shape {(*leading, *field.shape)}, got {tuple(value.shape)}")
-        warn = None if number in self._may_round else functools.partial(self._warn_of_rounding, name, number)
+        if_rounded: Callable[[], None] | None = None
+        if number not in self._narrowed and number not in self._warned:
+            if_rounded = functools.partial(self._warn_of_rounding, name, number)
+        if number not in self._narrowed and not _is_float(value):
+            if_rounded = functools.partial(_refuse_rounded_integers, name, field.dtype)
         if isinstance(value, torch.Tensor):
-            value = checks.cast(name, value, field.dtype, warn)
+            value = checks.cast(name, value, field.dtype, if_rounded)
         elif value.dtype != field.dtype:
             value, is_rounded = checked_cast(name, value, field.dtype)
-            if is_rounded and warn is not None:
-                warn()
+            if is_rounded and if_rounded is not None:
+                if_rounded()
         return to_tensor(value, self.device).reshape(int(np.prod(leading)), *field.shape)
 
     def _warn_of_rounding(self, name: str, number: int) -> None:
         dtype = self._schema.fields[number].dtype
         warnings.warn(f"{name}: expected values that {dtype} holds exactly; others are rounded", stacklevel=2)
-        self._may_round.add(number)
+        self._warned.add(number)
 
     def read(self, number: int, slots: torch.Tensor) -> torch.Tensor:
         table = self.tables[number]
@@ -115,6 +120,16 @@ class DeviceValues:
 
     def on_host(self, number: int, slots: Array) -> Array:
         return to_numpy(self.read(number, self.upload(slots)))  # type: ignore[no-any-return]
+
+
+def _is_float(value: Array | torch.Tensor) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.is_floating_point()
+    return value.dtype.kind == "f"
+
+
+def _refuse_rounded_integers(name: str, dtype: str) -> None:
+    raise ValueError(f"{name}: expected values that {dtype} holds exactly, got larger integers")
 
 
 def differs(first: Fields, second: Fields, count: int, device: torch.device) -> torch.Tensor:

@@ -11,13 +11,15 @@ from rollstore.storage.bulk import begin_episodes, in_mid_episode, lack_next_obs
 from rollstore.storage.schema import STEP_KEYS, Field, Schema
 
 
-def extend(target: Any, schema: Schema, envs: Sequence[int], batch: Mapping[str, Any]) -> None:
+def extend(target: Any, schema: Schema, envs: Sequence[int], batch: Mapping[str, Any], autoreset: str | None) -> None:
     """All shapes are checked before any step is stored."""
     if not isinstance(batch, Mapping):
         raise TypeError(f"batch: expected a dict, as rollout() returns, got {type(batch).__name__}")
     keys, given = (*STEP_KEYS, *schema.extras), {*batch.keys()}
     if missing := [key for key in keys if key not in given]:
         raise ValueError(f"batch: expected the keys {', '.join(keys)}, got none for {', '.join(missing)}")
+    if "cost" in given and "cost" not in keys:
+        raise ValueError("cost: the buffer has no such extra. Declare it in extras=, or leave it out of the batch")
     shape = tuple(np.shape(batch["terminated"]))
     if len(shape) != 2 or shape[1] != len(envs):
         raise ValueError(f"terminated: expected the shape (steps, {len(envs)}), for {len(envs)} envs, got {shape}")
@@ -38,7 +40,7 @@ def extend(target: Any, schema: Schema, envs: Sequence[int], batch: Mapping[str,
             rows = 0 if target.num_envs is None else slice(None) if mask.all() else mask.nonzero()[0]
             row = map_leaves(lambda leaf, at=(step, rows): leaf[at], {key: values[key] for key in keys})
             extras = {key: row.pop(key) for key in schema.extras}
-            target.add(**row, extras=extras, envs=lanes[mask])
+            target.add(**row, extras=extras, envs=lanes[mask], autoreset=autoreset)
 
 
 def _checked(name: str, field: Field, leaf: Any, shape: tuple[int, ...], on_host: bool = True) -> Any:
@@ -48,7 +50,7 @@ def _checked(name: str, field: Field, leaf: Any, shape: tuple[int, ...], on_host
     if field.variable or type(leaf) is not np.ndarray or np.can_cast(leaf.dtype, field.dtype):
         return leaf
     cast, is_rounded = checked_cast(name, leaf, field.dtype)
-    return leaf if is_rounded else cast  # `add` warns of that.
+    return leaf if is_rounded else cast  # `add` knows whether rounding was asked for.
 
 
 def _say_what_is_known(target: Any, lanes: Array, flags: Mapping[str, Array]) -> None:

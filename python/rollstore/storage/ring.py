@@ -5,20 +5,18 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from rollstore import _core
+from rollstore.arguments import whole_number
 from rollstore.storage.extending import extend
 from rollstore.storage.schema import Schema, slot_schema
 from rollstore.storage.spaces import Json
 from rollstore.storage.target import Target
 from rollstore.storage.updates import mutable_fields
-
-if TYPE_CHECKING:
-    pass
 
 Self = TypeVar("Self", bound="RingTarget")
 
@@ -31,9 +29,9 @@ class Ring(NamedTuple):
     about: Json
     capacity: int
     num_envs: int | None
-    compress: bool = False
-    mutable: Sequence[str] = ()
-    device: str | None = None
+    compress: bool
+    mutable: Sequence[str]
+    device: str | None
 
     def stored(self) -> Schema:
         """What the ring itself holds."""
@@ -48,28 +46,37 @@ class Ring(NamedTuple):
 class RingTarget(Target):
     """Writes some of a ring's lanes."""
 
+    _can_store_infos = False
+
     def _attach(self, ring: Ring, source: _core.Source, envs: ArrayLike | None) -> None:
         self._ring, self._source, self._schema = ring, source, Schema(ring.about)
         self._open_ring(source, ring.stored().arguments(), envs, ring.num_envs is not None)
         self._envs: list[int] = list(range(ring.num_envs or 1)) if envs is None else np.ravel(envs).tolist()
         self.num_envs = ring.num_envs and len(self._envs)
 
-    def extend(self, batch: Mapping[str, Any]) -> None:
+    def extend(self, batch: Mapping[str, Any], *, autoreset: str | None = None) -> None:
         """Add a rollout, such as `Collector.rollout` returns. Open episodes continue in the next call.
 
         Args:
             batch: Arrays or tensors of shape (steps, envs, ...), for the six keys of a step and the extras. Three more
                 are used if they are there: steps whose `mask` is false are skipped, `is_first` starts an episode, and a
-                false `has_final_obs` ends one without its `next_obs`. Other keys are ignored.
+                false `has_final_obs` ends one without its `next_obs`. Other keys, such as advantages, are
+                not stored. A `cost` is refused unless it is an extra.
+            autoreset: As for `add`, if the rollout is of your own making. Where `add` refuses a step, the earlier ones
+                stay.
         """
-        extend(self, self._schema, self._envs, batch)
+        extend(self, self._schema, self._envs, batch, autoreset)
+
+    def _env_for(self, env: Any, steps: int) -> int:
+        preferred = None
+        if env is not None:
+            preferred = whole_number("env", env)
+            if preferred not in self._envs:
+                preferred = self._envs[preferred % len(self._envs)]
+        return self._claim_for_episode(preferred, steps)
 
     def _lane(self, env: Any) -> list[int]:
-        own = isinstance(env, int | np.integer) and env in self._envs
-        return [int(env) if own else self._envs[env % len(self._envs) if isinstance(env, int | np.integer) else 0]]
-
-    def _end_episode(self, env: Any) -> None:
-        self.cut(self._lane(env))
+        return [env]
 
     def close(self) -> None:
         """Cut the open episodes and release the envs to other writers, until the next `add`.

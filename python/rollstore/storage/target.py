@@ -1,7 +1,7 @@
 """What writers, buffers and handles share beyond the native `add` and `cut`."""
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,15 @@ import numpy as np
 from rollstore import _core
 from rollstore.arguments import whole_number
 from rollstore.storage import infos as stored_infos
+from rollstore.storage.autoreset import Evidence, Suspect
 from rollstore.storage.bulk import add_steps
 from rollstore.storage.schema import STEP_KEYS, Described
 from rollstore.storage.source import LINE_KEYS
 
 MAX_ENVS = 1 << 16
+# What a target is made with, and can never change.
+_ATTRIBUTES = frozenset({"observation_space", "action_space", "extras", "num_envs", "path"})
+_ARGUMENTS = frozenset({"capacity", "dtypes", "metadata", "compress", "mutable", "device", "append", "overwrite"})
 
 
 def check_num_envs(num_envs: int | None) -> int | None:
@@ -33,34 +37,42 @@ def _episode_length(episode: Mapping[str, Any]) -> int:
 
 def _of_a_part(episode: Mapping[str, Any], line: Mapping[str, Any]) -> dict[str, Any]:
     """What is no longer true of an episode whose arrays were sliced, as its `length` shows."""
-    if episode["terminated"][-1] or episode["truncated"][-1]:
+    if episode["terminated"][-1] or episode["truncated"][-1] or line.get("start") == "unknown":
         return {"start": "unknown", "has_seed": False}
     if line.get("start") == "reset":
-        warnings.warn(
-            "episode: it has fewer steps than its length says, and is taken to begin at its reset. If steps were "
-            "sliced off its head, set start='unknown' and seed=None; if not, set its length",
-            stacklevel=3,
+        raise ValueError(
+            f"episode: expected the {line['length']} steps that its length says, got {len(episode['terminated'])}. If "
+            "it still begins at its reset, set its 'length'; if its head was sliced off, set its 'start' to 'unknown'"
         )
     return {}
 
 
 class Target(_core.Target, Described):
     num_envs: int | None
+    _can_store_infos = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_fixed = name in _ATTRIBUTES and hasattr(self, name)
+        # A user's subclass may keep its own arguments under these names.
+        is_argument = name in _ARGUMENTS and type(self).__module__.startswith("rollstore.")
+        if is_fixed or is_argument:
+            raise AttributeError(f"{name}: it is fixed when the {type(self).__name__} is made, so make a new one")
+        super().__setattr__(name, value)
 
     def add_episode(self, episode: Mapping[str, Any]) -> None:
         """Store a whole episode, under a new id. This is the inverse of `episode(i)`.
 
-        Without a flag at its last step, it ends as cut. Steps that do not follow on from each other make several
-        episodes, as they would in `add`, with a warning.
+        Without a flag at its last step, it ends as cut. Each `obs` must be the `next_obs` of the step before, unless
+        that has a flag. In a buffer, [the episode goes where there is room](buffers.md#whole-episodes).
 
         Args:
             episode: A dict with `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated` and the extras.
-                `start`, `seed`, `policy`, `task`, `env` and `has_final_obs` are kept if they are there.
+                `start`, `seed`, `policy`, `task`, `env` and `has_final_obs` are kept if they are there. A key that
+                has no place here is refused, except infos in a buffer.
         """
         length = _episode_length(episode)
         extras = self._schema.extras
-        if unknown := [key for key in episode if key not in (*STEP_KEYS, *extras, *LINE_KEYS, "info", "infos")]:
-            warnings.warn(f"episode: {unknown} are not among the extras {list(extras)}, so not stored", stacklevel=2)
+        self._check_keys(episode)
         # An extra hides the table's value of the same name.
         line = {key: episode[key] for key in LINE_KEYS if key in episode and key not in extras}
         if line.get("start", "reset") not in ("reset", "unknown"):
@@ -84,16 +96,40 @@ class Target(_core.Target, Described):
             has_seed=(step == 0) & bool(line.get("has_seed", True)),
             reset_infos=reset_infos,
             is_one_episode=True,
-            **{key: line.get(key) for key in ("seed", "policy", "task", "env")},
+            env=self._env_for(line.get("env"), length),
+            **{key: line.get(key) for key in ("seed", "policy", "task")},
         )
-        self._end_episode(line.get("env"))
+
+    def _check_keys(self, episode: Mapping[str, Any]) -> None:
+        extras = list(self._schema.extras)
+        unknown = [key for key in episode if key not in (*STEP_KEYS, *extras, *LINE_KEYS, "info", "infos")]
+        if unknown:
+            raise ValueError(
+                f"episode: {unknown} are not among the extras {extras}. Declare them in extras=, or leave them out of "
+                "the dict"
+            )
+        has_infos = len(episode.get("info", ())) > 0 or any(episode.get("infos", ()))
+        if has_infos and self._can_store_infos and not self._schema.info:
+            raise ValueError(
+                "episode: it has infos, and this writer stores none. Make the writer with info=, or leave 'info' and "
+                "'infos' out of the dict"
+            )
+
+    def _env_for(self, env: Any, steps: int) -> Any:
+        """The env under which a whole episode is stored that came from `env`."""
+        return env
 
     def _lane(self, env: Any) -> list[int] | None:
         """The env whose lane takes consecutive steps that came from `env`, or None for a lane of their own."""
         return None
 
-    def _end_episode(self, env: Any) -> None:
-        self._cut_extended()
+    @cached_property
+    def _evidence(self) -> Evidence:
+        return Evidence(self._schema.tree["obs"], self.num_envs is not None)
+
+    def _weigh(self, suspects: Sequence[tuple[int, bool, bool, bool, bool]], obs: Any, next_obs: Any) -> bool:
+        """The native `add` calls this, before it stores steps that look as if the env had reset itself."""
+        return self._evidence.weigh([Suspect(*suspect) for suspect in suspects], obs, next_obs)
 
     def _encode_info(self, info: Any, count: int | None) -> list[list[str]]:
         keys = self._schema.info

@@ -99,7 +99,7 @@ class DatasetWriter(Target):
                     folder.update_metadata(where, metadata)
             with deferred():
                 self._start(where, num_envs)
-                self.path = target
+                vars(self).update(path=target)
                 self._replacing.push(replacing.pop_all())
 
     def _start(

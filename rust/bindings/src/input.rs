@@ -35,8 +35,10 @@ pub struct Arguments {
     extras: Vec<(Py<PyString>, Tree)>,
     info: Vec<usize>,
     optional_cost: bool,
-    /// For each field, whether rounding was asked for or has been warned of.
-    may_round: Vec<AtomicBool>,
+    /// The fields for which `dtypes` asked for rounding.
+    narrowed: Vec<bool>,
+    /// For each field, whether it has been warned of rounded floats.
+    warned: Vec<AtomicBool>,
 }
 
 /// The arguments of one call.
@@ -87,7 +89,8 @@ impl Arguments {
             extras,
             info: template.info.into_iter().filter(|&field| field < fields).collect(),
             optional_cost: template.optional_cost,
-            may_round: (0..fields).map(|field| AtomicBool::new(template.narrowed.contains(&field))).collect(),
+            narrowed: (0..fields).map(|field| template.narrowed.contains(&field)).collect(),
+            warned: (0..fields).map(|_| AtomicBool::new(false)).collect(),
             layout,
         })
     }
@@ -205,7 +208,12 @@ impl Arguments {
 
     #[inline]
     fn judge(&self, py: Python<'_>, index: usize, prefix: &str, (loss, value): (Loss, Number)) -> PyResult<()> {
-        if loss == Loss::None || (loss == Loss::Rounded && self.may_round[index].load(Relaxed)) {
+        if loss == Loss::None || (loss == Loss::Rounded && self.narrowed[index]) {
+            return Ok(());
+        }
+        // The nearest float to an integer is another integer: another id, count or time.
+        let is_harmless = loss == Loss::Rounded && matches!(value, Number::Float(_));
+        if is_harmless && self.warned[index].load(Relaxed) {
             return Ok(());
         }
         let Field { name, dtype, .. } = &self.layout.fields[index];
@@ -214,12 +222,12 @@ impl Arguments {
             Number::Float(value) => format!("{value:?}"),
         };
         let message = format!("{prefix}{name}: expected values that {} holds exactly, got {value}", dtype.name());
-        if loss == Loss::Changed {
+        if !is_harmless {
             return Err(PyValueError::new_err(message));
         }
         let message = CString::new(format!("{message}; such values are rounded"))?;
         PyErr::warn(py, &py.get_type::<PyUserWarning>(), &message, 1)?;
-        self.may_round[index].store(true, Relaxed);
+        self.warned[index].store(true, Relaxed);
         Ok(())
     }
 }

@@ -15,6 +15,7 @@ mod input;
 mod lock;
 #[allow(unsafe_code)]
 mod output;
+mod recovery;
 mod replica;
 mod rollout;
 mod sampler;
@@ -43,6 +44,8 @@ mod _core {
     #[pymodule_export]
     use super::fingerprint::fingerprint;
     #[pymodule_export]
+    use super::recovery::recover_ring;
+    #[pymodule_export]
     use super::replica::{Receiver, Replica, committed_steps};
     #[pymodule_export]
     use super::rollout::{confine, count_step, plain_columns};
@@ -68,6 +71,7 @@ mod _core {
     #[pymodule_init]
     fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
         rollstore_core::codec::video::LIBRARY.get_or_init(|| &super::video::PyAv);
+        rollstore_core::os::CHECK_SIGNALS.get_or_init(|| super::lock::check_signals);
         Ok(())
     }
 }

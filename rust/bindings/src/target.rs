@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use rollstore_core::dataset::{self, Claim};
 use rollstore_core::episode::Tag;
-use rollstore_core::intake::{Flags, Intake, Sink};
+use rollstore_core::intake::{Autoreset, Flags, Intake, Sink, Suspect};
 use rollstore_core::{ring, source};
 
 use crate::array::Array;
@@ -31,7 +31,7 @@ enum Store {
     Ring(Box<Intake<ring::Writer>>),
 }
 
-/// Runs `$body` on the intake of any kind. In a forked child, a ring's lanes are claimed anew.
+/// Runs `$body` on the intake of any kind.
 macro_rules! with_intake {
     ($store:expr, |$intake:ident| $body:expr) => {
         match $store {
@@ -39,17 +39,24 @@ macro_rules! with_intake {
             Store::Files($intake) => $body,
             Store::Encoding($intake) => $body,
             Store::Ring($intake) => {
-                if $intake.sink.is_forked() {
-                    *$intake = ring_intake($intake.sink.ring());
-                }
+                renew_if_forked($intake);
                 $body
             }
         }
     };
 }
 
-fn ring_intake(ring: &Arc<ring::Ring>) -> Box<Intake<ring::Writer>> {
-    Box::new(Intake::new(ring::Writer::new(ring.clone()), ring.layout().clone(), ring.lanes()))
+fn ring_intake(writer: ring::Writer) -> Box<Intake<ring::Writer>> {
+    let (layout, lanes) = (writer.ring().layout().clone(), writer.ring().lanes());
+    Box::new(Intake::new(writer, layout, lanes))
+}
+
+/// In a forked child, a ring's lanes are claimed anew.
+#[inline]
+fn renew_if_forked(intake: &mut Box<Intake<ring::Writer>>) {
+    if intake.sink.is_forked() {
+        *intake = ring_intake(intake.sink.renewed());
+    }
 }
 
 struct Setup {
@@ -62,15 +69,27 @@ struct Setup {
 pub struct Target {
     setup: OnceLock<Setup>,
     store: Lock<Store>,
-    warned: [AtomicBool; 3],
+    has_warned_of_breaks: AtomicBool,
 }
 
-/// What is almost surely a mistake. Each draws one warning, before the steps are stored.
-#[derive(Clone, Copy)]
-enum Doubt {
-    Invented,
-    NeverFollows,
-    Split,
+fn parse_autoreset(given: &Bound<'_, PyAny>) -> PyResult<Autoreset> {
+    match given.extract::<&str>() {
+        Ok("next_step") => Ok(Autoreset::NextStep),
+        Ok("same_step") => Ok(Autoreset::SameStep),
+        Ok("disabled") => Ok(Autoreset::Disabled),
+        _ => Err(PyValueError::new_err(format!(
+            "autoreset: expected 'next_step', 'same_step', 'disabled' or None, got {:.80}",
+            given.repr()?.to_string()
+        ))),
+    }
+}
+
+/// Has the Python layer weigh the suspects, which may raise. Returns whether it wants to see later ones.
+#[cold]
+fn weigh(target: &Bound<'_, Target>, suspects: Vec<Suspect>, observations: [&Bound<'_, PyAny>; 2]) -> PyResult<bool> {
+    let as_tuple = |it: Suspect| (it.step, it.is_idle, it.follows_truncation, it.leaves_start, it.reaches_start);
+    let suspects: Vec<_> = suspects.into_iter().map(as_tuple).collect();
+    target.call_method1("_weigh", (suspects, observations[0], observations[1]))?.extract()
 }
 
 impl Target {
@@ -79,30 +98,13 @@ impl Target {
         self.setup.get().ok_or_else(|| PyValueError::new_err("the writer is closed"))
     }
 
-    #[inline]
-    fn unwarned(&self, doubt: Doubt) -> Option<Doubt> {
-        (!self.warned[doubt as usize].load(Relaxed)).then_some(doubt)
-    }
-
-    /// A warning may run any Python code, and may be an error, so the store is not held.
     #[cold]
-    fn warn(&self, py: Python<'_>, doubt: Doubt) -> PyResult<()> {
-        let message = match doubt {
-            Doubt::Invented => {
-                c"an episode starts from the final observation of the last, with reward 0: this looks like the step \
-                that a vector env's next-step autoreset invents. rs.Recorder leaves such steps out"
-            }
-            Doubt::NeverFollows => {
-                c"obs is never the last next_obs, so each step is an episode of its own, and no n-step return, stack \
-                or slice spans two. Pass the same values as both, in the order of the steps, with num_envs= for several"
-            }
-            Doubt::Split => {
-                c"episode: an obs is not the next_obs of the step before, so it is stored as several episodes, which \
-                no n-step return, stack or slice spans. Give obs[t + 1] and next_obs[t] the same values"
-            }
-        };
+    fn warn_of_breaks(&self, py: Python<'_>) -> PyResult<()> {
+        let message = c"obs is never the last next_obs, so each step is an episode of its own with an unknown start, \
+            and no n-step return, stack or slice spans two. Pass the same values as both, in the order of the steps, \
+            with num_envs= for several";
         PyErr::warn(py, &py.get_type::<PyUserWarning>(), message, 1)?;
-        self.warned[doubt as usize].store(true, Relaxed);
+        self.has_warned_of_breaks.store(true, Relaxed);
         Ok(())
     }
 
@@ -162,7 +164,7 @@ impl Target {
         Target {
             setup: OnceLock::new(),
             store: Lock::new("buffer or writer", Store::Closed),
-            warned: Default::default(),
+            has_warned_of_breaks: AtomicBool::new(false),
         }
     }
 
@@ -171,7 +173,10 @@ impl Target {
     /// `next_obs` is the true next observation, also at an episode's end. If `obs` is not the env's last `next_obs`,
     /// its open episode is cut and a new one starts. `envs` says which envs the steps are from, if not from all.
     /// `info` is the step's info, a sequence of them or Gymnasium's batched dict, for a writer made with `info=`.
-    #[pyo3(signature = (obs, action, reward, next_obs, terminated, truncated, *, extras=None, envs=None, info=None))]
+    /// `autoreset` is "next_step" or "same_step" for values that come straight from a vector env's `step`.
+    #[pyo3(signature = (
+        obs, action, reward, next_obs, terminated, truncated, *, extras=None, envs=None, info=None, autoreset=None
+    ))]
     #[allow(clippy::too_many_arguments)]
     fn add<'py>(
         this: &Bound<'py, Self>,
@@ -184,6 +189,7 @@ impl Target {
         extras: Option<&Bound<'py, PyAny>>,
         envs: Option<&Bound<'py, PyAny>>,
         info: Option<&Bound<'py, PyAny>>,
+        autoreset: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<()> {
         let (py, target) = (this.py(), this.get());
         let setup = target.setup()?;
@@ -192,26 +198,44 @@ impl Target {
         if count.is_none() && envs.is_empty() {
             return Err(PyValueError::new_err("envs: expected the env that the step is from, got none"));
         }
+        let autoreset = autoreset.map(parse_autoreset).transpose()?;
         let info = info.map(|info| this.call_method1("_encode_info", (info, count))).transpose()?;
         let given = Given { obs, action, reward, next_obs, terminated, truncated, extras, info };
         setup.arguments.with_steps(given, count, |steps, cost_given| {
             let envs = &*envs;
             let mut store = target.store.take(py)?;
-            let doubt = with_intake!(&mut *store, |intake| Ok(if intake.never_follows() {
-                target.unwarned(Doubt::NeverFollows)
-            } else {
-                target.unwarned(Doubt::Invented).filter(|_| intake.looks_invented(envs, steps))
-            }));
-            if let Some(doubt) = doubt.or_raise()? {
+            let (suspects, never_follows) = with_intake!(&mut *store, |intake| {
+                let suspects = if autoreset.is_none() { intake.suspects(envs, steps) } else { Vec::new() };
+                Ok((suspects, intake.never_follows()))
+            })
+            .or_raise()?;
+            // Python code may do anything, so the store is not held while it runs.
+            if !suspects.is_empty() {
                 drop(store);
-                target.warn(py, doubt)?;
+                let is_in_doubt = weigh(this, suspects, [obs, next_obs])?;
+                store = target.store.take(py)?;
+                if !is_in_doubt {
+                    with_intake!(&mut *store, |intake| {
+                        intake.end_doubts();
+                        Ok(())
+                    })
+                    .or_raise()?;
+                }
+            }
+            if never_follows && !target.has_warned_of_breaks.load(Relaxed) {
+                drop(store);
+                target.warn_of_breaks(py)?;
                 store = target.store.take(py)?;
             }
             store.note_cost(py, cost_given);
             let bytes = steps.count * setup.row_bytes;
             with_intake!(&mut *store, |intake| {
                 let brief = bytes < BRIEF_BYTES && !intake.sink.may_wait(envs, bytes);
-                if brief { intake.add(envs, steps) } else { py.detach(|| intake.add(envs, steps)) }
+                let mut add = || match autoreset {
+                    Some(autoreset) => intake.add_raw(envs, steps, autoreset),
+                    None => intake.add(envs, steps),
+                };
+                if brief { add() } else { py.detach(add) }
             })
             .or_raise()
         })
@@ -238,9 +262,10 @@ impl Target {
         batched: bool,
     ) -> PyResult<()> {
         let ring = source.ring()?;
+        let writer = if envs.is_some() { ring::Writer::handle(ring.clone()) } else { ring::Writer::new(ring.clone()) };
         let all = Envs::all(ring.lanes(), batched);
         let envs = envs.map_or(Ok(all.clone()), |envs| all.only(envs))?;
-        self.open(py, Store::Ring(ring_intake(ring)), Arguments::new(ring.layout().clone(), template)?, envs)
+        self.open(py, Store::Ring(ring_intake(writer)), Arguments::new(ring.layout().clone(), template)?, envs)
     }
 
     /// Takes the next attempt at a (series, share), or else a new series. Returns the series.
@@ -277,6 +302,23 @@ impl Target {
         Ok(PyArray1::from_iter(py, self.setup()?.envs.choose(envs)?.iter().map(|&env| env as i64)))
     }
 
+    /// For each of `envs`, whether its last step ended an episode with a flag.
+    fn _just_ended(&self, py: Python<'_>, envs: &Bound<'_, PyAny>) -> PyResult<Vec<bool>> {
+        let envs = self.setup()?.envs.choose(Some(envs))?;
+        with_intake!(&mut *self.store.take(py)?, |intake| py.detach(|| intake.just_ended(&envs))).or_raise()
+    }
+
+    /// Chooses and claims a ring's lane for a whole episode of `steps` steps.
+    fn _claim_for_episode(&self, py: Python<'_>, preferred: Option<usize>, steps: u64) -> PyResult<usize> {
+        let lanes = self.setup()?.envs.choose(None)?;
+        let preferred = preferred.filter(|lane| lanes.contains(lane));
+        let Store::Ring(intake) = &mut *self.store.take(py)? else {
+            return Err(PyValueError::new_err("expected a replay buffer"));
+        };
+        renew_if_forked(intake);
+        py.detach(|| intake.sink.claim_for_episode(&lanes, preferred, steps + 1)).or_raise()
+    }
+
     fn _tag(&self, py: Python<'_>, envs: &Bound<'_, PyAny>, tags: Tags) -> PyResult<()> {
         let envs = self.setup()?.envs.choose(Some(envs))?;
         let tags = tags.checked(envs.len())?;
@@ -289,6 +331,8 @@ impl Target {
     }
 
     /// Stores consecutive steps in one lane. Each byte of `flags` has `FIRST` = 1 and `NO_NEXT_OBS` = 2.
+    ///
+    /// With `is_one_episode` they must follow on from each other, and the last one ends its episode.
     fn _extend<'py>(
         &self,
         lane: Option<&Bound<'py, PyAny>>,
@@ -308,17 +352,22 @@ impl Target {
             (lane.ok_or_else(|| PyValueError::new_err("envs: expected one"))?, tags.checked(flags.len())?);
         let firsts: Vec<usize> = (0..flags.len()).filter(|&step| flags[step] & 1 != 0).collect();
         let mark =
-            |step: usize| Flags { first: flags[step] & 1 != 0, no_next_obs: flags[step] & 2 != 0, mid_episode: false };
+            |step: usize| Flags { first: flags[step] & 1 != 0, no_next_obs: flags[step] & 2 != 0, ..Flags::default() };
         let tag = |step: usize| -> Tag { tags.get(step, firsts.binary_search(&step).unwrap_or(usize::MAX)) };
         let given = Given { obs, action, reward, next_obs, terminated, truncated, extras: Some(extras), info };
         setup.arguments.with_steps(given, Some(flags.len()), |steps, cost_given| {
-            if let Some(doubt) = self.unwarned(Doubt::Split).filter(|_| is_one_episode) {
-                let found = with_intake!(&mut *self.store.take(py)?, |intake| Ok(intake.first_break(steps)));
-                found.or_raise()?.map_or(Ok(()), |_| self.warn(py, doubt))?;
-            }
             let store = &mut *self.store.take(py)?;
             store.note_cost(py, cost_given);
-            py.detach(|| with_intake!(store, |intake| intake.extend(lane, steps, mark, tag))).or_raise()
+            py.detach(|| {
+                with_intake!(store, |intake| {
+                    if is_one_episode {
+                        intake.insert(lane, steps, mark, tag)
+                    } else {
+                        intake.extend(lane, steps, mark, tag)
+                    }
+                })
+            })
+            .or_raise()
         })
     }
 
@@ -326,20 +375,10 @@ impl Target {
     fn _mark(&self, py: Python<'_>, envs: &Bound<'_, PyAny>, no_next_obs: bool, mid_episode: bool) -> PyResult<()> {
         let envs = self.setup()?.envs.choose(Some(envs))?;
         with_intake!(&mut *self.store.take(py)?, |intake| {
-            intake.mark(&envs, Flags { first: false, no_next_obs, mid_episode });
+            intake.mark(&envs, Flags { no_next_obs, mid_episode, ..Flags::default() });
             Ok(())
         })
         .or_raise()
-    }
-
-    /// Cuts the open episode in the lane that `_extend` uses for `None`.
-    fn _cut_extended(&self, py: Python<'_>) -> PyResult<()> {
-        let lane = self.setup()?.envs.count;
-        match &mut *self.store.take(py)? {
-            Store::Files(intake) => py.detach(|| intake.cut(lane)).or_raise(),
-            Store::Encoding(intake) => py.detach(|| intake.cut(lane)).or_raise(),
-            _ => Ok(()),
-        }
     }
 
     /// Shortens episodes that are no longer open from their `lengths` to `keep` steps, or drops them with 0.
@@ -363,7 +402,7 @@ impl Target {
             Store::Files(mut intake) if !intake.sink.is_forked() => intake.sink.flush(),
             Store::Encoding(mut intake) if !intake.sink.is_forked() => intake.sink.with(dataset::Writer::flush),
             Store::Ring(mut intake) => {
-                *store = Store::Ring(ring_intake(intake.sink.ring()));
+                *store = Store::Ring(ring_intake(intake.sink.renewed()));
                 intake.sink.release()
             }
             _ => Ok(()),

@@ -72,6 +72,11 @@ impl Continuity {
         self.sort();
     }
 
+    /// An env's last `next_obs`, field by field.
+    pub fn get(&self, layout: &Layout, env: usize) -> Vec<Vec<u8>> {
+        self.fields.iter().zip(&layout.fields).map(|(last, field)| last.get(field, env).to_vec()).collect()
+    }
+
     pub fn set(&mut self, layout: &Layout, env: usize, obs: &[Vec<u8>]) {
         self.fields
             .iter_mut()

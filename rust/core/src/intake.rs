@@ -8,7 +8,7 @@ use crate::continuity::Continuity;
 use crate::episode::{End, Tag};
 use crate::error::fail;
 use crate::layout::{Field, HEADER_BYTES, Header, Layout, Place, Role};
-use crate::steps::Steps;
+use crate::steps::{Steps, Values};
 
 /// What a bulk write knows about a step beyond its values.
 #[derive(Clone, Copy, Default)]
@@ -17,28 +17,56 @@ pub struct Flags {
     pub no_next_obs: bool,
     /// It is not an episode's first, so if one has to start here, its start is unknown.
     pub mid_episode: bool,
+    /// Next-step autoreset invented it.
+    pub left_out: bool,
 }
 
 impl Flags {
     #[inline]
     fn with(self, other: Flags) -> Flags {
         let (no_next_obs, mid_episode) = (self.no_next_obs | other.no_next_obs, self.mid_episode | other.mid_episode);
-        Flags { first: self.first | other.first, no_next_obs, mid_episode }
+        Flags { first: self.first | other.first, no_next_obs, mid_episode, left_out: self.left_out | other.left_out }
     }
 }
 
-/// An episode that was open when its buffer was saved, and may go on: its last row's header and observation.
+/// The last row that an earlier writer, or a save, left in a lane.
 pub struct Adopted {
     pub env: usize,
     pub header: Header,
     pub obs: Vec<Vec<u8>>,
+    /// Its episode was open when the buffer was saved, and may go on.
+    pub goes_on: bool,
+}
+
+/// When the env resets itself, if the steps are just what its `step` returned.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Autoreset {
+    /// The step after an episode's last is invented.
+    NextStep,
+    /// The `next_obs` of an episode's last step is the next episode's first.
+    SameStep,
+    Disabled,
+}
+
+/// A step whose `obs` is the final observation of the episode before it, as if the env had reset itself.
+pub struct Suspect {
+    /// Its position in the call.
+    pub step: usize,
+    /// It has no reward and no flag, like a step that next-step autoreset invents.
+    pub is_idle: bool,
+    /// That episode was truncated, so a false final observation would be bootstrapped from.
+    pub follows_truncation: bool,
+    /// Its `obs` is the one that the env's first episode began with.
+    pub leaves_start: bool,
+    /// Its `next_obs` is.
+    pub reaches_start: bool,
 }
 
 /// Where rows go. A value that is empty though its field is not variable stands for zeros.
 pub trait Sink {
     /// Makes sure that rows for these envs can be taken. It is called before anything is changed.
     fn admit(&mut self, envs: &[usize]) -> Result<()>;
-    /// One of the episodes that admitting has found open.
+    /// One of the last rows that admitting has found.
     fn adopted(&mut self) -> Option<Adopted> {
         None
     }
@@ -101,13 +129,33 @@ fn in_row(layout: &Layout) -> impl Iterator<Item = (usize, &Field, usize)> {
     layout.fields.iter().enumerate().filter_map(placed)
 }
 
+/// A checksum of one step's observation, given its fields or all fields.
+fn fingerprint(layout: &Layout, values: &[Values], step: usize) -> u32 {
+    let mut hasher = crc32fast::Hasher::new();
+    for (field, values) in layout.fields[..layout.obs_fields].iter().zip(values) {
+        hasher.update(values.get(field, step));
+    }
+    hasher.finalize()
+}
+
 #[derive(Default)]
 struct EnvState {
     /// The steps of the open episode, or 0 if there is none.
     timestep: u64,
     unknown_start: bool,
-    /// The last step ended its episode with a flag.
-    just_ended: bool,
+    /// The flag with which the last step ended its episode.
+    just_ended: Option<End>,
+    /// An earlier writer stored the last step.
+    is_inherited: bool,
+    /// That writer's episode was cut before its end.
+    was_abandoned: bool,
+    /// The open episode was cut to make way for a whole one.
+    was_interrupted: bool,
+    /// The [`fingerprint`] of the first observation.
+    start: Option<u32>,
+    /// The policy and the task of the open episode.
+    policy: u32,
+    task: Option<u64>,
     next_tag: Option<Box<Tag>>,
     /// What was said of the next step.
     next: Flags,
@@ -125,6 +173,10 @@ pub struct Intake<S> {
     just_ended: usize,
     /// The calls of `add` in a row that cut every open episode that they named.
     broken_calls: u32,
+    /// No episode's end has shown yet that the steps are free of invented ones.
+    doubts_steps: bool,
+    /// No truncation has shown yet that final observations are true.
+    doubts_finals: bool,
     /// An episode's first row, then a chunk of the rows that steps end in.
     rows: Vec<u8>,
 }
@@ -133,7 +185,18 @@ impl<S: Sink> Intake<S> {
     pub fn new(sink: S, layout: Arc<Layout>, envs: usize) -> Self {
         let continuity = Continuity::new(&layout, envs);
         let envs = std::iter::repeat_with(EnvState::default).take(envs).collect();
-        Intake { sink, envs, continuity, layout, calls: 0, just_ended: 0, broken_calls: 0, rows: Vec::new() }
+        Intake {
+            sink,
+            envs,
+            continuity,
+            layout,
+            calls: 0,
+            just_ended: 0,
+            broken_calls: 0,
+            doubts_steps: true,
+            doubts_finals: true,
+            rows: Vec::new(),
+        }
     }
 
     /// Stores one step for each of `envs`.
@@ -145,33 +208,91 @@ impl<S: Sink> Intake<S> {
         } else if envs.iter().any(|&env| self.envs[env].timestep > 0) {
             self.broken_calls = self.broken_calls.saturating_add(1);
         }
+        if self.never_follows() {
+            // So many breaks are not resets, but steps out of their order.
+            for &step in self.continuity.breaks() {
+                let state = &mut self.envs[envs[step]];
+                state.next.mid_episode |= state.timestep > 0;
+            }
+        }
         self.store_all(steps, |step| (envs[step], Flags::default()), |_| None)
     }
 
-    /// Whether one of these looks like the step that next-step autoreset invents: it would start an episode from the
-    /// final observation of the last, with reward 0.
+    /// As `add`, for steps that are just what an env with this kind of autoreset returned.
+    pub fn add_raw(&mut self, envs: &[usize], steps: Steps, autoreset: Autoreset) -> Result<()> {
+        self.admit(envs)?;
+        for (step, &env) in envs.iter().enumerate() {
+            match autoreset {
+                Autoreset::NextStep => {
+                    let is_invented =
+                        self.has_just_ended(env) && self.continuity.follows(&self.layout, env, steps, step);
+                    self.envs[env].next.left_out = is_invented;
+                }
+                Autoreset::SameStep => self.envs[env].next.no_next_obs |= self.has_flag(steps, step),
+                Autoreset::Disabled => break,
+            }
+        }
+        self.add(envs, steps)
+    }
+
+    /// For each of `envs`, whether its last step ended an episode with a flag.
+    pub fn just_ended(&mut self, envs: &[usize]) -> Result<Vec<bool>> {
+        self.admit(envs)?;
+        Ok(envs.iter().map(|&env| self.has_just_ended(env)).collect())
+    }
+
+    fn has_just_ended(&self, env: usize) -> bool {
+        self.envs[env].just_ended.is_some()
+    }
+
+    fn is_zero(&self, steps: Steps, step: usize, field: usize) -> bool {
+        steps.after[field].get(&self.layout.fields[field], step).iter().all(|&byte| byte == 0)
+    }
+
+    fn has_flag(&self, steps: Steps, step: usize) -> bool {
+        !self.is_zero(steps, step, self.layout.terminated) || !self.is_zero(steps, step, self.layout.truncated)
+    }
+
+    /// The steps that look as if the env had reset itself. A step that does not look so ends that doubt for good.
     #[inline]
-    pub fn looks_invented(&self, envs: &[usize], steps: Steps) -> bool {
-        let reward = |step| steps.after[self.layout.reward].get(&self.layout.fields[self.layout.reward], step);
-        let is_invented = |(step, &env): (usize, &usize)| {
-            let EnvState { just_ended, ref next_tag, .. } = self.envs[env];
-            just_ended
-                && next_tag.is_none()
-                && reward(step).iter().all(|&byte| byte == 0)
-                && self.continuity.follows(&self.layout, env, steps, step)
-        };
-        self.just_ended > 0 && envs.iter().enumerate().any(is_invented)
+    pub fn suspects(&mut self, envs: &[usize], steps: Steps) -> Vec<Suspect> {
+        let mut suspects = Vec::new();
+        if self.just_ended == 0 || !(self.doubts_steps || self.doubts_finals) {
+            return suspects;
+        }
+        for (step, &env) in envs.iter().enumerate() {
+            let EnvState { just_ended: Some(end), is_inherited: false, start, .. } = self.envs[env] else { continue };
+            let follows_truncation = end == End::Truncated;
+            if !self.doubts_steps && !follows_truncation {
+                continue;
+            }
+            let follows = self.continuity.follows(&self.layout, env, steps, step);
+            let is_idle = self.is_zero(steps, step, self.layout.reward) && !self.has_flag(steps, step);
+            self.doubts_steps &= follows && is_idle;
+            self.doubts_finals &= follows || !follows_truncation;
+            if follows {
+                let is_start = |values| start == Some(fingerprint(&self.layout, values, step));
+                let (leaves_start, reaches_start) = (is_start(steps.before), is_start(steps.after));
+                suspects.push(Suspect { step, is_idle, follows_truncation, leaves_start, reaches_start });
+            }
+        }
+        suspects.retain_mut(|suspect| {
+            suspect.is_idle &= self.doubts_steps;
+            suspect.follows_truncation &= self.doubts_finals;
+            suspect.is_idle || suspect.follows_truncation
+        });
+        suspects
+    }
+
+    /// There are no suspects from now on.
+    pub fn end_doubts(&mut self) {
+        (self.doubts_steps, self.doubts_finals) = (false, false);
     }
 
     /// Whether it looks as if no `obs` will ever be the last `next_obs`.
     #[inline]
     pub fn never_follows(&self) -> bool {
         self.broken_calls >= 3
-    }
-
-    /// See [`Continuity::first_break`].
-    pub fn first_break(&self, steps: Steps) -> Option<usize> {
-        Continuity::first_break(&self.layout, steps)
     }
 
     /// Stores consecutive steps for one env. `tag` is asked about each step that starts an episode.
@@ -185,6 +306,32 @@ impl<S: Sink> Intake<S> {
         self.admit(&[env])?;
         self.continuity.along(&self.layout, env, steps);
         self.store_all(steps, |step| (env, flags(step)), |step| Some(tag(step)))
+    }
+
+    /// As `extend`, for whole episodes. An episode that the env has open is cut, and goes on with an unknown start.
+    pub fn insert(
+        &mut self,
+        env: usize,
+        steps: Steps,
+        flags: impl Fn(usize) -> Flags,
+        tag: impl Fn(usize) -> Tag,
+    ) -> Result<()> {
+        if let Some(step) = Continuity::first_break(&self.layout, steps) {
+            fail!(
+                Invalid,
+                "episode: expected each obs to be the next_obs of the step before, got another at step {step}. \
+                 Give both the same values, or add the steps from there on as an episode of their own"
+            );
+        }
+        self.admit(&[env])?;
+        let last_obs = self.continuity.get(&self.layout, env);
+        let mut own = std::mem::take(&mut self.envs[env]);
+        self.envs[env].timestep = std::mem::take(&mut own.timestep);
+        own.was_interrupted |= self.envs[env].timestep > 0;
+        let outcome = self.extend(env, steps, flags, tag).and_then(|()| self.cut(env));
+        self.envs[env] = own;
+        self.continuity.set(&self.layout, env, &last_obs);
+        outcome
     }
 
     /// Cuts the open episodes of `envs`, and keeps a tag for the next of each.
@@ -204,8 +351,8 @@ impl<S: Sink> Intake<S> {
 
     pub fn cut(&mut self, env: usize) -> Result<()> {
         let state = &mut self.envs[env];
-        state.next = Flags::default();
-        self.just_ended -= usize::from(std::mem::take(&mut state.just_ended));
+        (state.next, state.was_abandoned, state.was_interrupted) = (Flags::default(), false, false);
+        self.just_ended -= usize::from(state.just_ended.take().is_some());
         if std::mem::take(&mut state.timestep) > 0 {
             self.sink.cut(env)?;
             self.sink.settle();
@@ -227,8 +374,16 @@ impl<S: Sink> Intake<S> {
             }
         }
         self.sink.admit(envs)?;
-        while let Some(Adopted { env, header, obs }) = self.sink.adopted() {
-            (self.envs[env].timestep, self.envs[env].unknown_start) = (header.timestep(), header.unknown_start());
+        while let Some(Adopted { env, header, obs, goes_on }) = self.sink.adopted() {
+            let state = &mut self.envs[env];
+            state.is_inherited = true;
+            state.was_abandoned = !goes_on && !header.ends_episode();
+            if goes_on {
+                (state.timestep, state.unknown_start) = (header.timestep(), header.unknown_start());
+            } else if header.terminated() || header.truncated() {
+                state.just_ended = Some(End::from_flags(header.terminated(), header.truncated()));
+                self.just_ended += 1;
+            }
             self.continuity.set(&self.layout, env, &obs);
         }
         Ok(run)
@@ -262,8 +417,11 @@ impl<S: Sink> Intake<S> {
                 // Made anew for each use, it stays in registers on the usual way.
                 let (state, this) = (&mut envs[env], || Step { layout, steps: &steps, step, env, flags });
                 if state.timestep == 0 || flags.first || !follows {
-                    *just_ended -= usize::from(std::mem::take(&mut state.just_ended));
-                    this().begin(sink, state, first, tag(step))?;
+                    *just_ended -= usize::from(state.just_ended.take().is_some());
+                    if flags.left_out {
+                        continue;
+                    }
+                    this().begin(sink, state, first, tag(step), follows)?;
                 }
                 this().finish(sink, state, row, just_ended)?;
             }
@@ -300,13 +458,27 @@ impl<'a> Step<'a> {
 
     /// Starts an episode with this step's `obs`.
     #[inline(never)]
-    fn begin(self, sink: &mut impl Sink, state: &mut EnvState, row: &mut [u8], tag: Option<Tag>) -> Result<()> {
+    fn begin(
+        self,
+        sink: &mut impl Sink,
+        state: &mut EnvState,
+        row: &mut [u8],
+        tag: Option<Tag>,
+        follows: bool,
+    ) -> Result<()> {
         let Step { layout, env, .. } = self;
         if std::mem::take(&mut state.timestep) > 0 {
             sink.cut(env)?;
         }
-        let mut tag = tag.or(state.next_tag.take().map(|tag| *tag)).unwrap_or_default();
-        tag.unknown_start |= self.flags.mid_episode;
+        let mut tag = tag.or(state.next_tag.take().map(|tag| *tag));
+        if std::mem::take(&mut state.was_interrupted) && tag.is_none() {
+            tag = Some(Tag { policy: state.policy, task: state.task, unknown_start: true, ..Tag::default() });
+        }
+        let resumes = std::mem::take(&mut state.was_abandoned) && follows && tag.is_none();
+        let mut tag = tag.unwrap_or_default();
+        tag.unknown_start |= self.flags.mid_episode || resumes;
+        state.start.get_or_insert_with(|| fingerprint(layout, self.steps.before, self.step));
+        (state.policy, state.task, state.is_inherited) = (tag.policy, tag.task, false);
         let value = |index: usize| match layout.fields[index].role {
             Role::Obs => self.before(index),
             Role::Step => &[],
@@ -337,8 +509,9 @@ impl<'a> Step<'a> {
         }
         sink.push(env, row, move |index| self.after(index));
         if header.ends_episode() {
-            (state.timestep, state.just_ended) = (0, terminated || truncated);
-            *just_ended += usize::from(state.just_ended);
+            state.timestep = 0;
+            state.just_ended = (terminated || truncated).then(|| End::from_flags(terminated, truncated));
+            *just_ended += usize::from(state.just_ended.is_some());
         }
         sink.stepped(env, header.ends_episode().then(|| End::from_flags(terminated, truncated)))
     }

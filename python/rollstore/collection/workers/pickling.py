@@ -19,6 +19,7 @@ import numpy as np
 from rollstore.arrays import kind_of
 from rollstore.collection.envs import copying
 from rollstore.policies.adapters import FunctionPolicy
+from rollstore.storage.sharing import Shared, reduce_for_process
 
 _LOADER: ContextVar[Loader] = ContextVar("loader")
 
@@ -119,6 +120,8 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             super().dump(value)
 
     def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, Shared):
+            return reduce_for_process(thing)
         if copying.is_generator(thing):
             return _generator, (id(thing), pickle.dumps(thing))
         if _is_jax_key(thing):

@@ -33,6 +33,8 @@ mod word {
     /// These two only spare readers a look at every lane, and mean nothing once all writers are gone.
     pub const CHANGES: usize = 9;
     pub const FURTHEST: usize = 10;
+    /// 1 once a handle has claimed a lane.
+    pub const HAS_HANDLES: usize = 11;
 }
 
 /// Where the words are that a save keeps.
@@ -44,6 +46,8 @@ pub enum Home<'a> {
     Memory,
     /// This file, which is made if it does not exist.
     File(&'a Path),
+    /// This file, even if it was open in another boot.
+    Unsynced(&'a Path),
     /// Where `Ring::address` said.
     Existing {
         path: &'a Path,
@@ -71,18 +75,23 @@ fn write_header(file: &File, uid: u64, description: &[u8], in_file: bool) -> io:
 
 /// Makes the file appear whole, with all its blocks, unless someone else just did.
 fn create(path: &Path, uid: u64, description: &[u8], size: usize) -> Result<()> {
-    let draft = os::draft(path).at(path)?;
-    let free = os::free_space(os::folder_of(path)).at(path)?;
-    let reserved =
-        if size as u64 > free { Err(ErrorKind::StorageFull.into()) } else { os::reserve(draft.as_file(), size as u64) };
-    let explain = |error: io::Error| {
-        io::Error::new(error.kind(), format!("the buffer needs {size} bytes and {free} are free ({error})"))
+    let write = |file: &File| {
+        // Creators take turns, so this one may have waited for another.
+        if path.exists() {
+            return Err(ErrorKind::AlreadyExists.into());
+        }
+        let free = os::free_space(os::folder_of(path))?;
+        let reserved =
+            if size as u64 > free { Err(ErrorKind::StorageFull.into()) } else { os::reserve(file, size as u64) };
+        let explain = |error: io::Error| {
+            io::Error::new(error.kind(), format!("the buffer needs {size} bytes and {free} are free ({error})"))
+        };
+        reserved.map_err(explain)?;
+        write_header(file, uid, description, true)
     };
-    reserved.map_err(explain).at(path)?;
-    write_header(draft.as_file(), uid, description, true).and_then(|()| os::sync(draft.as_file())).at(path)?;
-    match draft.persist_noclobber(path).map_err(io::Error::from) {
+    match os::replace_with(path, write) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-        persisted => persisted.and_then(|_| os::sync_name(path)).at(path),
+        outcome => outcome.at(path),
     }
 }
 
@@ -97,9 +106,9 @@ fn difference(name: &str, stored: &Value, wanted: &Value) -> Option<String> {
     }
 }
 
-/// Checks that a file is the ring that is asked for, before any of it is mapped.
-fn check(file: &File, path: &Path, description: &[u8], size: usize) -> Result<()> {
-    let (shown, found) = (path.display(), file.metadata().at(path)?.len());
+/// The description in a ring's file, which is empty if the file ends before it.
+fn read_description(file: &File, path: &Path) -> Result<Vec<u8>> {
+    let shown = path.display();
     let mut header = [0u64; HEADER_BYTES / 8];
     if os::read_at(file, 0, bytemuck::bytes_of_mut(&mut header)).is_err() || header[word::MAGIC] != MAGIC {
         fail!(Format, "{shown} exists and is not a rollstore replay buffer");
@@ -112,8 +121,21 @@ fn check(file: &File, path: &Path, description: &[u8], size: usize) -> Result<()
         );
     }
     let mut stored = vec![0; header[word::DESCRIPTION_BYTES].min(MAX_DESCRIPTION_BYTES) as usize];
-    let read = os::read_at(file, HEADER_BYTES as u64, &mut stored);
-    if read.is_err() || stored != description {
+    if os::read_at(file, HEADER_BYTES as u64, &mut stored).is_err() {
+        stored.clear();
+    }
+    Ok(stored)
+}
+
+pub fn stored_description(path: &Path) -> Result<Vec<u8>> {
+    read_description(&File::open(path).at(path)?, path)
+}
+
+/// Checks that a file is the ring that is asked for, before any of it is mapped.
+fn check(file: &File, path: &Path, description: &[u8], size: usize) -> Result<()> {
+    let (shown, found) = (path.display(), file.metadata().at(path)?.len());
+    let stored = read_description(file, path)?;
+    if stored != description {
         let parsed = serde_json::from_slice(&stored).ok().zip(serde_json::from_slice(description).ok());
         match parsed.and_then(|(stored, wanted)| difference("", &stored, &wanted)) {
             Some(difference) => fail!(Invalid, "{shown} holds a buffer that was made with another {difference}"),
@@ -122,13 +144,6 @@ fn check(file: &File, path: &Path, description: &[u8], size: usize) -> Result<()
     }
     if found < size as u64 {
         fail!(Format, "{shown} is truncated: expected {size} bytes, got {found}");
-    }
-    if header[word::DIRTY_IN] != 0 && header[word::DIRTY_IN] != 1 + os::boot_id().at(path)? {
-        fail!(
-            Format,
-            "{shown} was not closed before the machine restarted or the file was copied here, so any of its rows \
-             may be torn. If it is a copy, open the original where it was written, close() it, and copy it again"
-        );
     }
     Ok(())
 }
@@ -156,7 +171,7 @@ impl Backing {
             Home::File(path) if !path.exists() => {
                 (create(path, uid, description, size).map(|()| path.to_owned())?, None)
             }
-            Home::File(path) => (path.to_owned(), None),
+            Home::File(path) | Home::Unsynced(path) => (path.to_owned(), None),
             Home::Existing { path, .. } => (path.to_owned(), SharedMemory::open(path).ok()),
         };
         let opened = match &memory {
@@ -167,8 +182,8 @@ impl Backing {
             let mut found = [0; 8];
             let read = opened.as_ref().is_ok_and(|file| os::read_at(file, word::UID as u64 * 8, &mut found).is_ok());
             if !read || u64::from_le_bytes(found) != uid {
-                let reason = "the buffer is gone: a pickled one is only a handle, which without a path opens while its creator \
-                    lives and keeps it. buffer.save(path) and ReplayBuffer.load(path) keep the steps";
+                let reason = "the buffer is gone: other processes open it only while its creator lives and keeps it, \
+                    or while its file stays. buffer.save(path) and ReplayBuffer.load(path) keep the steps";
                 return Err(Error::Io { path, source: io::Error::new(ErrorKind::NotFound, reason) });
             }
         }
@@ -176,6 +191,15 @@ impl Backing {
         check(&file, &path, description, size)?;
         let map = SharedMap::new(&file, size).at(&path)?;
         let backing = Backing { map, file, path, _memory: memory };
+        if !matches!(home, Home::Unsynced(_)) && backing.is_from_another_boot().at(&backing.path)? {
+            fail!(
+                Format,
+                "{} was not closed before the machine restarted or the file was copied here, so the steps of its last \
+                 moments may be torn. Pass recover=True to open it with the steps that still follow on from each other. \
+                 If it is a copy, open the original where it was written, close() it, and copy it again",
+                backing.path.display()
+            );
+        }
         if backing.in_file() {
             backing.map.expect_random_access();
         }
@@ -231,6 +255,10 @@ impl Backing {
         self.word(word::NEXT_EPISODE)
     }
 
+    pub fn has_handles(&self) -> &AtomicU64 {
+        self.word(word::HAS_HANDLES)
+    }
+
     pub fn changes(&self) -> &AtomicU64 {
         self.word(word::CHANGES)
     }
@@ -241,6 +269,12 @@ impl Backing {
 
     pub fn locks(&self) -> Result<ByteLocks> {
         ByteLocks::open(&self.file, &self.path).at(&self.path)
+    }
+
+    /// Whether it was last written in a boot whose page cache is gone.
+    pub fn is_from_another_boot(&self) -> io::Result<bool> {
+        let mark = self.word(word::DIRTY_IN).load(Relaxed);
+        Ok(mark != 0 && mark != 1 + os::boot_id()?)
     }
 
     /// Records on the disk, before any row changes, that only this boot's page cache has the truth.

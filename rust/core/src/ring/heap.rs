@@ -7,12 +7,15 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::Ring;
 use crate::codec::{self, Encoder, Reference};
+use crate::error::fail;
 use crate::layout::Codec;
-use crate::racy;
+use crate::{Result, os, racy};
 
 /// A block holds at least this many values with their bases, unless the lane is short or they are huge.
 const VALUES: usize = 16;
 const BLOCK_BYTES: usize = 64 << 20;
+/// Each time that a writer has stored this much more, it checks that the full ring will fit in the memory.
+const CHECK_BYTES: u64 = 64 << 20;
 
 /// Offsets are in bytes from the start of the ring.
 pub struct Heap {
@@ -57,8 +60,14 @@ impl Default for Appender {
 }
 
 impl Appender {
+    /// The bytes that the last value took.
+    pub fn last_size(&self) -> usize {
+        self.staged.len()
+    }
+
     /// Stores the value of the row at `position`, which has been announced.
     pub fn append(&mut self, ring: &Ring, heap: &Heap, lane: usize, position: u64, value: &[u8]) -> Reference {
+        self.staged.clear();
         if value.is_empty() {
             return Reference { start: 0, length: 0, base: 0 };
         }
@@ -71,7 +80,6 @@ impl Appender {
         }
         ends[filled / heap.block_size].store(position + 1, Relaxed);
         let offset = heap.block_of(lane, 0) + filled;
-        self.staged.clear();
         let staged = self.encoder.append(&mut self.staged, value, offset as u64);
         racy::write(ring.backing.words(offset, self.staged.len().div_ceil(8)), &self.staged);
         words[0].store((filled + self.staged.len().next_multiple_of(8)) as u64, Relaxed);
@@ -90,4 +98,40 @@ fn free_block(ring: &Ring, lane: usize, ends: &[AtomicU64], position: u64) -> us
         ring.control(lane).lane.announce(end.min(position) + ring.lane_capacity());
         block
     })
+}
+
+/// What a writer's rows have taken in the heaps, from which follows what the full ring will take.
+#[derive(Default)]
+pub struct Usage {
+    rows: u64,
+    bytes: u64,
+    /// `bytes` when they were last found to fit.
+    bytes_checked: u64,
+}
+
+impl Usage {
+    pub fn count_row(&mut self, bytes: usize) {
+        self.rows += 1;
+        self.bytes += bytes as u64;
+    }
+
+    /// Fails if the ring would outgrow the memory at this rate. The writer has `lanes` lanes.
+    #[inline]
+    pub fn check(&mut self, ring: &Ring, lanes: usize) -> Result<()> {
+        // A lane's first values say little, because they have no base to differ from.
+        if self.bytes - self.bytes_checked < CHECK_BYTES || self.rows < (VALUES * lanes) as u64 || ring.in_file() {
+            return Ok(());
+        }
+        let (each, slots) = (self.bytes / self.rows, ring.lane_capacity() * ring.lanes() as u64);
+        let (needed, limit) = (ring.geometry.dense_size as u64 + each * slots, os::memory_limit());
+        if needed > limit {
+            fail!(
+                Memory,
+                "the buffer needs {needed} bytes and the memory holds {limit}, since a step compresses to {each} bytes: \
+                 lower capacity, or give a path"
+            );
+        }
+        self.bytes_checked = self.bytes;
+        Ok(())
+    }
 }

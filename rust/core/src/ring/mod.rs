@@ -4,8 +4,10 @@ mod candidates;
 mod file;
 mod geometry;
 mod heap;
+mod ids;
 mod mutable;
 pub mod protocol;
+mod recovery;
 mod saved;
 #[allow(unsafe_code)]
 mod view;
@@ -24,6 +26,7 @@ pub use self::file::Home;
 pub use self::geometry::MAX_LANES;
 use self::geometry::{CONTROL_WORDS, Geometry, RECORD_WORDS};
 use self::protocol::Lane;
+pub use self::recovery::recover;
 pub use self::saved::Saved;
 pub use self::view::{LaneState, LaneView, RingView};
 pub use self::writer::Writer;
@@ -131,6 +134,12 @@ impl Ring {
         let words = self.backing.words(self.geometry.control + lane * CONTROL_WORDS * 8, 6);
         let lane = Lane { announced: &words[0], head: &words[1], capacity: self.geometry.capacity };
         Control { lane, floor: &words[2], episodes: &words[3], cut_at: &words[4], loaded_at: &words[5] }
+    }
+
+    /// The id of the last episode that was begun in a lane.
+    fn newest_id(&self, lane: usize) -> Option<u64> {
+        let ordinal = self.control(lane).episodes.load(Relaxed).checked_sub(1)?;
+        Some(self.record(lane, ordinal)[1].load(Relaxed))
     }
 
     /// A lane's record of its episode number `ordinal`: first row, id, seed, task + 1, and policy with has-seed.

@@ -48,6 +48,13 @@ impl Slot<'_> {
         }
     }
 
+    /// Undoes the updates of rows from `position` on.
+    pub fn forget_from(&self, position: u64) {
+        if self.word.load(Relaxed) >> COUNT_BITS >= position {
+            self.word.store(0, Relaxed);
+        }
+    }
+
     fn write(&self, position: u64, value: &[u8]) {
         let word = (position << COUNT_BITS) | (self.word.load(Relaxed).wrapping_add(1) % (1 << COUNT_BITS));
         // Whoever still reads this copy, and sees a byte of the new value, also sees that the word has moved on.

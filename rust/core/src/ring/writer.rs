@@ -7,14 +7,15 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::Ring;
-use super::heap::Appender;
+use super::heap::{Appender, Usage};
+use super::ids::Ids;
 use crate::episode::{End, Tag};
 use crate::error::{At, fail};
 use crate::intake::{Adopted, Sink};
 use crate::layout::Place;
 use crate::os::{self, ByteLocks};
 use crate::view::Spot;
-use crate::{Result, racy};
+use crate::{Error, Result, racy};
 
 /// The lock on byte `i` of the file is the claim on lane `i`. This one keeps claims apart from marking it clean.
 pub(super) const GATE: Range<u64> = super::MAX_LANES as u64..super::MAX_LANES as u64 + 1;
@@ -48,6 +49,9 @@ pub struct Writer {
     cursors: Vec<Option<Cursor>>,
     /// For each lane that it has claimed, one for each heap.
     appenders: Vec<Vec<Appender>>,
+    usage: Usage,
+    claimed_lanes: usize,
+    ids: Ids,
     adopted: Vec<Adopted>,
     /// The highest position that it has published.
     furthest: u64,
@@ -58,7 +62,30 @@ impl Writer {
     pub fn new(ring: Arc<Ring>) -> Writer {
         let cursors = vec![None; ring.lanes()];
         let appenders = std::iter::repeat_with(Vec::new).take(ring.lanes()).collect();
-        Writer { ring, locks: None, cursors, appenders, adopted: Vec::new(), furthest: 0, generation: os::generation() }
+        Writer {
+            ring,
+            locks: None,
+            cursors,
+            appenders,
+            usage: Usage::default(),
+            claimed_lanes: 0,
+            ids: Ids::default(),
+            adopted: Vec::new(),
+            furthest: 0,
+            generation: os::generation(),
+        }
+    }
+
+    /// One of several that share the lanes among them.
+    pub fn handle(ring: Arc<Ring>) -> Writer {
+        let mut writer = Writer::new(ring);
+        writer.ids.is_handle = true;
+        writer
+    }
+
+    /// One of the same kind, which has claimed nothing.
+    pub fn renewed(&self) -> Writer {
+        if self.ids.is_handle { Writer::handle(self.ring.clone()) } else { Writer::new(self.ring.clone()) }
     }
 
     pub fn ring(&self) -> &Arc<Ring> {
@@ -79,6 +106,7 @@ impl Writer {
         (0..self.cursors.len()).try_for_each(|lane| self.cut(lane))?;
         self.settle();
         self.cursors.fill(None);
+        self.claimed_lanes = 0;
         let backing = &self.ring.backing;
         let locks = self.locks.take();
         if backing.in_file() {
@@ -117,6 +145,8 @@ impl Writer {
         if let Some(lane) = refused.at(&backing.path)? {
             fail!(Busy, "env {lane} of this buffer already has a live writer: close that one first");
         }
+        self.ids.claim(&self.ring, &wanted, self.claimed_lanes == 0);
+        self.claimed_lanes += wanted.len();
         for lane in wanted {
             let position = self.ring.control(lane).lane.readable().end;
             self.cursors[lane] = Some(Cursor {
@@ -127,16 +157,56 @@ impl Writer {
             self.appenders[lane] = self.ring.geometry.heaps.iter().map(|_| Appender::default()).collect();
             let (view, loaded_at) = (self.ring.view(), self.ring.control(lane).loaded_at.swap(0, Relaxed));
             let state = view.lane(lane).state;
-            let header = (loaded_at == position && state.oldest < position && !state.cut)
-                .then(|| view.lane(lane).header(position - 1));
-            match header.filter(|header| !header.ends_episode()) {
-                Some(header) => self.adopted.push(Adopted { env: lane, header, obs: view.last_observation(lane)? }),
+            let mut goes_on = false;
+            if state.oldest < position {
+                let (header, obs) = (view.lane(lane).header(position - 1), view.last_observation(lane)?);
+                goes_on = loaded_at == position && !state.cut && !header.ends_episode();
+                self.adopted.push(Adopted { env: lane, header, obs, goes_on });
+            }
+            if !goes_on {
                 // Whatever episode an earlier writer left open is over.
-                None => self.cut(lane)?,
+                self.cut(lane)?;
             }
         }
         self.settle();
         Ok(())
+    }
+
+    /// Chooses one of `lanes` for a whole episode of `rows` rows, and claims it.
+    ///
+    /// That is `preferred`, unless the episode would overwrite rows there while another lane has room or older rows.
+    /// Otherwise it is the lane with the fewest rows written, of those that no other writer has.
+    pub fn claim_for_episode(&mut self, lanes: &[usize], preferred: Option<usize>, rows: u64) -> Result<usize> {
+        let capacity = self.ring.lane_capacity();
+        if rows > capacity && self.ring.lanes() > 1 {
+            fail!(
+                Invalid,
+                "episode: expected at most {} steps, which is what one env's share of the buffer holds, got {}. \
+                 Make the buffer with a larger capacity= or a smaller num_envs=",
+                capacity - 1,
+                rows - 1
+            );
+        }
+        let head = |lane: usize| self.ring.control(lane).lane.readable().end;
+        let mut choices = lanes.to_vec();
+        choices.sort_by_cached_key(|&lane| (head(lane), Some(lane) != preferred));
+        if let (Some(preferred), Some(&emptiest)) = (preferred, choices.first()) {
+            let mut limit = capacity;
+            if head(emptiest) + rows > capacity {
+                limit += head(emptiest);
+            }
+            if head(preferred) + rows <= limit {
+                choices.insert(0, preferred);
+            }
+        }
+        let mut refusal = Error::Invalid("envs: expected at least one env, got none".into());
+        for lane in choices {
+            match self.admit(&[lane]) {
+                Err(busy @ Error::Busy(_)) => refusal = busy,
+                outcome => return outcome.map(|()| lane),
+            }
+        }
+        Err(refusal)
     }
 
     #[inline]
@@ -177,6 +247,7 @@ fn write_planes<'a>(Ring { layout, geometry, backing, .. }: &Ring, index: usize,
     }
 }
 
+/// Returns the bytes that the values took.
 #[inline(never)]
 fn write_heaps<'a>(
     ring: &Ring,
@@ -184,12 +255,15 @@ fn write_heaps<'a>(
     Spot { track, at }: Spot,
     row: &[AtomicU64],
     value: impl Fn(usize) -> &'a [u8],
-) {
+) -> usize {
+    let mut bytes = 0;
     for (heap, appender) in ring.geometry.heaps.iter().zip(appenders) {
         let Place::Heap { offset, .. } = ring.layout.fields[heap.field].place else { continue };
         let reference = appender.append(ring, heap, track, at, value(heap.field));
         racy::write(&row[offset / 8..][..2], bytemuck::bytes_of(&reference));
+        bytes += appender.last_size();
     }
+    bytes
 }
 
 impl Sink for Writer {
@@ -212,19 +286,22 @@ impl Sink for Writer {
         if self.is_forked() {
             fail!(Busy, "this writer's envs were claimed by the process that it was forked from");
         }
+        self.usage.check(&self.ring, self.claimed_lanes)?;
         if lanes.iter().all(|&lane| self.cursors[lane].is_some()) { Ok(()) } else { self.claim(lanes) }
     }
 
     fn begin(&mut self, lane: usize, tag: &Tag) {
-        let (ring, position) = (&*self.ring, self.cursor(lane).position);
+        let position = self.cursor(lane).position;
+        let episodes = self.ring.control(lane).episodes.load(Relaxed);
+        let ring = &*self.ring;
+        let id = self.ids.next(ring, lane, position.saturating_sub(episodes), self.claimed_lanes == ring.lanes());
         let control = ring.control(lane);
         // The record that this one replaces is of rows that the announcement gives up.
         control.lane.announce(position + 1);
-        let mut ordinal = control.episodes.load(Relaxed);
+        let mut ordinal = episodes;
         if ordinal > 0 && ring.record(lane, ordinal - 1)[0].load(Relaxed) == position {
             ordinal -= 1; // A killed writer began it, and published no row.
         }
-        let id = ring.backing.next_episode().fetch_add(1, Relaxed);
         let policy = u64::from(tag.policy) | (u64::from(tag.seed.is_some()) << 32);
         let record = [position, id, tag.seed.unwrap_or(0), tag.task.map_or(0, |task| task + 1), policy];
         racy::write(ring.record(lane, ordinal), bytemuck::bytes_of(&record));
@@ -250,7 +327,8 @@ impl Sink for Writer {
             write_planes(ring, index, &value);
         }
         if !ring.geometry.heaps.is_empty() {
-            write_heaps(ring, &mut self.appenders[lane], Spot { track: lane, at: position }, words, value);
+            let bytes = write_heaps(ring, &mut self.appenders[lane], Spot { track: lane, at: position }, words, value);
+            self.usage.count_row(bytes);
         }
         (cursor.position, cursor.slot) = (position + 1, if slot + 1 == capacity { 0 } else { slot + 1 });
         if position == cursor.next_growth {

@@ -72,3 +72,15 @@ def test_algorithms_learn_save_and_load_with_it(tmp_path, algorithm):
     assert len(second.learn(40, reset_num_timesteps=False).replay_buffer.buffer) == 200
     second.replay_buffer.reset()
     assert len(second.replay_buffer.buffer) == second.replay_buffer.size() == 0
+
+
+def test_n_steps_needs_gamma_and_follows_an_assignment():
+    both = gym.spaces.Box(0, 9, (1,)), gym.spaces.Discrete(2)
+    with pytest.raises(ValueError, match=r"gamma: .*replay_buffer_kwargs"):
+        ReplayBuffer(9, *both, "cpu", n_steps=2)
+    buffer = ReplayBuffer(9, *both, "cpu", n_steps=2, gamma=0.5)
+    for time in range(2):
+        buffer.add([[time]], [[time + 1]], [1], [4.0], [False], [{}])
+    assert buffer.sample(1).rewards.item() == 6
+    buffer.gamma = 0.25
+    assert buffer.sample(1).rewards.item() == 5

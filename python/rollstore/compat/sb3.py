@@ -44,12 +44,15 @@ class ReplayBuffer(sb3.ReplayBuffer):
             bootstrapped.
         n_steps: Rewards are discounted sums over up to this many steps. Above 1 it needs Stable-Baselines3 2.7 or
             later.
-        gamma: The discount of those sums. Give it the algorithm's.
+        gamma: The discount of those sums, which `n_steps` above 1 needs. Give it the algorithm's, which is not passed
+            to a buffer.
         compress: Store large observations, such as images, with lossless LZ4.
 
     Attributes:
         buffer: The `rollstore.ReplayBuffer` that holds the steps, for `rs.save` or a sampler of your own.
     """
+
+    _sampled_with: tuple[int, float | None] | None = None
 
     def __init__(
         self,
@@ -61,16 +64,13 @@ class ReplayBuffer(sb3.ReplayBuffer):
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
         n_steps: int = 1,
-        gamma: float = 0.99,
+        gamma: float | None = None,
         compress: bool = False,
     ) -> None:
         sb3.BaseBuffer.__init__(self, max(buffer_size // n_envs, 2), observation_space, action_space, device, n_envs)
         self.optimize_memory_usage, self.handle_timeout_termination = False, handle_timeout_termination
         self.n_steps, self.gamma = whole_number("n_steps", n_steps, least=1), gamma
-        if n_steps > 1 and "discounts" not in samples.ReplayBufferSamples._fields:
-            raise ValueError(
-                "n_steps: expected 1, or Stable-Baselines3 2.7 or later, which discounts each sample itself"
-            )
+        self._discount()
         # With `optimize_memory_usage`, the algorithm writes here to end an episode. That shows in its next `obs`.
         self.dones: Any = {}
         parts = observation_space.spaces if isinstance(observation_space, spaces.Dict) else None
@@ -87,6 +87,21 @@ class ReplayBuffer(sb3.ReplayBuffer):
             self.buffer_size * n_envs, stored, action, num_envs=n_envs, extras=extras, compress=compress
         )
         self._samplers: dict[tuple[int, int, str], Sampler] = {}
+
+    def _discount(self) -> float:
+        """What each later reward of a sum is multiplied by."""
+        if self.n_steps == 1:
+            return 1.0
+        if "discounts" not in samples.ReplayBufferSamples._fields:
+            raise ValueError(
+                "n_steps: expected 1, or Stable-Baselines3 2.7 or later, which discounts each sample itself"
+            )
+        if self.gamma is None:
+            raise ValueError(
+                f"gamma: n_steps={self.n_steps} needs the algorithm's, which a buffer is not told. Pass "
+                f"replay_buffer_kwargs={{'n_steps': {self.n_steps}, 'gamma': ...}}"
+            )
+        return self.gamma
 
     def add(
         self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Sequence[dict[str, Any]]
@@ -111,9 +126,9 @@ class ReplayBuffer(sb3.ReplayBuffer):
         timeouts = [self.handle_timeout_termination and bool(info.get("TimeLimit.truncated")) for info in infos]
         truncated, reward = done & timeouts, np.asarray(reward, np.float32)
         values = stored(obs, space), stored(action, self.buffer.action_space), reward, stored(next_obs, space)
-        self.buffer.add(
-            *values, done & ~truncated, truncated, extras={"step_reward": reward} if self.n_steps > 1 else None
-        )
+        extras = dict.fromkeys(self.buffer.extras, reward)
+        # A `VecEnv` reports final observations, and the algorithm has put them into `next_obs`.
+        self.buffer.add(*values, done & ~truncated, truncated, extras=extras, autoreset="disabled")
         self.pos = (self.pos + 1) % self.buffer_size
         self.full |= self.pos == 0
 
@@ -132,7 +147,7 @@ class ReplayBuffer(sb3.ReplayBuffer):
             for key in ("obs", "next_obs"):
                 batch[key] = self._normalize_obs(batch[key], env)
             rewards = self._normalize_reward(batch.get("step_reward", batch["reward"][:, None]), env)
-            batch["reward"] = (rewards @ self.gamma ** np.arange(rewards.shape[1])).astype(np.float32)
+            batch["reward"] = (rewards @ self._discount() ** np.arange(rewards.shape[1])).astype(np.float32)
             batch = map_leaves(lambda values: torch.as_tensor(values, device=self.device), batch)
         columns = (
             batch["obs"],
@@ -147,7 +162,11 @@ class ReplayBuffer(sb3.ReplayBuffer):
     def _sampler(self, size: int, steps: int, env: Any) -> Sampler:
         """What has to be normalised comes as NumPy arrays."""
         device = None if env is not None else self.device
-        if (key := (size, steps, str(device))) not in self._samplers:
+        gamma = self._discount() if self.n_steps > 1 else None
+        if self._sampled_with != (self.n_steps, gamma):  # Either may be annealed.
+            self._samplers, self._sampled_with = {}, (self.n_steps, gamma)
+        key = size, steps, str(device)
+        if key not in self._samplers:
             options: dict[str, Any] = {"fields": ["obs", "action", "reward", "next_obs", "terminated"]}
             if env is not None and steps > 1:
                 options["fields"].append("step_reward")
@@ -156,7 +175,7 @@ class ReplayBuffer(sb3.ReplayBuffer):
                 self.buffer,
                 size,
                 n_step=steps,
-                gamma=self.gamma if self.n_steps > 1 else None,
+                gamma=gamma,
                 dtypes={"terminated": "float32"},
                 device=device,
                 seed=int(np.random.randint(1 << 31)),  # Which the algorithm's seed has set.

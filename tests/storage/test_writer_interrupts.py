@@ -194,6 +194,28 @@ def test_garbage_collection_on_the_encoders_thread(tmp_path, owner, overwrite, n
     assert stored(path) == list(range(steps))
 
 
+def _add_on_the_encoders_thread_during_a_flush(path):
+    encode = video.encode
+
+    def adding(*arguments):
+        video.encode = encode
+        with pytest.raises(RuntimeError, match="a finalizer cannot wait"):
+            add(writer, [9])
+        return encode(*arguments)
+
+    with rs.DatasetWriter(path, SPACE, ACTIONS, compress=VIDEO) as writer:
+        add(writer, range(3))
+        video.encode = adding
+        writer.flush()
+        assert video.encode is encode
+
+
+@linux_only
+def test_a_finalizer_does_not_wait_for_the_flush_that_waits_for_it(tmp_path):
+    in_child(_add_on_the_encoders_thread_during_a_flush, tmp_path / "data")
+    assert stored(tmp_path / "data") == [0, 1, 2]
+
+
 def _record(path):
     recording(path, VIDEO).close()
 

@@ -96,7 +96,7 @@ def test_threads_write_and_read_at_once_beside_a_reading_process():
             sys.setswitchinterval(interval)
         process.join(120)
         assert errors == [] and process.exitcode == 0
-    assert buffer.episodes["id"].max() == 3 * 600 - 1
+    assert (buffer.episodes["id"] % 3 == buffer.episodes["env"]).all()
 
 
 def clear_often(buffer):

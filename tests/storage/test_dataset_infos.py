@@ -1,6 +1,7 @@
 """Infos whose keys come and go, and metadata."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -131,11 +132,11 @@ def test_reading_unpickles_nothing(tmp_path, monkeypatch):
 
 
 def test_metadata_is_kept_as_json_and_appending_updates_it(tmp_path):
-    given = {"who": "Zoë", "sizes": (1, np.int8(2)), "mean": np.float32([0.5]), "at": tmp_path, "top": float("inf")}
+    given = {"who": "Zoë", "sizes": (1, np.int8(2)), "mean": np.float32([0.5]), "at": Path("a"), "top": float("inf")}
     counting_dataset(tmp_path, [1], metadata=given)
     with rs.DatasetWriter(tmp_path, NUMBER, CHOICE, append=True, metadata={"who": None}) as writer:
         add_counting(writer, 5, 1)
     metadata = rs.Dataset(tmp_path).metadata
     versions = metadata.pop("versions")
     assert (versions["rollstore"], versions["numpy"]) == (rs.__version__, np.__version__)
-    assert_same(metadata, {"who": None, "sizes": [1, 2], "mean": [0.5], "at": str(tmp_path), "top": float("inf")})
+    assert_same(metadata, {"who": None, "sizes": [1, 2], "mean": [0.5], "at": "a", "top": float("inf")})

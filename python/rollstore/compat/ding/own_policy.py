@@ -15,6 +15,7 @@ from gymnasium import Space
 
 from rollstore.arrays import to_numpy
 from rollstore.compat.ding.installed import easy_dict, refused_on_failure
+from rollstore.compat.ding.stock_policy import policy_type
 from rollstore.nested import map_leaves
 from rollstore.policies import Context, Policy
 from rollstore.policies.checkpoints.ding import activation_of, weights_of
@@ -43,7 +44,8 @@ class OwnPolicy(Policy):
         self._settings.multi_gpu = False
         self._keywords = {}
         # Discrete BC needs an epsilon, though its config has none.
-        if collecting and ("eps" in self._settings.other or self._settings.get("continuous") is False):
+        is_discrete_bc = policy_type(config) == "bc" and not self._settings.continuous
+        if collecting and ("eps" in self._settings.other or is_discrete_bc):
             self._keywords["eps"] = 0.0
         if "model" not in checkpoint:
             checkpoint = {"model": weights_of(checkpoint, "the checkpoint")}
@@ -65,7 +67,7 @@ class OwnPolicy(Policy):
     def act(self, obs: Any, state: Any, context: Context) -> tuple[Any, Any, None]:
         envs = context.envs.tolist()
         with self._refused_on_failure():
-            if state.any():
+            if self._outputs and state.any():  # Before the first step, GTrXL has no memory to reset.
                 self._mode.reset(context.envs[state].tolist())
             data = {env: _observation(obs, row) for row, env in enumerate(envs)}
             if not self._collecting or self._settings.collect.collector.get("transform_obs"):
@@ -131,9 +133,10 @@ def _settings(config: Config) -> Any:
     with refused_on_failure(config, f"{given.type!r} policy"):
         kind = import_module("ding.policy").get_policy_cls(given)
         settings = easy_dict(merge(merge(template, kind.default_config()), given))
+        runs_config = not config.trusted and _model_module(kind, settings) in _RUNNING_MODELS
     if "unroll_len" in settings:
         settings.collect.unroll_len = settings.unroll_len
-    if not config.trusted and _model_module(kind, settings) in _RUNNING_MODELS:
+    if runs_config:
         raise ValueError(f"{config.name}: the network of this {given.type!r} policy runs its config: pass trust=True")
     return settings
 

@@ -11,6 +11,7 @@ from rollstore.nested import map_leaves
 
 Array = NDArray[Any]
 ArrayKind = Literal["numpy", "torch", "jax"]
+_SIGNED = {"torch.uint16": "int16", "torch.uint32": "int32", "torch.uint64": "int64"}
 
 
 def to_numpy(value: Any) -> Any:
@@ -44,7 +45,68 @@ def new_zeros(like: Any, shape: Sequence[int]) -> Any:
 
 def beside(like: Any, values: Array) -> Any:
     """`values` as they are, or if `like` is a tensor in its dtype and on its device."""
-    return values if type(like) is np.ndarray else sys.modules["torch"].from_numpy(values).to(like.device, like.dtype)
+    if type(like) is np.ndarray:
+        return values
+    return upload(sys.modules["torch"].from_numpy(values).to(like.dtype), like.device)
+
+
+def upload(values: Any, device: Any) -> Any:
+    """An array or a tensor on the host, as a tensor on `device`. The host does not wait for the device's work."""
+    tensor = sys.modules["torch"].as_tensor(values)
+    # CUDA has read the memory when the call returns. Apple's GPUs read it later, when it may be gone.
+    return tensor.to(device, non_blocking=device.type != "mps")
+
+
+def indexable(tensor: Any) -> Any:
+    """torch cannot index wide unsigned integers, so they are moved as signed ones of the same bits."""
+    signed = _SIGNED.get(str(tensor.dtype))
+    return tensor if signed is None else tensor.view(getattr(sys.modules["torch"], signed))
+
+
+def copy_of(values: Any) -> Any:
+    if type(values) is np.ndarray:
+        return values.copy()
+    return values.clone() if hasattr(values, "clone") else np.array(values)
+
+
+def take_rows(values: Any, rows: Array) -> Any:
+    """A copy of these rows of an array or a tensor."""
+    if type(values) is np.ndarray:
+        return values.take(rows, 0)
+    if kind_of(values) != "torch":
+        return values[rows]
+    return indexable(values)[upload(rows, values.device)].view(values.dtype)
+
+
+def writable(tensor: Any) -> Any:
+    """The tensor, or a copy if it was made under `torch.inference_mode` and can be changed only there."""
+    if tensor.is_inference() and not sys.modules["torch"].is_inference_mode_enabled():
+        return tensor.clone()
+    return tensor
+
+
+def put_rows(table: Any, rows: Array, values: Any) -> Any:
+    """Write `values` into these rows, in place where the table's dtype and device allow, and return the table."""
+    if isinstance(table, np.ndarray) and getattr(values, "is_cpu", True):
+        if table.dtype != values.dtype:
+            values = to_numpy(values)
+            table = table.astype(np.promote_types(table.dtype, values.dtype))
+        table[rows] = values
+        return table
+
+    # A policy's state may start on the host, and go on where the policy has put it.
+    torch = sys.modules["torch"]
+    table, values = torch.as_tensor(table), torch.as_tensor(values)
+    if table.is_cpu:
+        table = upload(table, values.device)
+    elif values.is_cpu:
+        values = upload(values, table.device)
+    if table.dtype != values.dtype:
+        dtype = torch.promote_types(table.dtype, values.dtype)
+        table, values = table.to(dtype), values.to(dtype)
+    table = writable(table)
+    indexable(table)[upload(rows, table.device)] = indexable(values)
+    return table
 
 
 def concatenate(parts: Sequence[Any], axis: int = 0) -> Any:

@@ -8,9 +8,7 @@ import torch
 from numpy.typing import DTypeLike
 from torch.utils.dlpack import from_dlpack
 
-from rollstore.arrays import checked_cast, kind_of, to_numpy
-
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+from rollstore.arrays import checked_cast, indexable, kind_of, to_numpy, upload
 
 
 def resolve_device(device: Any) -> torch.device:
@@ -36,7 +34,9 @@ def to_tensor(value: Any, device: torch.device | None = None) -> torch.Tensor:
         tensor = from_dlpack(value)
     else:
         tensor = torch.from_numpy(np.require(value, requirements=("C", "W", "E")))
-    return tensor if device is None else tensor.to(device)
+    if device is None:
+        return tensor
+    return upload(tensor, device) if tensor.is_cpu else tensor.to(device)  # type: ignore[no-any-return]
 
 
 def torch_dtype(dtype: DTypeLike) -> torch.dtype:
@@ -45,11 +45,6 @@ def torch_dtype(dtype: DTypeLike) -> torch.dtype:
 
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
-
-
-def indexable(tensor: torch.Tensor) -> torch.Tensor:
-    """torch cannot index wide unsigned integers, so they are moved as signed ones of the same bits."""
-    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
 
 
 def put_rows(table: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> None:

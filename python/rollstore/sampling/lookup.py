@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from rollstore import _core
-from rollstore.arrays import to_numpy
+from rollstore.arrays import indexable, to_numpy
 from rollstore.nested import map_leaves
 from rollstore.sampling.columns import BatchColumns
 from rollstore.sampling.device import Batch
@@ -20,7 +20,7 @@ from rollstore.storage.access import device_values, schema_of
 from rollstore.storage.columns import BEFORE, Column, Reads
 from rollstore.storage.device_values import DeviceValues
 from rollstore.storage.schema import Schema, slot_schema
-from rollstore.tensors import changes, indexable, to_tensor, torch_dtype, widest_float
+from rollstore.tensors import changes, to_tensor, torch_dtype, widest_float
 
 _RING = slot_schema().tree
 _SUM_ELEMENTS = 1 << 22  # Sums to an episode's end take so many at a time.

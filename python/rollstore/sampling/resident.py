@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from rollstore import _core
+from rollstore.arrays import indexable
 from rollstore.nested import map_leaves
 from rollstore.sampling.columns import BatchColumns
 from rollstore.sampling.device import Batch
@@ -14,7 +15,7 @@ from rollstore.sampling.options import Options, Source, Spec
 from rollstore.storage.access import core_source, schema_of
 from rollstore.storage.columns import Column
 from rollstore.storage.dataset import Dataset
-from rollstore.tensors import indexable, put_rows
+from rollstore.tensors import put_rows
 
 # What depends on the window and not on the step, and so comes from the core with each batch.
 _DRAWN_KEYS = ("step_id", "mask", "is_first", "weight")

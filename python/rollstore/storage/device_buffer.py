@@ -13,7 +13,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from rollstore import _core
-from rollstore.arrays import Array, kind_of, to_numpy
+from rollstore.arrays import Array, indexable, kind_of, to_numpy
 from rollstore.errors import FormatError
 from rollstore.interrupts import deferred
 from rollstore.nested import map_leaves, matched
@@ -25,7 +25,7 @@ from rollstore.storage.schema import STEP_KEYS, Schema, slot_schema
 from rollstore.storage.source import Source, Steps
 from rollstore.storage.spaces import Json
 from rollstore.storage.updates import update_parts
-from rollstore.tensors import Checks, indexable, resolve_device, to_tensor
+from rollstore.tensors import Checks, resolve_device, to_tensor
 
 _FLAGS = ("terminated", "truncated")
 _WHOLE_EPISODE = 1

@@ -19,9 +19,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from rollstore.arrays import Array, checked_cast, kind_of, to_numpy
+from rollstore.arrays import Array, checked_cast, indexable, kind_of, to_numpy
 from rollstore.storage.schema import Schema
-from rollstore.tensors import Checks, indexable, put_rows, to_tensor, torch_dtype
+from rollstore.tensors import Checks, put_rows, to_tensor, torch_dtype
 
 Fields = Mapping[int, torch.Tensor]  # By their numbers in the schema.
 _PIECE_BYTES = 16 << 20

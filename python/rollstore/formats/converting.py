@@ -1,6 +1,5 @@
 """`convert`: a foreign source becomes a dataset."""
 
-import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +17,7 @@ from rollstore.formats.containers import is_in_memory, opened
 from rollstore.formats.steps.blame import blaming
 from rollstore.formats.steps.given_spaces import with_spaces
 from rollstore.formats.steps.recording import Ending, LastRow, Piece, Reading, Recording
+from rollstore.notices import log_import_note
 from rollstore.progress import progress_bar
 from rollstore.storage import codecs
 from rollstore.storage import folder as folders
@@ -30,8 +30,6 @@ from rollstore.storage.schema import Schema
 from rollstore.storage.scratch import scratch_folder
 from rollstore.storage.shares import ShareWriter
 from rollstore.storage.spaces import check_space
-
-_log = logging.getLogger("rollstore")
 
 
 def convert(
@@ -135,7 +133,7 @@ def convert(
         _note_boundaries(Dataset(draft).episodes, reading)
         _add_columns(Dataset(draft), reading)
         for note in reading.notes:
-            _log.warning("%s: %s", label, note)
+            log_import_note(label, note)
         origin = {"format": format, "path": file and file.name, "notes": reading.notes, **reading.origin}
         update_metadata(
             draft, {"source": {**origin, "done": done, "episode_length": episode_length and int(episode_length)}}

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import warnings
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 from rollstore.formats import registry
 from rollstore.formats.steps.outgoing import Outgoing
+from rollstore.notices import Notice
 from rollstore.progress import progress_bar
 from rollstore.storage.access import episode_annotations, verify_episodes
 from rollstore.storage.buffer import ReplayBuffer
@@ -71,7 +71,7 @@ def export(
         if names and format != "parquet":
             outgoing.losses.append(f"the annotations {names} of episodes are left out; 'parquet' takes them")
         for loss in outgoing.losses:
-            warnings.warn(f"{path}: {loss}", stacklevel=2)
+            Notice.NO_PLACE_IN_FORMAT.warn(f"{path}: {loss}")
         del source, outgoing  # Windows cannot remove a buffer's copy while it is mapped.
     return Path(path).expanduser()
 

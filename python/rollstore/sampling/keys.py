@@ -1,10 +1,10 @@
 """The keys that a batch has, and what each of them reads."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rollstore.nested import subtrees
+from rollstore.notices import Notice
 from rollstore.sampling.options import Options, Source
 from rollstore.storage.access import schema_of
 from rollstore.storage.columns import AFTER, BEFORE, Reads, is_under, stored_keys, stored_reads, stored_tree
@@ -116,7 +116,7 @@ def batch_keys(sources: Sequence[Source], options: Options) -> list[str]:
         if options.offsets is not None and not any(is_under(str(key), "next_obs") for key in named):
             keys.remove("next_obs")
         for reason in (reason for schema in schemas for reason in schema.lacking.values()):
-            warnings.warn(f"batches are without an annotation: {reason}", stacklevel=4)
+            Notice.ANNOTATION_NOT_IN_BATCHES.warn(f"batches are without an annotation: {reason}")
     added = options.added_keys()
     taken = {*(key for own in stored for key in own), *_ASKED_FOR, "agent_discount"} - {"step_id"}
     taken |= {key for key in COMPUTED if key in (options.goals or ())}

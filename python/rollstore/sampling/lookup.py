@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from rollstore import _core
 from rollstore.arrays import indexable, to_numpy
 from rollstore.nested import map_leaves
+from rollstore.notices import Notice
 from rollstore.sampling.columns import BatchColumns
 from rollstore.sampling.device import Batch
 from rollstore.sampling.narrowing import is_blurred
@@ -99,10 +99,9 @@ class Lookup:
         if options.prefetch:
             raise ValueError("prefetch: a buffer on a device is gathered there when it is asked, so expected 0")
         for place in {values.device for values in self._values if values} - {device or torch.device("cpu")}:
-            warnings.warn(
+            Notice.BATCHES_COPIED.warn(
                 f"the buffer is on {place} and the sampler's device is {device}, so each batch is copied there. "
-                "To keep batches on the buffer's, pass device=buffer.device",
-                stacklevel=5,
+                "To keep batches on the buffer's, pass device=buffer.device"
             )
         schemas = [schema_of(source) for source in sources]
         for number in range(len(self._wanted)):

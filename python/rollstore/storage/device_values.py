@@ -11,7 +11,6 @@ from __future__ import annotations
 import functools
 import os
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +19,7 @@ import numpy as np
 import torch
 
 from rollstore.arrays import Array, checked_cast, indexable, kind_of, to_numpy
+from rollstore.notices import Notice
 from rollstore.storage.schema import Schema
 from rollstore.tensors import Checks, put_rows, to_tensor, torch_dtype
 
@@ -96,7 +96,7 @@ class DeviceValues:
 
     def _warn_of_rounding(self, name: str, number: int) -> None:
         dtype = self._schema.fields[number].dtype
-        warnings.warn(f"{name}: expected values that {dtype} holds exactly; others are rounded", stacklevel=2)
+        Notice.ROUNDED.warn(f"{name}: expected values that {dtype} holds exactly; others are rounded")
         self._warned.add(number)
 
     def read(self, number: int, slots: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,6 @@ import os
 import re
 import secrets
 import shutil
-import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
@@ -21,6 +20,7 @@ from pathlib import Path, PurePosixPath
 from rollstore import _core
 from rollstore.errors import FormatError
 from rollstore.interrupts import deferred
+from rollstore.notices import Notice
 from rollstore.storage.locks import locked
 from rollstore.storage.scratch import claim_folder, remove_abandoned, remove_abandoned_scratch, remove_folder
 
@@ -96,7 +96,7 @@ def replacing(
             if os.getpid() == owner:
                 clear_away()
                 if is_recording and draft.exists():
-                    warnings.warn(f"{target} is unchanged; what was written until now is in {draft}", stacklevel=3)
+                    Notice.DRAFT_KEPT.warn(f"{target} is unchanged; what was written until now is in {draft}")
             raise
         with deferred():
             try:

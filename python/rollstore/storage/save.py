@@ -1,6 +1,5 @@
 """Copying views and buffers into a dataset, and merging several."""
 
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 from rollstore import _core
 from rollstore.arguments import names
 from rollstore.errors import NothingToSample
+from rollstore.notices import Notice
 from rollstore.progress import progress_bar
 from rollstore.storage import codecs, folder
 from rollstore.storage.access import schema_of, verify_episodes
@@ -177,10 +177,9 @@ class _Mapped:
             add_column(draft, name, np.array(list(values)), stacked(name, list(values.values())))
         decoded = [name for name in codecs.lossy(stored) if name in written._codecs]
         if decoded and self._compress is None:
-            warnings.warn(
+            Notice.PICTURES_DECODED.warn(
                 f"map: {decoded} are decoded and stored without loss, at many times the size. Pass compress=rs.Jpeg() "
-                "or rs.Video() to encode them again, or use annotate, which copies nothing",
-                stacklevel=3,
+                "or rs.Video() to encode them again, or use annotate, which copies nothing"
             )
 
     def _renumber(self, line: dict[str, Any], number: int) -> None:

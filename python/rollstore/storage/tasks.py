@@ -3,12 +3,12 @@
 import contextlib
 import json
 import time
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rollstore import _core
+from rollstore.notices import Notice
 from rollstore.storage import folder, manifest, values
 
 _INTERVAL_SECONDS = 0.5
@@ -44,7 +44,7 @@ class TaskLog:
         try:
             self._texts[number] = values.dumps(task, "tasks")
         except (TypeError, ValueError) as error:
-            warnings.warn(f"{error}, so its repr is stored", stacklevel=1)
+            Notice.TASK_DESCRIBED.warn(f"{error}, so its repr is stored")
             self._texts[number] = json.dumps(repr(task))
             with contextlib.suppress(TypeError, ValueError):  # Its other parts can be kept as they are.
                 self._texts[number] = values.dumps(task, "tasks", reprs=True)

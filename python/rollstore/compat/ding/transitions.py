@@ -6,7 +6,6 @@ This works on the rows themselves, so that keys such as `logit` come through unc
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from rollstore import unpickling
 from rollstore.arguments import whole_number
 from rollstore.compat.ding.files import write_pickle
 from rollstore.errors import FormatError
+from rollstore.notices import Notice
 from rollstore.storage.folder import local_path
 
 PathLike = str | os.PathLike[str]
@@ -55,7 +55,7 @@ def episode_to_transitions_filter(
     kept = [episode for episode, total in zip(episodes, returns, strict=True) if total >= min_episode_return]
     if not kept:
         best = f"; the best has {float(max(map(float, returns))):g}" if returns else ""
-        warnings.warn(f"no episode has a return of {min_episode_return}, so the output is empty{best}", stacklevel=2)
+        Notice.NO_EPISODE_KEPT.warn(f"no episode has a return of {min_episode_return}, so the output is empty{best}")
     _write(kept, expert_data_path, nstep, gamma)
 
 

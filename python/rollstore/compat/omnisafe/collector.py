@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from rollstore.arguments import whole_number
 from rollstore.collection.collecting import collect
 from rollstore.collection.collector import Collector
 from rollstore.formats import export
+from rollstore.notices import Notice
 from rollstore.policies import Policy, load
 from rollstore.storage.folder import local_path
 from rollstore.storage.scratch import scratch_folder
@@ -61,7 +61,7 @@ class OfflineDataCollector:
         policy = load(Path(save_dir, "torch_save", model_name), trust=trust)
         policy.bind(*self._spaces)
         if (trained_on := getattr(policy, "env_id", None)) and trained_on != self._env_name:
-            warnings.warn(f"{policy.name} was trained on {trained_on}, not on {self._env_name}", stacklevel=2)
+            Notice.TRAINED_ON_OTHER_ENV.warn(f"{policy.name} was trained on {trained_on}, not on {self._env_name}")
         self.agents.append(_Agent(policy, size))
 
     def collect(self, save_dir: str | os.PathLike[str], *, overwrite: bool = False) -> None:

@@ -237,3 +237,24 @@ def test_the_recorder_passes_extra_arguments_on_and_keeps_the_envs_spaces(tmp_pa
     rs.export(tmp_path / "steps", tmp_path / "data.pkl", "openrl")
     described = pickle.loads((tmp_path / "data.pkl").read_bytes())["env_info"]
     assert (described["observation_space"], described["action_space"]) == (env.observation_space, env.action_space)
+
+
+@BOTH
+def test_objects_in_infos_are_refused_unless_the_other_keys_are_listed(tmp_path, wrapper):
+    class WithObjects(Counters):
+        def reset(self):
+            obs, infos = super().reset()
+            return obs, [{**info, "engine": object()} for info in infos]
+
+    def record(**options):
+        env = wrapper(WithObjects([2]), tmp_path / "data.pkl", 1, **options)
+        env.reset()
+        while not env.step(np.ones((1, 2, 1), np.int64))[2]:
+            pass
+        return pickle.loads((tmp_path / "data.pkl").read_bytes())
+
+    with pytest.raises(TypeError, match=r"info/engine.*info="):
+        record()
+    infos = record(info=["t"])["info"]
+    first_step = infos[0][1] if wrapper is GenDataWrapper else infos[1][0]
+    assert first_step == {"t": 1}

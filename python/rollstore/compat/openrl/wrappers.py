@@ -7,12 +7,13 @@ import os
 import tempfile
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rollstore.arguments import whole_number
+from rollstore.arguments import info_keys, whole_number
 from rollstore.arrays import to_numpy
 from rollstore.collection.openrl import Relay
 from rollstore.collection.recorder import Recorder
@@ -26,7 +27,9 @@ from rollstore.storage.scratch import remove_folder
 class _Wrapper(ABC):
     """Records every step into a dataset beside the file, and exports that when the quota is met."""
 
-    def __init__(self, env: Any, data_save_path: str | os.PathLike[str], total_episode: int) -> None:
+    def __init__(
+        self, env: Any, data_save_path: str | os.PathLike[str], total_episode: int, *, info: Iterable[str] | bool = True
+    ) -> None:
         if not hasattr(env, "parallel_env_num"):
             raise TypeError(f"env: expected OpenRL's vector env, with parallel_env_num, got {type(env).__name__}")
         self.env = env
@@ -35,6 +38,7 @@ class _Wrapper(ABC):
         self._path = local_path(data_save_path)
         if self._path.is_dir():
             raise IsADirectoryError(f"data_save_path: expected a file's name, got the folder {self._path}")
+        self._info = info_keys(info)
         self._relay = Relay(env)
         self._recorder: Recorder | None = None
         self._was_reset = self._reset_is_news = self._saved = self._closed = False
@@ -97,7 +101,7 @@ class _Wrapper(ABC):
             self._relay.describe(action)
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._steps = Path(tempfile.mkdtemp(prefix=f"{self._path.name}.", dir=self._path.parent), "steps")
-            self._recorder = Recorder(self._relay, self._steps, info=True)
+            self._recorder = Recorder(self._relay, self._steps, info=self._info)
             self._bar = progress_bar("record", self.total_episode, True, unit="episode")
         if self._reset_is_news:
             self._recorder.reset()
@@ -140,6 +144,7 @@ class GenDataWrapper(_Wrapper):
         env: A vector env that resets itself, with an agent axis in its arrays.
         data_save_path: The file to write, or to replace.
         total_episode: How many episodes to keep.
+        info: The info keys to keep, if some hold objects other than numbers, text, arrays and containers of them.
     """
 
     def _export(self, data: Dataset) -> None:
@@ -159,6 +164,7 @@ class GenDataWrapper_v1(_Wrapper):
         env: A vector env that resets itself, with an agent axis in its arrays.
         data_save_path: The file to write, or to replace.
         total_episode: How many episodes to wait for.
+        info: The info keys to keep, if some hold objects other than numbers, text, arrays and containers of them.
     """
 
     def _export(self, data: Dataset) -> None:

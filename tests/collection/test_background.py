@@ -28,7 +28,9 @@ def test_start_sample_stop_and_go_on(workers):
             collector.start()
             with pytest.raises(RuntimeError, match="background"):
                 collector.collect(steps=1)
-            batch = rs.Sampler(into, 64, device=None, dtypes={"obs": "float64", "next_obs": "float64"}).sample(30)
+            batch = rs.Sampler(into, 64, device=None, dtypes={"obs": "float64", "next_obs": "float64"}).sample(
+                timeout=30
+            )
             assert np.array_equal(batch["next_obs"], batch["obs"] + [0, 1])
             wait_until(lambda: collector.stats().steps > 100)
             stats = collector.stop()
@@ -57,7 +59,7 @@ def test_weights_arrive_whole_and_only_when_sent(workers):
             collector.update_policy(policy)
         weights[:] = -1
         sampler = rs.Sampler(into, 256, device=None)
-        wait_until(lambda: sampler.sample(30)["action"].max() == 1)
+        wait_until(lambda: sampler.sample(timeout=30)["action"].max() == 1)
     for i in range(len(into.episodes["id"])):
         actions = into.episode(i)["action"].ravel()
         assert actions.min() >= 0 and (np.diff(actions) >= 0).all()

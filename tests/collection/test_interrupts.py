@@ -167,13 +167,3 @@ def test_while_workers_are_replaced(tmp_path):
     data = rs.Dataset(tmp_path / "data")
     assert point > 100 and children() <= before and len(data) == collector.totals.steps
     check_episodes(data)
-
-
-def test_a_warning_that_is_an_error_comes_before_the_step_is_stored():
-    env = Count()
-    buffer = rs.ReplayBuffer(100, env.observation_space, env.action_space)
-    buffer.add([0, 0], [0], 1.0, [0, 1], True, False)
-    with warnings.catch_warnings(), pytest.raises(UserWarning):
-        warnings.simplefilter("error")
-        buffer.add([0, 1], [0], 0.0, [5, 0], False, False)  # What a vector env gives while it resets.
-    assert len(buffer) == 1

@@ -104,7 +104,7 @@ def test_the_policy_sees_the_stacks_that_a_sampler_makes(tmp_path, workers):
     with rs.Collector(varied_env, Seeing(), tmp_path / "data", num_envs=3, workers=workers, frame_stack=3) as collector:
         collector.collect(steps=50)
         batch = collector.rollout(20)
-    assert torch.equal(batch["obs"], batch["seen"]) and torch.equal(batch["next_obs"][:, :, :2], batch["obs"][:, :, 1:])
+    assert torch.equal(batch["obs"], batch["seen"].float()) and torch.equal(batch["next_obs"][:, :, :2], batch["obs"][:, :, 1:])
     data = rs.Dataset(tmp_path / "data")
     drawn = rs.Sampler(data, 999, order="epoch", frame_stack=3).sample()
     assert data["obs"].shape == (110, 2) and torch.equal(drawn["obs"], drawn["seen"])
@@ -139,12 +139,13 @@ def test_each_agent_has_its_policy_and_its_return(tmp_path, workers):
             return np.zeros(n, int)
 
         def act(self, obs, state, context):
-            return np.ones_like(obs), state + 1, {"round": state}
+            return np.ones_like(obs), state + 1, {"round": state.astype(np.float32)}
 
     game, policies = need("pettingzoo.classic.rps_v2").parallel_env, {"player_1": Paper(), "player_0": np.zeros_like}
     with rs.Collector(game, policies, tmp_path / "data", workers=workers, env_kwargs={"max_cycles": 3}) as collector:
         batch, totals = collector.rollout(6), collector.totals
-    assert batch["round"][:, 0].tolist() == [[0, 0], [0, 1], [0, 2]] * 2 and batch["action"][0, 0].tolist() == [0, 1]
+    np.testing.assert_equal(batch["round"][:, 0].numpy(), [[np.nan, 0], [np.nan, 1], [np.nan, 2]] * 2)
+    assert batch["action"][0, 0].tolist() == [0, 1]
     assert totals.episodes["agent_return"][0].tolist() == [-3, 3] and "agents  mean returns -3, 3" in str(totals)
     assert rs.gae(batch, batch["reward"] * 0, batch["reward"] * 0, gamma=1, lam=1)[0][0, 0].tolist() == [-3, 3]
     with pytest.raises(ValueError, match=r"expected the agents \['player_0', 'player_1'\]"):
@@ -195,3 +196,12 @@ def test_a_curriculum_reaches_background_actors_and_their_successors(workers):
             collector.collect(steps=2)
         collector.update_policy(zeros)
         assert collector.collect(episodes=2).episodes["length"].tolist() == [7, 7]
+
+
+def test_a_float64_extra_stays_float64_only_if_float32_would_blur_it():
+    class Timed(rs.Policy):
+        def act(self, obs, state, context):
+            return zeros(obs), None, {"time": 1.8e9 + obs[:, 1] / 30, "value": obs[:, 1] / 30}
+
+    batch = rs.Collector(Count, Timed()).rollout(3)
+    assert len(batch["time"].unique()) == 3 and batch["value"].dtype == torch.float32

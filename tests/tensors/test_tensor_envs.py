@@ -267,7 +267,7 @@ def test_the_python_lines_that_run_do_not_grow_with_the_envs(tmp_path, kind):
 
 
 def test_a_step_is_written_while_the_next_is_taken(tmp_path, monkeypatch):
-    add, stepped = TargetOutput.add, threading.Semaphore(0)
+    add, stepped = TargetOutput.write_fitted, threading.Semaphore(0)
 
     class Telling(Lab):
         def step(self, action):
@@ -275,23 +275,23 @@ def test_a_step_is_written_while_the_next_is_taken(tmp_path, monkeypatch):
             return super().step(action)
 
     def add_after_the_next_step(self, step):
-        if not step.reward.sum() > 6:  # The first.
+        if step.has_steps and not step.columns["reward"].sum() > 6:  # The first.
             assert stepped.acquire(timeout=20) and stepped.acquire(timeout=20)
         add(self, step)
 
-    monkeypatch.setattr(TargetOutput, "add", add_after_the_next_step)
+    monkeypatch.setattr(TargetOutput, "write_fitted", add_after_the_next_step)
     check_episodes(rs.collect(Telling(), policy, tmp_path / "data", episodes=6, arrays="torch"))
 
 
 def test_an_error_in_writing_is_raised_and_joins_nothing_wrongly(tmp_path, monkeypatch):
-    add, counter = TargetOutput.add, iter(range(99))
+    add, counter = TargetOutput.write_fitted, iter(range(99))
 
     def fail_once(self, step):
-        if next(counter) == 3:
+        if step.has_steps and next(counter) == 3:
             raise OSError("the disk is full")
         add(self, step)
 
-    monkeypatch.setattr(TargetOutput, "add", fail_once)
+    monkeypatch.setattr(TargetOutput, "write_fitted", fail_once)
     with rs.Collector(Lab(), policy, tmp_path / "data", arrays="torch") as collector:
         with pytest.raises(OSError, match="full"):
             collector.collect(steps=60)

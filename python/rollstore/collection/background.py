@@ -13,9 +13,9 @@ from typing import Any
 from rollstore.collection.episode_log import Totals
 from rollstore.collection.stats import Counters
 from rollstore.collection.workers.group import WorkerGroup, combined
-from rollstore.collection.workers.messages import Request
-from rollstore.collection.workers.worker import WAIT_SECONDS
+from rollstore.collection.workers.steering import WAIT_SECONDS
 from rollstore.errors import NothingToSample
+from rollstore.interrupts import Hold
 from rollstore.policies import noise
 from rollstore.storage.access import draw_hooks
 
@@ -48,7 +48,7 @@ class Background:
     def start(self) -> None:
         if self._ratio is not None and self._warmup is not None:
             self._allow(self._steps_before + self._warmup)
-        self._group.start(Request(self._group.next_id))
+        self._group.start()
         if self._buffer is not None:
             draw_hooks(self._buffer).append(self._before_sampling)
         if self._group.config.options.noise is not None:
@@ -69,7 +69,7 @@ class Background:
                 yield
                 if self._allowed >= 0:
                     self._group.allow(self._allowed)
-                self._group.start(Request(self._group.next_id))
+                self._group.start()
 
     def update_policy(self) -> None:
         with self._lock:
@@ -108,20 +108,22 @@ class Background:
     @contextlib.contextmanager
     def _guard(self, passing: type[Exception] | tuple[()] = ()) -> Iterator[None]:
         """After an exception the actors are ended, and each later call raises."""
-        try:
-            yield
-        except BaseException as error:
-            if type(error) is not passing:
-                interrupted = RuntimeError("the background actors were interrupted: call stop(), and start() again")
-                self._error = error if isinstance(error, Exception) else interrupted
-                self._group.abort()
-            raise
+        with Hold():
+            try:
+                yield
+            except BaseException as error:
+                if type(error) is not passing:
+                    interrupted = RuntimeError("the background actors were interrupted: call stop(), and start() again")
+                    self._error = error if isinstance(error, Exception) else interrupted
+                    self._group.abort()
+                raise
 
     def _count(self) -> None:
-        counters, now = combined(self._group.take_counters()), time.perf_counter()
-        counters.total, self._counted = now - self._counted, now
-        for totals in self._totals:
-            totals.add(counters)
+        with Hold():
+            counters, now = combined(self._group.take_counters()), time.perf_counter()
+            counters.total, self._counted = now - self._counted, now
+            for totals in self._totals:
+                totals.add(counters)
 
     def _poll(self) -> None:
         if self._error is not None:
@@ -134,7 +136,7 @@ class Background:
             self._send_noise()
 
     def _send_noise(self) -> None:
-        """And the hooks, if they have changed."""
+        """Send the noise, and any hook that has changed, to the workers."""
         if os.getpid() == self._pid:
             with self._lock:
                 if not self._stopped and self._error is None:

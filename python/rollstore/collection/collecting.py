@@ -20,11 +20,12 @@ from rollstore.collection.loop.quotas import Task
 from rollstore.collection.options import Engine, Options, RolloutOptions, check_quota, episode_quota, parse
 from rollstore.collection.resume import EarlierCall, assumed_arguments, split_steps
 from rollstore.collection.run_record import Record
-from rollstore.collection.shares import deal_tasks, expected_episodes, first_ids, run_once
+from rollstore.collection.shares import expected_episodes, first_ids, run_once, tasks_by_share
 from rollstore.collection.stats import summarize
 from rollstore.collection.workers import engines
 from rollstore.collection.workers.local import LocalGroup
-from rollstore.collection.workers.messages import Request, WorkerConfig
+from rollstore.collection.workers.messages import WorkerConfig
+from rollstore.collection.workers.share_job import FillShare, PolicyPart
 from rollstore.policies.adapters import as_policy
 from rollstore.policies.base import Policy
 from rollstore.storage.codecs import Compress, checked, recorded
@@ -104,7 +105,7 @@ def collect(
         raise TypeError(f"dtypes: expected a dict from field names to dtypes, got {dtypes!r:.80}")
     options, by_episode = parse(rollout), episode_quota(episodes)
     policies, by_step = _mix(policy, steps, by_episode, tasks, options.trust)
-    make_group = engines.choose(engine, options.workers, resources)
+    make_group = engines.choose(engine, options.workers, resources, for_one_job=True)
     shares = max(1, options.workers)
     if by_step is not None and tasks is not None:
         if options.workers or engine != "local":
@@ -130,7 +131,9 @@ def collect(
     elif earlier is not None and isinstance(by_episode, int):
         by_episode = earlier.id_limit(by_episode)
 
-    config = WorkerConfig(policies, options, shares, once=True, generation=earlier.episodes if earlier else 0)
+    config = WorkerConfig(
+        policies, options, shares, reports_episodes=False, generation=earlier.episodes if earlier else 0
+    )
     rates: list[float] = []
     with contextlib.ExitStack() as stack:
         # A new dataset learns of its envs from the first step, unless other workers may have other envs.
@@ -145,8 +148,8 @@ def collect(
         if not complete:
             log = TaskLog({} if earlier is None else earlier.tasks)
             numbered = None if tasks is None else log.numbered(tasks)
-            dealt = deal_tasks(numbered, by_episode, shares, lazily=make_group is LocalGroup)
-            requests = _requests(by_step, split, by_episode, dealt)
+            dealt = tasks_by_share(numbered, by_episode, shares, is_local=make_group is LocalGroup)
+            jobs = _jobs(by_step, split, by_episode, dealt)
             if earlier is not None:
                 update_metadata(path, {"collect": earlier.continued(record)})
             draft = path
@@ -157,12 +160,12 @@ def collect(
             unit = "episode" if by_step is None else "step"
             log.path, store = draft, None if tasks is None else log.store
             try:
-                results = run_once(make_group(config, envs, new), requests, "collect", total, progress, unit, store)
+                results = run_once(make_group(config, envs, new), jobs, "collect", total, progress, unit, store)
                 new.create(results[0].spaces)  # For a run without a single step.
             finally:
                 log.store(at_once=True)
             side_by_side = np.mean if make_group is LocalGroup else np.sum
-            rates = side_by_side([result.rates for result in results], axis=0).tolist()
+            rates = side_by_side([result.result for result in results], axis=0).tolist()
     data = Dataset(path)
     if progress:
         print(summarize(data, rates=rates, reward_metric=options.reward_metric))
@@ -185,21 +188,20 @@ def _mix(
     return tuple(as_policy(each, trust=trust) for each, _ in policy), by_step
 
 
-def _requests(
+def _jobs(
     by_step: list[int] | None,
     split: Sequence[Sequence[int]],
     by_episode: int | tuple[int, ...] | None,
     dealt: Sequence[Iterable[Task] | None],
-) -> list[list[Request]]:
-    """Return each share's request for each policy. `split` has each policy's steps by share, and `dealt` the tasks."""
-    requests = []
+) -> list[FillShare]:
+    """Return each share's job. `split` has each policy's steps by share, and `dealt` the tasks."""
+    jobs = []
     for share, tasks in enumerate(dealt):
-        own = []
-        for number, first_id in enumerate(first_ids(by_step or (), len(dealt))):
-            steps = split[number][share] if split else None
-            own.append(Request(first_id, steps, by_episode, tasks, policy=number))
-        requests.append(own)
-    return requests
+        parts = []
+        for policy, first_id in enumerate(first_ids(by_step or (), len(dealt))):
+            parts.append(PolicyPart(first_id, split[policy][share] if split else None))
+        jobs.append(FillShare(parts, by_episode, tasks))
+    return jobs
 
 
 def _record(

@@ -11,21 +11,20 @@ from contextlib import AbstractContextManager, nullcontext
 from time import perf_counter
 from typing import Any
 
-import numpy as np
 from gymnasium import Space
 from typing_extensions import Self, Unpack
 
 from rollstore.arguments import flag, real_number, whole_number
 from rollstore.collection.background import Background
 from rollstore.collection.envs.make import divide
-from rollstore.collection.envs.status import NUM_ENVS, STEPS
 from rollstore.collection.episode_log import Totals
+from rollstore.collection.loop.destinations import Destination, Given, Lanes, Series, check_info, check_target
 from rollstore.collection.loop.new_dataset import NewDataset, check_free
-from rollstore.collection.loop.output import Lanes, Series, check_info, check_room, check_target
+from rollstore.collection.loop.on_policy import as_tensors, side_by_side
+from rollstore.collection.loop.output import check_room
 from rollstore.collection.loop.quotas import check_counts
-from rollstore.collection.loop.trajectory import as_tensors, side_by_side
 from rollstore.collection.options import Engine, Options, RolloutOptions, check_quota, episode_quota, parse
-from rollstore.collection.shares import TaskFeed, deal_tasks
+from rollstore.collection.shares import TaskFeed
 from rollstore.collection.state import loading
 from rollstore.collection.state.layout import State, check_run, moment_of, record_of, rows_since
 from rollstore.collection.state.worker import Loading, outlines
@@ -33,9 +32,11 @@ from rollstore.collection.stats import Counters, Labels, Stats
 from rollstore.collection.workers import engines
 from rollstore.collection.workers.errors import Failure
 from rollstore.collection.workers.group import WorkerGroup, combined
+from rollstore.collection.workers.jobs import Collect, Rollout
 from rollstore.collection.workers.local import LocalGroup
-from rollstore.collection.workers.messages import Request, WorkerConfig
+from rollstore.collection.workers.messages import WorkerConfig
 from rollstore.collection.workers.pickling import dumps
+from rollstore.interrupts import Hold
 from rollstore.policies.adapters import as_policy
 from rollstore.storage.access import close_hooks, core_source
 from rollstore.storage.buffer import ReplayBuffer
@@ -107,7 +108,10 @@ class Collector:
     ) -> None:
         options = parse(rollout)
         adapted = as_policy(policy, trust=options.trust)
-        make_group, workers = engines.choose(engine, options.workers, resources), max(1, options.workers)
+        make_group, workers = (
+            engines.choose(engine, options.workers, resources, for_one_job=False),
+            max(1, options.workers),
+        )
         self._is_local = make_group is LocalGroup
         self._keep = None if keep_episodes is None else whole_number("keep_episodes", keep_episodes)
         self._buffer = into if isinstance(into, ReplayBuffer) else None
@@ -118,7 +122,7 @@ class Collector:
         self._background: Background | None = None
         self._last_background: Stats | None = None
         self._env_kinds: list[dict[str, Any]] = []
-        self._closed, self._turn, self._pid = False, 0, os.getpid()
+        self._closed, self._pid = False, os.getpid()
         room = getattr(into, "num_envs", None)
         envs = divide(env, options.num_envs, workers, options.env_kwargs, room and max(room, workers))
         destination = _destination(into, options, adapted.name, is_local=self._is_local)
@@ -129,25 +133,22 @@ class Collector:
             None if room is None or isinstance(destination, Series) else into,
         )
         if self._buffer is not None and not self._is_local:
-            release, hooks = weakref.WeakMethod(self._release), close_hooks(self._buffer)
-            hooks.append(hook := lambda: (release() or (lambda: None))())
-            weakref.finalize(self, lambda: hooks.remove(hook) if hook in hooks else None)
+            _release_on_close(self, self._buffer)
 
     def _open(self, config: WorkerConfig, target: Any = None) -> None:
         self._group: WorkerGroup = self._make_group(config)
-        try:
-            described = [done.spaces for done in self._group.call("describe")]
-            self._spaces = described[0]
-            # Envs that are made later have what `set_attr` has set.
-            self._env_kinds = self._env_kinds or [kind for spaces in described for kind in spaces.env_kinds]
-            self._env_counts = [status[NUM_ENVS] for status in self._group.statuses]
-            self._num_envs = sum(self._env_counts)
-            if target is not None:
-                check_room(target, self._num_envs)
-        except BaseException:
-            self._group.abort()
-            self._group.close()
-            raise
+        with Hold():
+            try:
+                described = [done.spaces for done in self._group.call("describe")]
+                self._spaces, self._num_envs = described[0], self._group.num_envs()
+                # Envs that are made later have what `set_attr` has set.
+                self._env_kinds = self._env_kinds or [kind for spaces in described for kind in spaces.env_kinds]
+                if target is not None:
+                    check_room(target, self._num_envs)
+            except BaseException:
+                self._group.abort()
+                self._group.close()
+                raise
 
     @property
     def num_envs(self) -> int:
@@ -198,43 +199,32 @@ class Collector:
             random: Take uniformly random actions, to warm up a buffer.
             render: Render after each step, and wait this many seconds.
         """
-        began = perf_counter()
         if type(steps) is not int or steps < 0 or episodes is not None or tasks is not None:
             check_quota(steps, episodes, tasks)
             steps, episodes = None if steps is None else whole_number("steps", steps), episode_quota(episodes)
             if isinstance(episodes, tuple):
                 check_counts(episodes, self._num_envs)
-        elif self._is_local and not (random or render is not None or self._closed):
+        return self._collect(Collect(0, steps, episodes, tasks, random, render))
+
+    def _collect(self, job: Collect) -> Stats:
+        if self._closed or self._background is not None:
+            raise self._unavailable()
+        if job.render is not None:
+            job.render = _delay(job.render)
+        if job.tasks is not None:
+            if self._feed is None or not self._feed.continues(job.tasks):
+                self._feed, self._task_place = TaskFeed(job.tasks, self._task_place), None
+            job.tasks = self._feed
+        began = perf_counter()
+        with Hold():
             try:
-                counters = self._group.extend(steps)  # type: ignore[attr-defined]
+                counters = self._group.collect(job)
             except BaseException:
                 self._abort()
                 raise
-            if counters is not None:
-                return self._counted(counters, began)
-        return self._collect(Request(0, steps, episodes, tasks, random, render), began)
-
-    def _collect(self, request: Request, began: float) -> Stats:
-        if self._closed or self._background is not None:
-            raise self._unavailable()
-        group = self._group
-        if request.render is not None:
-            request.render = _delay(request.render)
-        if request.tasks is not None:
-            if self._feed is None or not self._feed.continues(request.tasks):
-                self._feed, self._task_place = TaskFeed(request.tasks, self._task_place), None
-            request.tasks = self._feed
-        try:
-            if self._is_local and not isinstance(request.episodes, tuple):
-                request.first_id = group.next_id
-                group.run(((request,),))
-                counters = group.take_counters()[0]
-            else:
-                counters = self._share_out(request)
-        except BaseException:
-            self._abort()
-            raise
-        return self._counted(counters, began)
+            counters.total = perf_counter() - began
+            self._totals.add(counters)
+        return Stats(counters, self._labels)
 
     def rollout(self, steps: int) -> dict[str, Any]:
         """Step every env `steps` times, and return an on-policy batch of tensors of shape (steps, envs, ...).
@@ -248,14 +238,17 @@ class Collector:
         began, group, steps = perf_counter(), self._group, whole_number("steps", steps, least=1)
         if self._closed or self._background is not None:
             raise self._unavailable()
-        try:
-            group.update(policy=True)
-            results = group.run([[Request(group.next_id, rounds=steps)] for _ in range(group.config.workers)])
-            arrays = results[0].result if self._is_local else side_by_side([done.result for done in results])
-        except BaseException:
-            self._abort()
-            raise
-        self._counted(combined(group.take_counters()), began)
+        with Hold():
+            try:
+                group.update(policy=True)
+                results = [done.result for done in group.run([Rollout(group.next_id, steps)] * group.config.workers)]
+                arrays = results[0] if self._is_local else side_by_side(results)
+            except BaseException:
+                self._abort()
+                raise
+            counters = combined(group.take_counters())
+            counters.total = perf_counter() - began
+            self._totals.add(counters)
         return as_tensors(arrays)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
@@ -320,7 +313,7 @@ class Collector:
                 num_envs=self._num_envs,
                 generation=group.unused_generation(),
                 next_episode_id=group.next_id,
-                turn=self._turn,
+                turn=group.turn,
                 buffer=moment_of(self._buffer, self._num_envs),
                 was_running=self._background is not None,
                 tasks=self._task_place if self._feed is None else self._feed.place(),
@@ -377,66 +370,33 @@ class Collector:
             if self._buffer is not None:
                 self._buffer.cut(range(self._num_envs))
             self._open(dataclasses.replace(config, **changes))
-        self._call("restore", each=[(part,) for part in parts])
+        self._call("restore", each=[(part, not self._is_local) for part in parts])
         self._group.take_counters()
-        self._turn, self._feed, self._task_place = saved.turn, None, saved.tasks
+        self._group.turn, self._feed, self._task_place = saved.turn, None, saved.tasks
         self._labels = dataclasses.replace(self._labels, seed=saved.seed)
         self._totals = Totals(self._keep, options.reward_metric)
         self._totals.restore(saved.totals)
 
     def _described(self) -> str:
         stack = self._group.config.options.frame_stack
-        return f"{self.observation_space} and {self.action_space}" + f" in stacks of {stack}" * (stack > 1)
+        spaces = f"{self.observation_space} and {self.action_space}"
+        if stack > 1:
+            return f"{spaces} in stacks of {stack}"
+        return spaces
 
     def _abort(self) -> None:
         self._group.abort()
         self._totals.add(combined(self._group.take_counters()))
 
-    def _counted(self, counters: Counters, began: float) -> Stats:
-        counters.total = perf_counter() - began
-        self._totals.add(counters)
-        return Stats(counters, self._labels)
-
-    def _share_out(self, request: Request) -> Counters:
-        group, workers = self._group, self._group.config.workers
-        group.update(policy=True)
-        if request.steps is not None:
-            return self._take_steps(request, request.steps)
-        dealt, first_id = deal_tasks(request.tasks, request.episodes, workers, lazily=False), group.next_id
-        group.run([[dataclasses.replace(request, first_id=first_id, tasks=tasks)] for tasks in dealt])
-        return combined(group.take_counters())
-
-    def _take_steps(self, request: Request, steps: int) -> Counters:
-        """Give each env the same share of the steps. A worker whose tasks run out leaves its rest to the others."""
-        group, workers = self._group, self._group.config.workers
-        group.tasks = iter(request.tasks or ())
-        request = dataclasses.replace(request, tasks=None, asks=request.tasks is not None)
-        owners = np.repeat(np.arange(workers), self._env_counts)
-        while steps and len(owners):
-            each, more = divmod(steps, len(owners))
-            lucky = np.bincount(np.roll(owners, -self._turn)[:more], minlength=workers).tolist()
-            quotas = [
-                each * own + extra
-                for own, extra in zip(np.bincount(owners, minlength=workers).tolist(), lucky, strict=True)
-            ]
-            self._turn += more
-            group.prepare()
-            before = [status[STEPS] for status in group.statuses]
-            group.run([[dataclasses.replace(request, first_id=group.next_id, steps=quota)] for quota in quotas])
-            taken = [status[STEPS] - earlier for status, earlier in zip(group.statuses, before, strict=True)]
-            owners, steps = owners[np.equal(taken, quotas)[owners]], steps - sum(taken)
-        if steps and not request.asks:
-            raise RuntimeError(f"steps: the workers stopped {steps:,} steps short of the quota")
-        return combined(group.take_counters())
-
     def _call(self, method: str, *arguments: Any, each: Sequence[Sequence[Any]] | None = None) -> list[Any]:
         """Each worker's result. `each` has arguments that differ between them."""
-        try:
-            self._group.submit(method, each or [arguments] * self._group.config.workers)
-            return [done.result for done in self._group.wait()]
-        except BaseException:
-            self._group.abort()
-            raise
+        with Hold():
+            try:
+                self._group.submit(method, each or [arguments] * self._group.config.workers)
+                return [done.result for done in self._group.wait()]
+            except BaseException:
+                self._abort()
+                raise
 
     def _release(self) -> None:
         if not self._closed and self._background is None:
@@ -470,16 +430,17 @@ class Collector:
         if self._buffer is None and (samples_per_insert is not None or warmup is not None):
             raise ValueError("into: expected a ReplayBuffer, whose samplers samples_per_insert and warmup hold back")
         warmup = None if warmup is None else whole_number("warmup", warmup)
-        try:
-            self._group.update(policy=True)
-            self._group.call("describe")  # Workers that have failed are replaced.
-            totals = self._totals, Totals(self._keep, self._labels.reward_metric)
-            self._background = Background(self._group, self._buffer, totals, samples_per_insert, warmup)
-            self._background.start()
-        except BaseException:
-            self._background = None
-            self._group.abort()
-            raise
+        with Hold():
+            try:
+                self._group.update(policy=True)
+                self._group.call("describe")  # Workers that have failed are replaced.
+                totals = self._totals, Totals(self._keep, self._labels.reward_metric)
+                self._background = Background(self._group, self._buffer, totals, samples_per_insert, warmup)
+                self._background.start()
+            except BaseException:
+                self._background = None
+                self._abort()
+                raise
 
     def update_policy(self, policy: Any, *, trust: bool = False) -> None:
         """Act with `policy` from now on.
@@ -507,9 +468,10 @@ class Collector:
     def stop(self) -> Stats:
         """Stop the background actors after their current step, and return `stats()`. Episodes stay open."""
         if self._background is not None:
-            background, self._background = self._background, None
-            counters, error = background.stop()
-            self._last_background = Stats(counters, self._labels)
+            with Hold():
+                background, self._background = self._background, None
+                counters, error = background.stop()
+                self._last_background = Stats(counters, self._labels)
             if error is not None:
                 raise error
         return self.stats()
@@ -518,13 +480,14 @@ class Collector:
         """Stop, cut the open episodes and keep their steps, and close the envs and the dataset that this made."""
         if self._closed or os.getpid() != self._pid:  # A forked child leaves its parent's workers alone.
             return
-        try:
-            self.stop()
-        finally:
-            self._closed = True
-            self._group.close()
-        if self._new is not None:
-            self._new.create(self._spaces)  # For a collector that never took a step.
+        with Hold():
+            try:
+                self.stop()
+            finally:
+                self._closed = True
+                self._group.close()
+            if self._new is not None:
+                self._new.create(self._spaces)  # For a collector that never took a step.
         self._group.warn_of_unseen_infos()
 
     def __enter__(self) -> Self:
@@ -536,33 +499,47 @@ class Collector:
         self.close()
 
     def _unavailable(self) -> RuntimeError:
-        return RuntimeError(
-            "this collector is closed"
-            if self._closed
-            else "this collector is running in the background: stop() it first"
-        )
+        if self._closed:
+            return RuntimeError("this collector is closed")
+        return RuntimeError("this collector is running in the background: stop() it first")
 
 
 def collect_until(collector: Collector, until: Callable[[], bool], **arguments: Any) -> Stats:
     """As `collect` without a quota, until `until()` is true after a step. For a collector without workers."""
-    return collector._collect(Request(until=until, **arguments), perf_counter())
+    return collector._collect(Collect(until=until, **arguments))
 
 
-def _destination(into: Any, options: Options, policy: str, *, is_local: bool) -> Any:
+def _release_on_close(collector: Collector, buffer: ReplayBuffer) -> None:
+    """Have the workers give up their lanes when the buffer closes, for as long as the collector lives."""
+    method, hooks = weakref.WeakMethod(collector._release), close_hooks(buffer)
+
+    def release() -> None:
+        live = method()
+        if live is not None:
+            live()
+
+    def forget() -> None:
+        if release in hooks:
+            hooks.remove(release)
+
+    hooks.append(release)
+    weakref.finalize(collector, forget)
+
+
+def _destination(into: Any, options: Options, policy: str, *, is_local: bool) -> Destination | NewDataset:
     """What a `WorkerGroup` takes for the user's `into`."""
     if isinstance(into, (str, os.PathLike)):
         check_free(locate(into), "to add to it, pass a DatasetWriter made with append=True")
         return NewDataset(locate(into), {"policies": [{"name": policy}], "seed": options.seed}, options.stored_info)
     if into is None:
-        return None
+        return Destination()
     check_target(into)
     check_info(into, options.stored_info, is_in_stats=True)
     if isinstance(into, DatasetWriter) and not is_local:
-        path, number = reserve_series(into)
-        return Series(path, into.info, number, is_own=False)
+        return Series(*reserve_series(into), is_inferred=False)
     check_room(into, options.num_envs or options.workers)
     if is_local:
-        return into
+        return Given(into)
     if not isinstance(into, ReplayBuffer):
         raise TypeError("into: expected the buffer itself when there are workers, got a handle")
     if into.device is not None:
@@ -572,4 +549,6 @@ def _destination(into: Any, options: Options, policy: str, *, is_local: bool) ->
 
 
 def _delay(render: float) -> float | None:
-    return (0.0 if render else None) if isinstance(render, bool) else real_number("render", render)
+    if isinstance(render, bool):
+        return 0.0 if render else None
+    return real_number("render", render)

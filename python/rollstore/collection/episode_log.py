@@ -16,10 +16,11 @@ import cloudpickle
 import numpy as np
 
 from rollstore import system
-from rollstore.collection.intervals import Summary, merge, summarize_values
-from rollstore.collection.stats import Counters, Ended, joined, per_episode
+from rollstore.collection.running_sums import RunningSums
+from rollstore.collection.stats import Counters, Ended, joined
 
-_BLOCK = 256  # Episodes are joined, and leave the memory, so many at a time.
+_BLOCK = 1024  # Episodes are joined, and leave the memory, so many at a time.
+_BLOCKS_IN_MEMORY = 16  # A call with fewer makes no file.
 
 
 class _File:
@@ -59,19 +60,18 @@ class _Snapshot(Iterable[Ended]):
 
 
 class EpisodeLog:
-    """Keeps all episodes, the older ones in a file; or with `keep` only that many, and summaries of all.
+    """Keeps all episodes, the older ones in a file, or with `keep` only the newest so many.
 
     One thread may add while another takes.
     """
 
-    def __init__(self, keep: int | None = None, reward_metric: Callable[[Any], Any] = np.sum) -> None:
-        self._keep, self._metric = keep, reward_metric
+    def __init__(self, keep: int | None = None) -> None:
+        self._keep = keep
         self._lock = threading.Lock()
         self._file: _File | None = None
         self._blocks: list[Ended] = []
         self._recent: list[Ended] = []
         self._count = 0  # Of the recent ones.
-        self._summaries: dict[str, Summary] = {}
 
     def add(self, ended: Ended) -> None:
         with self._lock:
@@ -90,66 +90,51 @@ class EpisodeLog:
             self._file, self._blocks, self._recent, self._count = None, [], [], 0
             return episodes
 
-    def beside(self, counters: Counters) -> Counters:
-        """A copy of `counters` with the episodes until now."""
+    def snapshot(self) -> Iterable[Ended]:
+        """Return the episodes until now."""
         with self._lock:
-            if self._keep is None:
-                return replace(counters, ended=_Snapshot(self._file, self._blocks + self._recent))
-            if self._count or not self._summaries:
+            if self._keep is not None and self._count:
                 self._settle()
-            return replace(counters, ended=list(self._blocks), summaries=dict(self._summaries))
-
-    def restore(self, counters: Counters) -> None:
-        """Go on from what `beside` gave, in a log that is new."""
-        for ended in counters.ended:
-            self.add(ended)
-        if self._keep is not None and counters.summaries is not None:
-            self._settle()
-            self._summaries = dict(counters.summaries)
+            return _Snapshot(self._file, self._blocks + self._recent)
 
     def _settle(self) -> None:
-        block, self._recent, self._count = joined(self._recent), [], 0
-        self._blocks += [block] * bool(len(block.lengths))
-        if self._keep is None:
+        self._blocks.append(joined(self._recent))
+        self._recent, self._count = [], 0
+        if self._keep is not None:
+            self._keep_newest(self._keep)
+        elif self._file is not None or len(self._blocks) >= _BLOCKS_IN_MEMORY:
             # What cannot be written stays in memory.
             with contextlib.suppress(OSError, TypeError, pickle.PicklingError):
                 self._file = self._file or _File()
                 while self._blocks:
                     self._file.append(self._blocks[0])
                     del self._blocks[0]
-            return
-        before = self._summaries.get("length", summarize_values(np.zeros(0)))
-        columns = {"length": block.lengths, "return": per_episode(block.returns, self._metric)}
-        if block.costs is not None or "cost" in self._summaries:
-            columns["cost"] = np.zeros(len(block.lengths)) if block.costs is None else per_episode(block.costs)
-        if block.env_returns is not None or "env_return" in self._summaries:
-            own = block.returns if block.env_returns is None else block.env_returns
-            columns = {"env_return": per_episode(own, self._metric)} | columns
-        # Episodes from before the first cost had none, and those from before a changed reward had the env's own.
-        first = {"env_return": self._summaries.get("return", before)}
-        for key, values in columns.items():
-            earlier = self._summaries.get(key, first.get(key, before._replace(mean=0.0, std=0.0)))
-            self._summaries[key] = merge(earlier, summarize_values(values))
-        newest = joined(self._blocks)
-        start = max(0, len(newest.lengths) - self._keep)
-        self._blocks = [Ended._make(column if column is None else column[start:] for column in newest)]
-        self._blocks *= bool(len(self._blocks[0].lengths))
+
+    def _keep_newest(self, keep: int) -> None:
+        all_kept, self._blocks = joined(self._blocks), []
+        start = max(0, len(all_kept.lengths) - keep)
+        if start < len(all_kept.lengths):
+            self._blocks.append(Ended._make(None if column is None else column[start:] for column in all_kept))
 
 
 class Totals:
     """The sum of many calls' counters."""
 
     def __init__(self, keep: int | None, reward_metric: Callable[[Any], Any]) -> None:
-        self.counters, self._log = Counters(), EpisodeLog(keep, reward_metric)
+        self.counters = Counters()
+        self._log, self._sums = EpisodeLog(keep), RunningSums(reward_metric)
 
     def add(self, counters: Counters) -> None:
         self.counters.add(counters)
         for ended in counters.ended:
             self._log.add(ended)
+            self._sums.add(ended)
 
     def restore(self, counters: Counters) -> None:
-        self.counters.add(counters)
-        self._log.restore(counters)
+        """Go on from what `snapshot` gave, in totals that are new."""
+        self.add(counters)
+        if counters.summaries and counters.summaries["length"].count != self._sums.summaries()["length"].count:
+            self._sums.restore(counters.summaries)  # Only the newest episodes were kept.
 
     def snapshot(self) -> Counters:
-        return self._log.beside(self.counters)
+        return replace(self.counters, ended=self._log.snapshot(), summaries=self._sums.summaries())

@@ -12,13 +12,15 @@ from gymnasium.envs.registration import EnvSpec
 from typing_extensions import Unpack
 
 from rollstore.collection.envs.make import divide
+from rollstore.collection.loop.destinations import Destination
 from rollstore.collection.options import Engine, RolloutOptions, check_quota, episode_quota, parse
-from rollstore.collection.shares import deal_tasks, expected_episodes, run_once
+from rollstore.collection.shares import expected_episodes, run_once, tasks_by_share
 from rollstore.collection.stats import Labels, Stats
 from rollstore.collection.workers import engines
 from rollstore.collection.workers.group import combined
+from rollstore.collection.workers.jobs import Evaluate
 from rollstore.collection.workers.local import LocalGroup
-from rollstore.collection.workers.messages import Request, WorkerConfig
+from rollstore.collection.workers.messages import WorkerConfig
 from rollstore.extras import require
 from rollstore.policies.adapters import as_policy
 from rollstore.storage.folder import locate
@@ -60,7 +62,7 @@ def evaluate(
         raise ValueError("expected a quota: episodes or tasks")
     check_quota(None, episodes, tasks)
     options, quota = parse({"deterministic": True, **rollout}), episode_quota(episodes)
-    make_group, shares = engines.choose(engine, options.workers, resources), max(1, options.workers)
+    make_group, shares = engines.choose(engine, options.workers, resources, for_one_job=True), max(1, options.workers)
     if video is not None:
         require("imageio", "video")
         require("imageio_ffmpeg", "video")
@@ -68,11 +70,11 @@ def evaluate(
             options = dataclasses.replace(options, env_kwargs={"render_mode": "rgb_array", **options.env_kwargs})
     folder = None if video is None else locate(video)
     adapted = as_policy(policy, trust=options.trust)
-    config = WorkerConfig((adapted,), options, shares, once=True, evaluating=True, video=folder)
-    group = make_group(config, divide(env, options.num_envs, shares, options.env_kwargs), None)
-    dealt = deal_tasks(None if tasks is None else enumerate(tasks), quota, shares, lazily=make_group is LocalGroup)
-    requests = [[Request(episodes=quota, tasks=own)] for own in dealt]
-    run_once(group, requests, "evaluate", expected_episodes(quota, tasks), progress, "episode")
+    config = WorkerConfig((adapted,), options, shares, evaluating=True, video=folder)
+    group = make_group(config, divide(env, options.num_envs, shares, options.env_kwargs), Destination())
+    numbered = None if tasks is None else enumerate(tasks)
+    jobs = [Evaluate(quota, own) for own in tasks_by_share(numbered, quota, shares, is_local=make_group is LocalGroup)]
+    run_once(group, jobs, "evaluate", expected_episodes(quota, tasks), progress, "episode")
     counters = combined(group.take_counters())
     counters.total = time.perf_counter() - began
     return Stats(counters, Labels(options.seed, [adapted.name], options.reward_metric, options.info))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import importlib
 import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -11,11 +12,10 @@ import gymnasium
 import gymnasium.vector
 
 from rollstore.arguments import info_keys, whole_number
-from rollstore.collection.envs.multi_agent import is_parallel
-from rollstore.collection.envs.vector_kinds import is_vector
-from rollstore.collection.openrl import OpenRLRecording
+from rollstore.collection.envs import families
+from rollstore.collection.envs.supply import Supply
 from rollstore.collection.options import Autoreset, check_autoreset, check_exclude
-from rollstore.collection.recording import AgentsRecording, Recording, SingleRecording, VectorRecording
+from rollstore.collection.recording import Recording, Wanted
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -55,10 +55,12 @@ class Recorder:
         if not (hasattr(env, "step") and hasattr(env, "reset")):
             raise TypeError(f"env: expected an env or a vector env to wrap, got {type(env).__name__}")
         quota = None if episodes is None else whole_number("episodes", episodes)
-        kind: type[Recording | OpenRLRecording] = OpenRLRecording
-        if isinstance(env, gymnasium.Env) or not hasattr(env, "parallel_env_num"):
-            kind = VectorRecording if is_vector(env) else AgentsRecording if is_parallel(env) else SingleRecording
-        self._recording = kind(env, into, quota, info_keys(info), check_autoreset(autoreset), check_exclude(exclude))
+        wanted = Wanted(into, quota, info_keys(info), check_exclude(exclude)).checked()
+        self._recording: Any
+        if not isinstance(env, gymnasium.Env) and hasattr(env, "parallel_env_num"):
+            self._recording = importlib.import_module("rollstore.compat.openrl.relay").OpenRLRecording(env, wanted)
+        else:
+            self._recording = Recording(families.adapt(Supply([env]), "numpy", check_autoreset(autoreset)), wanted)
         self._wrap(env)
 
     def _wrap(self, env: Any) -> None:
@@ -67,7 +69,7 @@ class Recorder:
     @property
     def finished(self) -> bool:
         """Whether all of `episodes` have ended. Later steps pass through unrecorded."""
-        return self._recording.finished
+        return bool(self._recording.finished)
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
         """Reset the env, and return what it returns.

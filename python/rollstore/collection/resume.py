@@ -12,11 +12,11 @@ import numpy as np
 
 from rollstore.arguments import names
 from rollstore.collection import fingerprints, run_record
-from rollstore.collection.envs.batch import Rows
 from rollstore.collection.loop.quotas import Trims
 from rollstore.collection.run_record import Record
 from rollstore.storage import values
 from rollstore.storage.access import task_texts
+from rollstore.storage.block import Indices
 from rollstore.storage.dataset import Dataset
 
 # The dataset's own setting holds for these where the call leaves them out.
@@ -173,8 +173,8 @@ def split_steps(total: int, shares: int, at_least: Sequence[int] | None = None) 
 class Kept(NamedTuple):
     """One policy's episodes that stay, the lengths by id of the fragments to replace, and any surplus to trim."""
 
-    ids: Rows
-    tasks: Rows
+    ids: Indices
+    tasks: Indices
     steps: int
     fragments: Mapping[int, int]
     trims: Trims = ()

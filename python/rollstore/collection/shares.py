@@ -10,8 +10,11 @@ from typing import Any
 
 from rollstore.collection.envs.status import KEPT_EPISODES, KEPT_STEPS
 from rollstore.collection.loop.quotas import Task
+from rollstore.collection.workers.dealing import deal_tasks
 from rollstore.collection.workers.group import WorkerGroup
-from rollstore.collection.workers.messages import Done, Request
+from rollstore.collection.workers.jobs import Job
+from rollstore.collection.workers.messages import Done
+from rollstore.interrupts import Hold
 from rollstore.progress import progress_bar
 
 
@@ -21,18 +24,13 @@ def first_ids(steps: Sequence[int], shares: int) -> tuple[int, ...]:
     return tuple(itertools.accumulate(spans, initial=0))
 
 
-def deal_tasks(
-    tasks: Iterable[Task] | None, episodes: int | tuple[int, ...] | None, shares: int, *, lazily: bool
-) -> list[Iterable[Task] | None]:
-    """Give task k to the share that owns episode k. No more tasks are drawn than the quota can use."""
-    if tasks is None:
-        return [None] * shares
-    wanted = itertools.islice(tasks, sum(episodes) if isinstance(episodes, tuple) else episodes)
-    if lazily and shares == 1:
-        return [wanted]
-    drawn = list(wanted)
-    # With a count for each env, it is the envs that own the episodes, and each share picks out its own.
-    return [drawn if isinstance(episodes, tuple) else drawn[share::shares] for share in range(shares)]
+def tasks_by_share(
+    tasks: Iterable[Task] | None, episodes: int | tuple[int, ...] | None, shares: int, *, is_local: bool
+) -> Sequence[Iterable[Task] | None]:
+    """A lone worker in this process draws each task only when it needs it."""
+    if tasks is not None and is_local and shares == 1 and not isinstance(episodes, tuple):
+        return [itertools.islice(tasks, episodes)]
+    return deal_tasks(tasks, episodes, shares)
 
 
 def expected_episodes(episodes: int | tuple[int, ...] | None, tasks: Iterable[Any] | None) -> int | None:
@@ -45,23 +43,27 @@ def expected_episodes(episodes: int | tuple[int, ...] | None, tasks: Iterable[An
 
 def run_once(
     group: WorkerGroup,
-    requests: Sequence[Sequence[Request]],
+    jobs: Sequence[Job],
     name: str,
     total: int | None,
     progress: bool,
     unit: str,
     meanwhile: Callable[[], None] | None = None,
 ) -> list[Done]:
-    """Run the requests and close the group. One bar counts the steps or the episodes of all workers."""
+    """Run the jobs and close the group. One bar counts the steps or the episodes of all workers."""
     kept = KEPT_STEPS if unit == "step" else KEPT_EPISODES
-    with progress_bar(name, total, progress, unit) as bar, contextlib.closing(group):
+    with Hold(), progress_bar(name, total, progress, unit) as bar, contextlib.closing(group):
 
         def show() -> None:
             bar.update(sum(status[kept] for status in group.statuses) - bar.n)
             if meanwhile:
                 meanwhile()
 
-        results = group.run(requests, None if bar.disable and not meanwhile else show)
+        try:
+            results = group.run(jobs, None if bar.disable and not meanwhile else show)
+        except BaseException:
+            group.abort()
+            raise
     group.warn_of_unseen_infos()
     return results
 

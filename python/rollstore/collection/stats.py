@@ -16,6 +16,7 @@ from rollstore.batched_infos import InfoColumns, join_infos
 from rollstore.collection.intervals import Summary, summarize_values
 from rollstore.storage.access import episode_sums
 from rollstore.storage.infos import stack_column
+from rollstore.terminal import printable
 
 Column = Literal["return", "env_return", "cost", "length"]
 ID, SEED, POLICY, TASK, ENV, TAGS = range(6)
@@ -85,7 +86,7 @@ class Counters:
     """The raw counts behind a `Stats`. The four times are in seconds.
 
     Attributes:
-        summaries: Those of all episodes by column, if `ended` has only the newest.
+        summaries: Those of all episodes by column, in totals. `ended` may then have only the newest.
     """
 
     steps: int = 0
@@ -107,7 +108,7 @@ class Counters:
 
 @dataclass(frozen=True)
 class Labels:
-    """What is needed to present a counters."""
+    """What is needed to present counters."""
 
     seed: int | None
     policies: Sequence[str]
@@ -125,7 +126,10 @@ class Stats:
     def __reduce__(self) -> tuple[Any, ...]:
         # reward_metric may be a lambda, so the finished table travels in its place.
         labels = Labels(self._labels.seed, self._labels.policies)
-        return Stats, (replace(self._counters, ended=()), labels), {"episodes": self.episodes}
+        counters = replace(
+            self._counters, ended=(), summaries=self._counters.summaries and dict(self._counters.summaries)
+        )
+        return Stats, (counters, labels), {"episodes": self.episodes}
 
     @property
     def steps(self) -> int:
@@ -190,39 +194,58 @@ class Stats:
             key: "return" or "length", or "env_return" or "cost" if there is such a column.
             policy: Only the episodes of the policy with this number. By default all count.
         """
-        if key not in self.episodes:
+        if key not in self._columns():
             raise KeyError(f"key: expected return, length, or if there is one cost or env_return; got {key!r}")
         if self._counters.summaries is not None and not policy:
             return self._counters.summaries[key]
         values = self.episodes[key]
         return summarize_values(values if policy is None else values[self.episodes["policy"] == policy])
 
+    def _columns(self) -> Mapping[str, Any]:
+        """What has a summary. Totals know that without building their table."""
+        return self._counters.summaries or self.episodes
+
     def __str__(self) -> str:
-        head = f"{_counted(self.steps, 'step')}, {_counted(self.summary('length').count, 'episode')}"
-        if (total := self._counters.total) > 0:
-            head += f" in {total:.2f} s ({self.steps / total:,.0f} steps/s)"
-            if self._counters.env > 0:
-                shares = (f"{key} {self.seconds[key] / total:.0%}" for key in ("env", "policy", "reset"))
-                head += f": {', '.join(shares)}"
-        lines = [head]
-        for number, name in enumerate(self._labels.policies):
-            episodes = self.summary("length", policy=number).count
-            rates = "".join(f", {rate:,.0f} steps/s" for rate in self._labels.rates[number : number + 1] if rate)
-            lines.append(f"policy {number} ({name}): {_counted(episodes, 'episode')} ended{rates}")
-            keys: tuple[Column, ...] = get_args(Column)
-            lines += [f"  {k:<6}  {self.summary(k, policy=number)}" for k in keys if episodes and k in self.episodes]
-            if (
-                len(own := self.episodes.get("agent_return", ()))
-                and (own := own[self.episodes["policy"] == number]).size
-            ):
-                lines.append(f"  agents  mean returns {', '.join(f'{mean:.6g}' for mean in own.mean(axis=0).ravel())}")
+        lines = [self._headline()]
+        for policy, name in enumerate(self._labels.policies):
+            lines += self._lines_of(policy, name)
         return "\n".join(lines)
+
+    def _headline(self) -> str:
+        line = f"{_counted(self.steps, 'step')}, {_counted(self.summary('length').count, 'episode')}"
+        total = self._counters.total
+        if total > 0:
+            line += f" in {total:.2f} s ({self.steps / total:,.0f} steps/s)"
+        if total > 0 and self._counters.env > 0:
+            line += ": " + ", ".join(f"{key} {self.seconds[key] / total:.0%}" for key in ("env", "policy", "reset"))
+        return line
+
+    def _lines_of(self, policy: int, name: str) -> list[str]:
+        episodes = self.summary("length", policy=policy).count
+        lines = [f"policy {policy} ({printable(name)}): {_counted(episodes, 'episode')} ended"]
+        if policy < len(self._labels.rates) and self._labels.rates[policy]:
+            lines[0] += f", {self._labels.rates[policy]:,.0f} steps/s"
+        if not episodes:
+            return lines
+        for key in get_args(Column):
+            if key in self._columns():
+                lines.append(f"  {key:<6}  {self.summary(key, policy=policy)}")
+        if self._has_agents():
+            returns = self.episodes["agent_return"][self.episodes["policy"] == policy]
+            lines.append(f"  agents  mean returns {', '.join(f'{mean:.6g}' for mean in returns.mean(axis=0).ravel())}")
+        return lines
+
+    def _has_agents(self) -> bool:
+        if "episodes" in vars(self):
+            return "agent_return" in self.episodes
+        first = next(iter(self._counters.ended), None)
+        return first is not None and first.returns.ndim > 1
 
     __repr__ = __str__
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def per_episode(sums: NDArray[np.float64], metric: Callable[[Any], Any] = np.sum) -> NDArray[np.float64]:

@@ -10,6 +10,7 @@ from rollstore.collection import run_record
 from rollstore.collection.envs.make import EnvSource
 from rollstore.collection.envs.status import new_status
 from rollstore.collection.fingerprints import describe_env
+from rollstore.collection.loop.destinations import Destination
 from rollstore.collection.run_record import Record
 from rollstore.collection.seeds import Seeds
 from rollstore.collection.workers.group import WorkerGroup
@@ -23,7 +24,7 @@ def in_this_process(
     seeds = Seeds(config.options.seed)
     opened = []
     for number, source in enumerate(sources):
-        is_repeat = bool(number or config.generation)
+        is_repeat = config.workers > 1 or config.generation > 0
         envs = source.open(number, is_repeat, new_status(), config.options, seeds.others(number, config.generation))
         closing.callback(envs.close)
         opened.append(replace(source, recipe=envs))
@@ -36,5 +37,5 @@ def in_a_worker(sources: Sequence[EnvSource], config: WorkerConfig, make_group: 
     if isinstance(source.recipe, list):
         recipes = [recipe for each in sources for recipe in each.recipe]
         source = replace(source, recipe=recipes, count=len(recipes))
-    with contextlib.closing(make_group(replace(config, workers=1), [source], None)) as group:
+    with contextlib.closing(make_group(replace(config, workers=1), [source], Destination())) as group:
         return run_record.of_envs(group.call("describe")[0].spaces.env_kinds)

@@ -11,9 +11,9 @@ use rollstore_core::dtype::{Dtype, Number};
 
 use crate::array::{Array, Blank};
 
-type Columns<'py> = ([Bound<'py, PyAny>; 4], Bound<'py, PyTuple>);
+type Columns<'py> = (Bound<'py, PyDict>, Bound<'py, PyTuple>);
 
-/// What several single envs' `step` returned: the observations, rewards and both flags as new arrays, and the infos.
+/// What several single envs' `step` returned: the columns of their observations, rewards and flags, and the infos.
 ///
 /// Gives `None` unless each result is an observation with the dtype and shape of `like`, a float, two bools, and a
 /// dict without a cost. The caller then deals with the conversions and the messages.
@@ -40,7 +40,12 @@ pub fn plain_columns<'py>(results: &Bound<'py, PyList>, like: &Bound<'py, PyAny>
         (!info.contains(intern!(py, "cost")).ok()?).then_some(info)
     };
     let Some(infos) = results.iter().map(&mut take).collect::<Option<Vec<_>>>() else { return Ok(None) };
-    Ok(Some(([obs, reward, terminated, truncated].map(Blank::finish), PyTuple::new(py, infos)?)))
+    let columns = PyDict::new(py);
+    columns.set_item(intern!(py, "obs"), obs.finish())?;
+    columns.set_item(intern!(py, "reward"), reward.finish())?;
+    columns.set_item(intern!(py, "terminated"), terminated.finish())?;
+    columns.set_item(intern!(py, "truncated"), truncated.finish())?;
+    Ok(Some((columns, PyTuple::new(py, infos)?)))
 }
 
 /// A copy of a batch, clipped if `clip`, with whether any value was outside its bounds and whether any is NaN.

@@ -107,11 +107,17 @@ class Arrays:
         """Flags as NumPy arrays. Those on the device come in one copy, which also settles the `checks`."""
         return [_new_array(flag) for flag in flags] if self.device is None else self.checks.fetch(*flags)
 
-    def advice(self) -> str | None:
-        """What to try when the envs fail on their first actions."""
-        if self.own == self.kind:
-            return None
-        return f'The env returns {self.own} arrays, and got {self.kind} ones as actions: pass arrays="{self.own}"'
+    def stay_on_device(self) -> None:
+        """Keep the values of an env on an accelerator there, whatever `kind` is."""
+        self._stays = True
+
+    def explain(self, error: Exception) -> None:
+        """Raise a better error, if there is one, for this of the envs' very first step."""
+        if self.own != self.kind:
+            raise TypeError(
+                f"env.step: {type(error).__name__}: {error}. The env returns {self.own} arrays, and got {self.kind} "
+                f'ones as actions: pass arrays="{self.own}"'
+            ) from error
 
 
 def _leaves(values: Any) -> Iterator[Any]:

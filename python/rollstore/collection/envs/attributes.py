@@ -2,10 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from rollstore.collection.envs.legacy_gym import layers
+
+def layers(env: Any) -> Iterator[Any]:
+    """An env's wrappers from the outside in, and then the env itself."""
+    while env is not None:
+        yield env
+        inner = _wrapped(env)
+        env = None if inner is env else inner
+
+
+def _wrapped(env: Any) -> Any:
+    # `getattr` may forward, with a warning. A look at `__dict__` slows each later step by 4 to 7% on Python 3.11.
+    try:
+        return object.__getattribute__(env, "env")
+    except AttributeError:
+        return None
 
 
 def _holder(env: Any, name: str) -> Any:
@@ -14,9 +28,20 @@ def _holder(env: Any, name: str) -> Any:
     return next((layer for layer in (*layers(env), inner) if name in dir(layer)), None)
 
 
+def method(env: Any, name: str) -> Any:
+    """The method of the outermost layer that has it, or None."""
+    for layer in layers(env):
+        if name in dir(layer):
+            return getattr(layer, name)
+    return None
+
+
 def call(env: Any, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """Call the method of this name, or return the attribute if it is no method."""
     found = getattr(_holder(env, name) or env, name)
-    return found(*arguments, **keywords) if callable(found) or arguments or keywords else found
+    if callable(found) or arguments or keywords:
+        return found(*arguments, **keywords)
+    return found
 
 
 def holder_to_set(env: Any, name: str) -> Any:

@@ -1,9 +1,11 @@
-"""What the stepping loop needs of a group of envs."""
+"""What the loop needs of some envs: `reset`, `send`, `receive` and `close`, over lanes."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
@@ -12,88 +14,153 @@ from gymnasium import Space
 from numpy.typing import NDArray
 
 from rollstore.collection.envs.arrays import Arrays
-from rollstore.collection.envs.batch import Rows, batcher
 from rollstore.collection.envs.status import new_status
+from rollstore.collection.envs.trees import take
+from rollstore.collection.envs.values import values_of
 from rollstore.policies.agents import AgentLayout
+from rollstore.storage.block import START, Block, Columns, Indices, take_columns
 
-Infos = Sequence[dict[str, Any]]
-# next_obs, reward (float64), terminated, truncated, extras such as "cost", infos
-Outcome = tuple[Any, Any, NDArray[np.bool_], NDArray[np.bool_], dict[str, Any], Infos]
+
+@dataclass(slots=True)
+class Arrived(Block):
+    """A block from the envs, with at most one row for each lane: either all first rows, or all steps.
+
+    The receiver owns its arrays. Rewards are float64, and the two flags are on the host.
+
+    Attributes:
+        is_random: Its actions are random ones, so the policy's extras are missing.
+        env_reward: The env's own rewards, if `preprocess` has replaced them.
+    """
+
+    is_random: bool = False
+    env_reward: Any = None
+
+    @staticmethod
+    def of_starts(lanes: Indices, obs: Columns, infos: Sequence[Mapping[str, Any]]) -> Arrived:
+        return Arrived(lanes, obs, infos, np.full(len(lanes), START, np.uint8))
+
+    @staticmethod
+    def of_steps(lanes: Indices, results: Columns, sent: Columns, infos: Sequence[Mapping[str, Any]]) -> Arrived:
+        """`results` are the columns that the envs gave, and `sent` those that `send` took."""
+        columns = results | sent
+        if len(columns) < len(results) + len(sent):
+            raise ValueError(f"extras: the policy and the env both give {sorted(results.keys() & sent.keys())}")
+        return Arrived(lanes, columns, infos)
+
+    def split(self, count: int) -> tuple[Arrived, Arrived]:
+        """Return copies of the first `count` steps, and of the others."""
+        return self._part(slice(0, count)), self._part(slice(count, len(self.lanes)))
+
+    def _part(self, part: slice) -> Arrived:
+        rows = np.arange(len(self.lanes))[part]
+        marks, env_reward = take((self.marks, self.env_reward), rows)
+        columns = take_columns(self.columns, rows)
+        return Arrived(self.lanes[rows], columns, self.infos[part], marks, None, self.is_random, env_reward)
 
 
 class Envs(ABC):
-    """Envs with the same spaces, any subset of which can be reset or stepped.
+    """Envs with the same spaces, each in a lane of its own. An argument `lanes` is ascending.
 
-    `envs` arguments are ascending. Results have one row for each, and the caller owns their arrays.
+    `reset` and `send` set lanes to work, and what comes of it is put into `arrived`: at once, or in `wait`.
+
+    Attributes:
+        arrived: The blocks that `receive` has not given yet.
+        originals: The user's env objects.
+        status: Where the envs show which of them is being called.
     """
 
     pausable = True
-    """Whether envs that are left out of a step stand still. If not, they move on unrecorded."""
+    """Whether lanes that are left out of a step stand still. If not, they move on unrecorded."""
     seeded = True
     """Whether `reset` applies its seeds."""
-    no_final_obs: NDArray[np.bool_] | None = None
-    """The rows of the last step that ended an episode without its true observation, if there are any."""
     own_obs: Any = None
-    """The newest observations of all envs, as the env returned them, if the policy is to get those."""
+    """The newest observations of all lanes, as the env returned them, if the policy is to get those."""
+    originals: Sequence[Any] = ()
     agents: AgentLayout | None = None
     spec: Any = None
-    originals: Sequence[Any] = ()
-    """The user's own env objects."""
     metadata: Mapping[str, Any] = MappingProxyType({})
 
     def __init__(
         self, num_envs: int, observation_space: Space[Any], action_space: Space[Any], arrays: Arrays | None = None
     ) -> None:
-        self.arrays = arrays or Arrays()
         self.num_envs = num_envs
-        self.observation_space = observation_space
-        self.action_space = action_space
-        self.observations = batcher("obs", observation_space, self.arrays)
-        self.actions = batcher("action", action_space, self.arrays, warn=False)
+        self.all_lanes = np.arange(num_envs, dtype=np.int64)
+        self.observation_space, self.action_space = observation_space, action_space
+        self.arrays = arrays or Arrays()
+        self.observations = values_of("obs", observation_space, self.arrays)
+        self.actions = values_of("action", action_space, self.arrays, rounds_freely=True)
+        self.arrived: deque[Arrived] = deque()
         self.status = new_status()
 
-    def _explain(self, error: Exception) -> None:
-        """Raise a better error, if there is one, for this of the very first step."""
-        if advice := self.arrays.advice():
-            raise TypeError(f"env.step: {type(error).__name__}: {error}. {advice}") from error
-
-    @property
-    def limit(self) -> int | None:
-        """The greatest length of an episode, if it is known."""
-        limit = getattr(self.spec, "max_episode_steps", None)
-        return limit if isinstance(limit, int) and limit > 0 else None
+    @abstractmethod
+    def reset(self, lanes: Indices, seeds: list[int] | None, tasks: list[Any] | None) -> None:
+        """Start an episode in each of `lanes`."""
 
     @abstractmethod
-    def reset(self, envs: Rows, seeds: list[int] | None, options: list[Any] | None) -> tuple[Any, Infos]:
-        """Start an episode in each of `envs`, and return their observations and infos."""
+    def send(self, lanes: Indices, columns: Columns) -> None:
+        """Step `lanes` with the actions among `columns`. All the columns come back in the steps' rows, unchanged."""
 
-    @abstractmethod
-    def step(self, envs: Rows, action: Any) -> Outcome:
-        """Step `envs`, leaving `action` unchanged. The observation of an episode's last step is its true one."""
+    def receive(self) -> Arrived:
+        """Return the oldest block that has arrived. An episode's last row has its true final observation."""
+        return self.arrived.popleft()
+
+    def wait(self) -> bool:
+        """Wait until a block has arrived. Returns False if no lane is at work."""
+        return bool(self.arrived)
+
+    def close(self) -> None:
+        """Close the envs that were made for this object, and leave the user's own open."""
+        return
+
+    # For envs that cannot start an episode in any lane at any time.
 
     def ready(self) -> NDArray[np.bool_] | None:
-        """Return which envs could start an episode now, or None if any can."""
+        """Return which lanes could start an episode now, or None if any can."""
         return None
 
     def make_ready(self, rng: np.random.Generator) -> None:
-        """Make more envs ready. Called only while no episode is open."""
+        """Make more lanes ready. Called only while no episode is open."""
         return
 
     def regroup(self) -> None:
         """Learn that a run begins with no episode open."""
         return
 
+    def expect_tasks(self) -> None:
+        """Prepare for resets with tasks, or raise if these envs cannot take any."""
+        return
+
     def forget(self) -> None:
         """Learn that a call may have been interrupted, so that nothing is known of the envs' state."""
+        self.arrived.clear()
+
+    # For a `Recorder`, whose user calls the env. Both return what the env did, and put the rows into `arrived`.
+
+    def follow_reset(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        raise TypeError(f"env: {type(self).__name__} cannot be recorded")
+
+    def follow_step(self, action: Any, lanes: Indices) -> Any:
+        """`lanes` are those whose steps are wanted. The others are `restarting`, or beyond the quota."""
+        raise TypeError(f"env: {type(self).__name__} cannot be recorded")
+
+    def check_action(self, action: Any) -> None:
+        """Raise if `follow_step` could not store this action. The env is not touched."""
         return
 
-    def action_masks(self, envs: Rows) -> Any:
-        """Return what these envs' own `action_masks` do, if they have that method."""
+    def restarting(self) -> NDArray[np.bool_]:
+        """Return the lanes whose next step only resets them."""
+        return np.zeros(self.num_envs, np.bool_)
+
+    # For the options and methods that reach into the envs.
+
+    @property
+    def limit(self) -> int | None:
+        """The greatest length of an episode, if it is known."""
+        return time_limit(self.spec)
+
+    def action_masks(self, lanes: Indices) -> Any:
+        """Return what these envs' own `action_masks` do, or None if they have no such method."""
         return None
-
-    def expect_tasks(self) -> None:
-        """Prepare for resets with options, or raise if these envs cannot take any."""
-        return
 
     def call(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
         """Return what each env's method of this name does, or the attribute if it is no method."""
@@ -101,6 +168,12 @@ class Envs(ABC):
 
     def set_attr(self, name: str, value: Any) -> None:
         raise AttributeError(f"{type(self).__name__} passes on no attributes, such as {name}")
+
+    def render(self, lanes: Indices) -> list[Any]:
+        """Render `lanes`, and return their frames if the render mode makes any."""
+        raise ValueError(f"render: {type(self).__name__} cannot render")
+
+    # For a collector's state.
 
     def over(self, copies: Sequence[Any]) -> Envs:
         """Return the same kind of object for copies of `originals`."""
@@ -114,10 +187,22 @@ class Envs(ABC):
         """Go on from `state`, now that `originals` have their saved attributes."""
         return
 
-    def render(self, envs: Rows) -> list[Any]:
-        """Render `envs`, and return their frames if the render mode makes any."""
-        raise ValueError(f"render: {type(self).__name__} cannot render")
 
-    def close(self) -> None:
-        """Close the envs that were made for this object, and leave the user's own open."""
-        return
+def time_limit(spec: Any) -> int | None:
+    limit = getattr(spec, "max_episode_steps", None)
+    if isinstance(limit, int) and limit > 0:
+        return limit
+    return None
+
+
+def is_from(package: str, env: Any) -> bool:
+    """Whether the innermost env is of a class of that package. Nothing is imported to find out."""
+    inner = getattr(env, "unwrapped", env)
+    return any(kind.__module__.startswith(package) for kind in type(inner).__mro__)
+
+
+def seed_origins(seeds: Sequence[Any]) -> Columns:
+    """Return the origins of episodes whose resets got these seeds. What is no seed, such as None, is noted as none."""
+    known = [isinstance(seed, int | np.integer) and 0 <= seed < 1 << 64 for seed in seeds]
+    values = [seed if is_known else 0 for seed, is_known in zip(seeds, known, strict=True)]
+    return {"seed": np.array(values, np.uint64), "has_seed": np.array(known, np.bool_)}

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from gymnasium.utils import EzPickle
 
-from rollstore.collection.envs.legacy_gym import layers
+from rollstore.collection.envs.attributes import layers
 
 # Windows, locks and logs, and Box2D's bodies, which each reset makes anew.
 _WITHOUT_SETTINGS = ("pygame", "gymnasium.envs.mujoco.mujoco_rendering", "Box2D", "_thread", "threading", "logging")

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from rollstore.arrays import kind_of, to_numpy
 from rollstore.batched_infos import InfoColumns, unbatch
-from rollstore.collection.envs.base import Infos
-from rollstore.collection.envs.batch import Rows, take
+from rollstore.collection.envs.trees import take
 from rollstore.collection.options import InfoKeys
+from rollstore.storage.block import Block, Indices
 
+Infos = Sequence[Mapping[str, Any]]
 FINAL_OBS = ("final_obs", "final_observation", "terminal_observation")
 _FINAL_OBS_KEYS = frozenset(prefix + key for key in FINAL_OBS for prefix in ("", "_"))
 _FINAL_KEYS = _FINAL_OBS_KEYS | {"final_info", "_final_info"}
@@ -27,7 +28,7 @@ class VectorInfos(Sequence[dict[str, Any]]):
     Where `final` is true, the episode ended under same-step autoreset, and its info is the one set aside.
     """
 
-    def __init__(self, info: Any, envs: Rows, final: NDArray[np.bool_] | None = None) -> None:
+    def __init__(self, info: Any, envs: Indices, final: NDArray[np.bool_] | None = None) -> None:
         self._info, self._envs, self._final = info, envs, final
 
     def __len__(self) -> int:
@@ -57,15 +58,15 @@ class VectorInfos(Sequence[dict[str, Any]]):
         final = {} if self._final is None else self._info.get("final_info", {})
         return [self._info, final] if isinstance(final, Mapping) else self
 
-    def take(self, rows: Rows) -> VectorInfos:
+    def take(self, rows: Indices) -> VectorInfos:
         """Return the infos of some of the rows."""
         return VectorInfos(self._info, self._envs[rows], take(self._final, rows))
 
-    def only(self, keys: Sequence[str]) -> VectorInfos:
+    def only(self, keys: InfoKeys) -> VectorInfos:
         """The same infos, of which other keys need not come to the host."""
-        if not isinstance(self._info, Mapping):
+        if keys is True or not isinstance(self._info, Mapping):
             return self
-        return VectorInfos(_chosen(self._info, tuple(keys), lambda column: column), self._envs, self._final)
+        return VectorInfos(_chosen(self._info, keys, lambda column: column), self._envs, self._final)
 
     def copied(self, keys: InfoKeys) -> Infos:
         """As `copy_infos`, without a loop over envs where possible."""
@@ -117,6 +118,15 @@ def copy_infos(infos: Infos, keys: InfoKeys) -> list[dict[str, Any]]:
     return [
         {key: _copied(info[key]) for key in (info if keys is True else keys or ()) if key in info} for info in infos
     ]
+
+
+def kept_infos(block: Block, keys: InfoKeys) -> Infos:
+    """A copy of what is stored of the block's infos. Only whole infos include those of first rows."""
+    if not keys or (keys is not True and not block.has_steps):
+        return ()
+    if isinstance(block.infos, VectorInfos):
+        return block.infos.copied(keys)
+    return copy_infos(block.infos, keys)
 
 
 def keys_in(infos: Infos, keys: Set[str]) -> set[str]:

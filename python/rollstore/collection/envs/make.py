@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import inspect
 import json
@@ -14,13 +15,16 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from rollstore.collection.envs import families
 from rollstore.collection.envs.base import Envs
 from rollstore.collection.envs.copying import copy_env
-from rollstore.collection.envs.single import SingleEnvs
+from rollstore.collection.envs.families import is_vector
+from rollstore.collection.envs.families.sb3 import to_drive
 from rollstore.collection.envs.status import FIRST_ENV, NUM_ENVS, WorkerStatus
+from rollstore.collection.envs.supply import Supply
 from rollstore.collection.envs.vector import VectorEnvs
-from rollstore.collection.envs.vector_kinds import describe_vector, is_envpool, is_vector
 from rollstore.collection.options import Options
+from rollstore.interrupts import interruptible
 
 
 @dataclass(frozen=True)
@@ -31,12 +35,14 @@ class EnvSource:
         recipe: An id, a spec, a function or an env; or a list of them, one for each env.
         count: The number of envs, or None for as many as one use of the recipe gives.
         first: The number of its first env in the run, or None if all workers have equally many.
+        total: The number of envs of all workers, or None likewise.
     """
 
     recipe: Any
     count: int | None
     kwargs: Mapping[str, Any]
     first: int | None = None
+    total: int | None = None
 
     def open(
         self, worker: int, is_repeat: bool, status: WorkerStatus, options: Options, rng: np.random.Generator
@@ -46,72 +52,93 @@ class EnvSource:
         Args:
             is_repeat: Another worker, or an earlier run into the same dataset, uses the recipe too.
         """
-        owned: list[Any] = []
+        maker = _Maker(self, rng)
         try:
-            envs = self.recipe if isinstance(self.recipe, Envs) else self._open(owned, is_repeat, options, rng)
+            envs = self.recipe if isinstance(self.recipe, Envs) else maker.adapter(options, is_repeat)
         except BaseException:
-            for env in owned:
+            for env in maker.made:
                 with contextlib.suppress(Exception):
                     env.close()
             raise
         envs.status = status
-        status[FIRST_ENV], status[NUM_ENVS] = (
-            worker * envs.num_envs if self.first is None else self.first,
-            envs.num_envs,
-        )
+        status[FIRST_ENV] = worker * envs.num_envs if self.first is None else self.first
+        status[NUM_ENVS] = envs.num_envs
         return envs
 
-    def _open(self, owned: list[Any], is_repeat: bool, options: Options, rng: np.random.Generator) -> Envs:
-        def make(recipe: Any, *, again: bool = False) -> Any:
-            if _is_env(recipe) and not again:
-                return recipe
-            seed = int(rng.integers(1 << 30))
-            if _is_env(recipe):
-                owned.append(copy_env(recipe, seed))
-            else:
-                owned.append(
-                    _make(recipe, {**self.kwargs, "seed": seed} if _wants_seed(recipe, self.kwargs) else self.kwargs)
-                )
-            return owned[-1]
+    def check_repeats(self, envs: Envs) -> None:
+        """Raise if another use of the recipe would give the same episodes as these envs."""
+        if not isinstance(envs, VectorEnvs):
+            return
+        if _is_env(self.recipe) or isinstance(self.recipe, Envs):
+            envs.check_repeats(None)
+        elif not _wants_seed(self.recipe, self.kwargs):
+            envs.check_repeats(functools.partial(_make, self.recipe, self.kwargs))
 
-        if isinstance(self.recipe, list):
-            envs = [make(recipe) for recipe in self.recipe]
-        elif is_vector(first := make(self.recipe)):
-            if self.count not in (None, n := describe_vector(first)[0]):
-                raise ValueError(f"num_envs: expected {self.count} envs here, but the vector env has {n}")
-            if type(first) is gymnasium.vector.SyncVectorEnv:
-                return SingleEnvs(first.envs, owned, options.arrays)
-            if is_repeat:
-                self.check_repeatable(first)
-            return VectorEnvs(first, options.autoreset, options.arrays, owned=bool(owned))
-        else:
-            envs = [first, *(make(self.recipe, again=True) for _ in range((self.count or 1) - 1))]
+
+class _Maker:
+    """Makes the envs of a source, each with a seed from `rng`."""
+
+    def __init__(self, source: EnvSource, rng: np.random.Generator) -> None:
+        self._source, self._rng = source, rng
+        self.made: list[Any] = []
+
+    @interruptible
+    def adapter(self, options: Options, is_repeat: bool) -> Envs:
+        recipe = self._source.recipe
+        if isinstance(recipe, list):
+            return self._single_envs([self._object_of(own) for own in recipe], options)
+        first = self._object_of(recipe)
+        if is_vector(first):
+            return self._vector_env(first, options, is_repeat)
+        others = [self._new(recipe) for _ in range((self._source.count or 1) - 1)]
+        return self._single_envs([first, *others], options)
+
+    def _single_envs(self, envs: list[Any], options: Options) -> Envs:
         if len({id(env) for env in envs}) < len(envs):
             raise ValueError("env: expected a separate env for each of num_envs, got the same object more than once")
-        if any(is_vector(env) for env in envs):
+        if any(map(is_vector, envs)):
             raise ValueError("env: expected single envs in a list, got a vector env")
+        return families.adapt(Supply(envs, self.made, self._remake), options.arrays, None)
 
-        def remake(number: int) -> Any:
-            recipe = self.recipe[number] if isinstance(self.recipe, list) else self.recipe
-            return None if _is_env(recipe) else make(recipe)
+    def _vector_env(self, env: Any, options: Options, is_repeat: bool) -> Envs:
+        source = self._source
+        if type(env) is gymnasium.vector.SyncVectorEnv:
+            supply = Supply(env.envs, self.made, functools.partial(_remake_in, env))
+            envs = families.adapt(supply, options.arrays, None)
+        else:
+            envs = families.adapt(Supply([to_drive(env)], self.made, self._remake), options.arrays, options.autoreset)
+        if source.count not in (None, envs.num_envs):
+            raise ValueError(f"num_envs: expected {source.count} envs here, but the vector env has {envs.num_envs}")
+        if is_repeat:
+            source.check_repeats(envs)
+        return envs
 
-        return SingleEnvs(envs, owned, options.arrays, remake)
+    def _object_of(self, recipe: Any) -> Any:
+        return recipe if _is_env(recipe) else self._new(recipe)
 
-    def check_repeatable(self, pool: Any) -> None:
-        """Raise if the recipe gave an EnvPool, unless each one that it gives has a seed of its own."""
-        if not is_envpool(pool):
-            return
-        is_made_here = not _is_env(self.recipe)
-        if is_made_here and _wants_seed(self.recipe, self.kwargs):
-            return
-        if is_made_here:
-            with contextlib.closing(_make(self.recipe, self.kwargs)) as other:
-                if other.unwrapped.config["seed"] != pool.unwrapped.config["seed"]:
-                    return
-        raise ValueError(
-            "env: EnvPool is seeded when it is made, so workers and resumed runs would repeat episodes. "
-            "Pass a function that takes a seed: lambda seed: envpool.make(..., seed=seed)"
-        )
+    def _new(self, recipe: Any) -> Any:
+        seed, kwargs = int(self._rng.integers(1 << 30)), self._source.kwargs
+        if _is_env(recipe):
+            env = copy_env(recipe, seed)
+        elif _wants_seed(recipe, kwargs):
+            env = _make(recipe, {**kwargs, "seed": seed})
+        else:
+            env = _make(recipe, kwargs)
+        self.made.append(env)
+        return env
+
+    def _remake(self, position: int) -> Any:
+        recipe = self._source.recipe
+        if isinstance(recipe, list):
+            recipe = recipe[position]
+        if _is_env(recipe):
+            return None
+        self._new(recipe)
+        return to_drive(self.made.pop())
+
+
+def _remake_in(env: Any, position: int) -> Any:
+    return env.env_fns[position]()
 
 
 def divide(
@@ -138,7 +165,8 @@ def divide(
     first = 0
     for part in range(parts):
         count = len(range(part, num_envs, parts))
-        sources.append(EnvSource(env[first : first + count] if isinstance(env, list) else env, count, kwargs, first))
+        recipe = env[first : first + count] if isinstance(env, list) else env
+        sources.append(EnvSource(recipe, count, kwargs, first, num_envs))
         first += count
     return sources
 

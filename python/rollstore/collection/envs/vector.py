@@ -1,195 +1,406 @@
-"""Drives a vector env that steps all its envs at once, with no Python loop over them."""
+"""Drives a vector env that steps all its envs at once, with no Python loop over them.
+
+This class takes any env with `num_envs` and the two `single_` spaces. A family of vector envs is a subclass that says
+where it differs.
+"""
 
 from __future__ import annotations
 
+import inspect
+import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
+import gymnasium
 import numpy as np
+from gymnasium import Space
 from numpy.typing import NDArray
 
 from rollstore.arrays import ArrayKind, to_numpy
 from rollstore.collection.envs import attributes
-from rollstore.collection.envs import vector_kinds as kinds
 from rollstore.collection.envs.arrays import Arrays
-from rollstore.collection.envs.autoreset import AutoresetState, VectorStep
-from rollstore.collection.envs.base import Envs, Infos, Outcome
-from rollstore.collection.envs.batch import Rows, copy, put, take
+from rollstore.collection.envs.base import Arrived, Envs, seed_origins
 from rollstore.collection.envs.infos import VectorInfos, per_env
 from rollstore.collection.envs.status import STORING, VECTOR_ENV, WHERE
+from rollstore.collection.envs.supply import Supply
+from rollstore.collection.envs.trees import copy, put
+from rollstore.collection.envs.vector_spaces import single_space
+from rollstore.collection.envs.vector_step import VectorStep
 from rollstore.collection.options import Autoreset
+from rollstore.interrupts import interruptible
 from rollstore.policies.uniform import uniform
+from rollstore.storage.block import Columns, Indices, take_columns
+
+_GYMNASIUMS_MODES: dict[str, Autoreset] = {"NextStep": "next_step", "SameStep": "same_step", "Disabled": "disabled"}
 
 
 class VectorEnvs(Envs):
-    """A vector env steps all its envs together, so those without an episode repeat their last action, unrecorded.
+    """All lanes step together, so those without an episode repeat their last action, unrecorded.
 
-    Where the vector env can reset chosen envs, each episode starts that way. Otherwise an episode starts
-    when the env has reset itself, and only the first reset of all is seeded.
+    Where the env can reset chosen lanes, each episode starts that way. Otherwise an episode starts when the env has
+    reset itself, and only the first reset of all is seeded.
+
+    Attributes:
+        autoreset: How the env resets its lanes, or None while that is not known.
     """
 
     pausable = False
+    usual_autoreset: Autoreset | None = None
+    """The family's mode, for an env that states none."""
 
-    def __init__(self, env: Any, autoreset: Autoreset | None, arrays: ArrayKind, *, owned: bool) -> None:
-        env = kinds.to_drive(env)
-        super().__init__(*kinds.describe_vector(env), Arrays(arrays, stays_on_device=arrays != "numpy"))
-        n, inner = self.num_envs, getattr(env, "unwrapped", env)
-        self._env, self._owned = env, owned
-        self.originals = [env]
-        self._state = AutoresetState(env, n, self.observations, self.arrays, autoreset)
-        self.spec, self.metadata = getattr(env, "spec", None), getattr(env, "metadata", {})
-        self._steerable = kinds.takes_seed_lists(env) and hasattr(inner, "autoreset_mode")
-        # Vector wrappers that keep statistics do not all survive a partial reset, so none is made unasked.
-        bare = self._steerable and env is inner and self._state.mode == "next_step"
-        self._manual = bare or self._state.mode == "disabled"
-        self.seeded = self._manual and self._steerable
-        self._was_seeded = self._has_stepped = False
-        self._action = uniform(self.action_space)(np.random.default_rng(0), n)
-        self._obs: Any = None
+    def __init__(self, supply: Supply, arrays: ArrayKind, autoreset: Autoreset | None = None) -> None:
+        self._supply, self.originals, self.env = supply, supply.envs, supply.envs[0]
+        loop_arrays = Arrays(arrays, stays_on_device=arrays != "numpy")
+        super().__init__(self.count_envs(self.env), *self.single_spaces(), loop_arrays)
+        self.spec, self.metadata = getattr(self.env, "spec", None), getattr(self.env, "metadata", {})
+        self.autoreset = autoreset or self.stated_autoreset() or self.usual_autoreset
+        self._resets_by_hand = self.autoreset == "disabled"
+        self.seeded = False
+        self._is_first = np.zeros(self.num_envs, np.bool_)  # The lane's observation is the first of an episode.
+        self._is_last = np.zeros(self.num_envs, np.bool_)  # It is the last of one.
+        self._was_seeded = self._has_stepped = self._has_warned = False
+        self._action = uniform(self.action_space)(np.random.default_rng(0), self.num_envs)
+        self._obs: Columns | None = None
         self._info: Any = None
+        self._attributes: dict[str, Any] = {}
+
+    # What a family says.
+
+    @staticmethod
+    def recognises(env: Any) -> bool:
+        """It does not touch the attributes that wrappers of single envs warn about."""
+        if any(type(layer).__name__ == "CPUGymWrapper" for layer in attributes.layers(env)):
+            return False  # ManiSkill's wrapper makes a plain single env of a batch of one.
+        if isinstance(env, gymnasium.Wrapper):
+            env = env.unwrapped
+        is_batched = hasattr(env, "single_observation_space") or hasattr(type(env), "step_wait")
+        return isinstance(env, gymnasium.vector.VectorEnv) or (is_batched and hasattr(env, "num_envs"))
+
+    @classmethod
+    def count_envs(cls, env: Any) -> int:
+        holder = env.unwrapped if isinstance(env, gymnasium.Wrapper) else env
+        return check_steps_all(env, int(holder.num_envs))
+
+    def single_spaces(self) -> tuple[Space[Any], Space[Any]]:
+        """Return one env's observation and action spaces."""
+        return single_space(self.env, "observation_space"), single_space(self.env, "action_space")
+
+    def stated_autoreset(self) -> Autoreset | None:
+        """The attribute comes first, since some releases of Gymnasium share metadata between envs."""
+        mode = getattr(getattr(self.env, "unwrapped", self.env), "autoreset_mode", None)
+        if mode is None:
+            mode = (self.metadata or {}).get("autoreset_mode")
+        name = getattr(mode, "value", mode)
+        if name is None or name in get_args(Autoreset):
+            return name  # type: ignore[no-any-return]
+        if name not in _GYMNASIUMS_MODES:
+            raise ValueError(f"env: expected an autoreset_mode among {get_args(Autoreset)}, got {mode!r}")
+        return _GYMNASIUMS_MODES[name]
+
+    def reset_all(self, seed: int | None) -> Any:
+        if seed is None:
+            return self.env.reset()
+        parameters = inspect.signature(self.env.reset).parameters.values()
+        if any(parameter.name == "seed" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            return self.env.reset(seed=seed)
+        return self._seed_and_reset(seed)
+
+    def _seed_and_reset(self, seed: int | None) -> Any:
+        if seed is not None and hasattr(self.env, "seed"):
+            self.env.seed(seed)
+        return self.env.reset()
+
+    def choosing(self, lanes: Indices) -> dict[str, Any]:
+        """Return the keywords with which the env's `reset` resets only these lanes."""
+        return {"options": {"reset_mask": np.isin(self.all_lanes, lanes)}}
+
+    def chosen_by(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Indices:
+        """Return the lanes that a `reset` with these arguments is for. It is asked before that reset."""
+        options = keywords.get("options")
+        if isinstance(options, Mapping) and options.get("reset_mask") is not None:
+            return np.flatnonzero(to_numpy(options["reset_mask"]))
+        return self.all_lanes
+
+    def read_reset(self, result: Any) -> tuple[Any, Any]:
+        """Return the observations and the info in what `reset` returned."""
+        obs, info = result
+        return obs, info
+
+    def has_final_obs(self, step: VectorStep) -> NDArray[np.bool_]:
+        """Return the lanes whose true final observation is in the info, under same-step autoreset."""
+        return step.has_final_obs()
+
+    def check_repeats(self, make_another: Any) -> None:
+        """Raise if another worker's env, or an earlier run's, would give the same episodes as this one.
+
+        Args:
+            make_another: Makes the env once more, or is None if the user has passed an object.
+        """
+        return
+
+    # Starting episodes.
 
     def expect_tasks(self) -> None:
-        if not self._steerable:
-            raise ValueError(
-                f"tasks: {type(self._env).__name__} cannot give one env its own reset options; "
-                "pass an id or a function that makes a single env, and num_envs"
-            )
-        self._manual = self.seeded = True
+        raise ValueError(
+            f"tasks: {type(self.env).__name__} cannot give one env its own reset options; "
+            "pass an id or a function that makes a single env, and num_envs"
+        )
 
     def ready(self) -> NDArray[np.bool_] | None:
-        return None if self._manual and (self._steerable or self._obs is not None) else self._state.fresh
+        if self._resets_by_hand and (self.seeded or self._obs is not None):
+            return None
+        return self._is_first
 
     def regroup(self) -> None:
-        if not self._manual and not (self._state.ended | self._state.fresh).all():
-            # One reset of all is better than some envs waiting for the end of an episode that nobody records.
-            self._state.forget()
+        if not self._resets_by_hand and not (self._is_last | self._is_first).all():
+            # One reset of all is better than some lanes waiting for the end of an episode that nobody records.
+            self._is_first[:] = self._is_last[:] = False
 
     def make_ready(self, rng: np.random.Generator) -> None:
-        self.status[WHERE] = VECTOR_ENV
-        if self._state.ended.any() and (self._state.ended | self._state.fresh).all():
+        if self._is_last.any() and (self._is_last | self._is_first).all():
             self._step_all()
             return
-        seed = None if self._was_seeded or kinds.is_envpool(self._env) else int(rng.integers(1 << 30))
-        self._note_reset(kinds.reset_all(self._env, seed))
-        self._state.was_reset()
+        seed = None if self._was_seeded else self.draw_seed(rng)
+        self._reset_env(self.all_lanes, self.reset_all, seed)
         self._was_seeded = True
 
+    def draw_seed(self, rng: np.random.Generator) -> int | None:
+        return int(rng.integers(1 << 30))
+
     def forget(self) -> None:
-        self._state.forget()
-        self._obs = None  # So the next reset is of all envs.
+        super().forget()
+        self._is_first[:] = self._is_last[:] = False
+        self._obs = None  # So the next reset is of all lanes.
 
-    def action_masks(self, envs: Rows) -> Any:
-        masks = kinds.action_masks(self._env)
-        if hasattr(masks, "ndim"):
-            return to_numpy(masks)[envs]
-        return None if masks is None else [masks[env] for env in envs.tolist()]
+    def reset(self, lanes: Indices, seeds: list[int] | None, tasks: list[Any] | None) -> None:
+        if self._resets_by_hand and (self.seeded or not self._is_first[lanes].all()):
+            self._reset_chosen(lanes, seeds)
+        self.arrived.append(self._starts_of(lanes))
 
-    def reset(self, envs: Rows, seeds: list[int] | None, options: list[Any] | None) -> tuple[Any, Infos]:
-        if self._manual and (self.seeded or not self._state.fresh[envs].all()):
-            self.status[WHERE] = VECTOR_ENV
-            if options is not None:
-                if self._obs is None:
-                    self._reset_chosen(envs, seeds)
-                infos = []
-                for row, option in enumerate(options):
-                    self._reset_chosen(envs[row : row + 1], seeds and seeds[row : row + 1], option)
-                    infos.append(VectorInfos(self._info, envs)[row])
-                return take(self._obs, envs), infos
-            self._reset_chosen(envs, seeds)
-        return take(self._obs, envs), VectorInfos(self._info, envs)
+    def _starts_of(self, lanes: Indices) -> Arrived:
+        assert self._obs is not None
+        return Arrived.of_starts(lanes, take_columns(self._obs, lanes), VectorInfos(self._info, lanes))
 
-    def step(self, envs: Rows, action: Any) -> Outcome:
-        self._action = copy(action) if len(envs) == self.num_envs else put(copy(self._action), envs, action)
+    def _reset_chosen(self, lanes: Indices, seeds: list[int] | None, task: dict[str, Any] | None = None) -> None:
+        keywords: dict[str, Any] = {"options": None}
+        if len(lanes) < self.num_envs and self._obs is not None:  # The very first reset must be of all lanes.
+            keywords = self.choosing(lanes)
+        if task is not None:
+            keywords["options"] = task | (keywords.get("options") or {})
+        if seeds is not None:
+            by_lane = dict(zip(lanes.tolist(), seeds, strict=True))
+            keywords["seed"] = [by_lane.get(lane) for lane in range(self.num_envs)]
+        self._reset_env(lanes, lambda: self.env.reset(**keywords))
+
+    def _reset_env(self, lanes: Indices, reset: Any, *arguments: Any) -> None:
+        """Call `reset`, which resets these lanes. If the env has died, it is called again with a new env."""
+        self._replace_if_dead()
+        try:
+            result = self._in_env(reset, *arguments)
+        except Exception:
+            if not self._replace_if_dead():
+                raise
+            result = self._in_env(reset, *arguments)
+        self._note_reset(lanes, result)
+
+    def _note_reset(self, lanes: Indices, result: Any) -> None:
+        obs, info = self.read_reset(result)
+        self.arrays.observe(obs)
+        self._note(obs, self.observations.conform(obs, self.num_envs), per_env(info, self.num_envs))
+        self._is_first[lanes], self._is_last[lanes] = True, False
+
+    def _replace_if_dead(self) -> bool:
+        if not self._supply.replace_if_dead(0):
+            return False
+        self.env, self._was_seeded = self.originals[0], False
+        for name, value in self._attributes.items():
+            self.set_attr(name, value)
+        return True
+
+    @interruptible
+    def _in_env(self, function: Any, *arguments: Any) -> Any:
         self.status[WHERE] = VECTOR_ENV
-        step = self._step_all()
+        try:
+            result = function(*arguments)
+        except Exception:
+            self._supply.note_failure(0)
+            raise
+        return result
+
+    def _note(self, own_obs: Any, obs: Columns, info: Any) -> None:
+        self._obs, self._info = obs, info
+        self.own_obs = own_obs if self.arrays.own == self.arrays.kind != "numpy" else None
+
+    # Stepping.
+
+    def send(self, lanes: Indices, columns: Columns) -> None:
+        action = self.actions.nest(columns)
+        if len(lanes) == self.num_envs:
+            self._action = copy(action)
+        else:
+            self._action = put(copy(self._action), lanes, action)
+        self.arrived.append(self._rows_of(self._step_all(), lanes, columns))
         self.status[WHERE] = STORING
-        self.no_final_obs = take(step.no_final_obs, envs)
-        return step.outcome(envs)
 
     def _step_all(self) -> VectorStep:
-        if self._state.mode == "disabled" and self._state.ended.any():
-            self._reset_chosen(self._state.ended.nonzero()[0], None)
+        if self.autoreset == "disabled" and self._is_last.any():
+            self._reset_chosen(self._is_last.nonzero()[0], None)
         try:
-            result = self._env.step(self.arrays.hand_out(self._action))
+            result = self._in_env(self.env.step, self.arrays.hand_out(self._action))
         except Exception as error:
             if not self._has_stepped:
-                self._explain(error)
+                self.arrays.explain(error)
             raise
-        step = self._state.read(result)
-        self._obs, self._info, self._has_stepped = step.obs, step.info, True
-        self._keep_own(step.own_obs)
+        self._has_stepped = True
+        self._supply.failures.clear()
+        return self._read_step(result)
+
+    def _read_step(self, result: Sequence[Any]) -> VectorStep:
+        step = VectorStep(result, self.num_envs, self.observations, self.arrays)
+        if self.autoreset is None and step.done.any():
+            self.autoreset = self._shown_autoreset(step)
+        if self.autoreset == "same_step":
+            self._is_first = step.done.copy()
+        else:
+            self._is_first, self._is_last = self._is_last, step.done.copy()
+        self._note(step.own_obs, step.obs, step.info)
         return step
 
-    def _keep_own(self, obs: Any) -> None:
-        self.own_obs = obs if self.arrays.own == self.arrays.kind != "numpy" else None
+    def _shown_autoreset(self, step: VectorStep) -> Autoreset:
+        """The modes do not differ until an episode ends. Then only a final observation shows which one it is."""
+        if step.final_key() is None:
+            raise ValueError(
+                f"env: {type(self.env).__name__} does not say how it resets its envs, and its info has no final "
+                'observation to show it. Pass autoreset="next_step", "same_step" or "disabled"'
+            )
+        return "same_step"
 
-    def _reset_chosen(self, envs: Rows, seeds: list[int] | None, options: Any = None) -> None:
-        if not isinstance(options, (dict, type(None))):
-            raise TypeError(f"tasks: a vector env takes dicts as reset options, got {type(options).__name__}")
-        keywords: dict[str, Any] = {"options": None if options is None else dict(options)}
-        if len(envs) < self.num_envs and self._obs is not None:  # The very first reset must be of all envs.
-            keywords = kinds.choosing(self._env, np.isin(np.arange(self.num_envs), envs), options)
-        if seeds is not None:
-            by_env = dict(zip(envs.tolist(), seeds, strict=True))
-            keywords["seed"] = [by_env.get(env) for env in range(self.num_envs)]
-        self._note_reset(self._env.reset(**keywords))
-        self._state.was_reset(envs)
+    def _rows_of(self, step: VectorStep, lanes: Indices, sent: Columns) -> Arrived:
+        if self.autoreset != "same_step" or not step.done.any():
+            return step.rows(lanes, sent, None)
+        block = step.rows(lanes, sent, self.has_final_obs(step))
+        if block.marks is not None and not self._has_warned:
+            self._has_warned = True
+            name = type(self.env).__name__
+            warnings.warn(
+                f"env: {name} gives no final observations, so its episodes have has_final_obs false", stacklevel=1
+            )
+        return block
 
-    def _note_reset(self, result: Any) -> None:
-        obs, info = kinds.split_vector_reset(self._env, result)
-        self.arrays.observe(obs)
-        self._keep_own(obs)
-        self._obs, self._info = self.observations.conform(obs, self.num_envs), per_env(info, self.num_envs)
+    # Following a user who drives the env.
 
+    def restarting(self) -> NDArray[np.bool_]:
+        return self._is_last
+
+    def follow_reset(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        self.arrays.stay_on_device()
+        lanes, before = self.chosen_by(arguments, keywords), self._obs
+        if len(lanes) < self.num_envs:
+            before = copy(before)
+        result = self._in_env(lambda: self.env.reset(*arguments, **keywords))
+        self._note_reset(lanes, result)
+        if len(lanes) < self.num_envs and before is not None and self._has_reset_others(lanes, before):
+            lanes = self.all_lanes
+            self._is_first[:], self._is_last[:] = True, False
+        block = self._starts_of(lanes)
+        block.origins = seed_origins(self.seeds_of(lanes, keywords.get("seed")))
+        self.arrived.append(block)
+        return result
+
+    def _has_reset_others(self, lanes: Indices, before: Columns) -> bool:
+        """Some vector envs reset everything whatever they are told, which shows in the other lanes' observations."""
+        assert self._obs is not None
+        others = np.setdiff1d(self.all_lanes, lanes)
+        old, new = (to_numpy(take_columns(obs, others)) for obs in (before, self._obs))
+        return not all(np.array_equal(old[name], new[name], equal_nan=old[name].dtype.kind == "f") for name in old)
+
+    def seeds_of(self, lanes: Indices, seed: Any) -> list[Any]:
+        """Return the seed that each of `lanes` gets from `reset(seed=seed)`, or None where that is not known."""
+        return [None] * len(lanes)
+
+    def check_action(self, action: Any) -> None:
+        self.actions.conform(action, self.num_envs)
+
+    def follow_step(self, action: Any, lanes: Indices) -> Any:
+        sent = take_columns(self.actions.conform(action, self.num_envs), lanes)
+        result = self._in_env(self.env.step, action)
+        step = self._read_step(result)
+        if len(lanes):
+            self.arrived.append(self._rows_of(step, lanes, sent))
+        if self.autoreset != "disabled" and self._is_first.any():
+            self.arrived.append(self._starts_of(self._is_first.nonzero()[0]))
+        return result
+
+    # Reaching into the env.
+
+    @interruptible
+    def action_masks(self, lanes: Indices) -> Any:
+        masks = self.all_action_masks()
+        if masks is None:
+            return None
+        if hasattr(masks, "ndim"):
+            return to_numpy(masks)[lanes]
+        return [masks[lane] for lane in lanes.tolist()]
+
+    def all_action_masks(self) -> Any:
+        return self.env.action_masks() if hasattr(self.env, "action_masks") else None
+
+    @interruptible
     def call(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
         self.status[WHERE] = VECTOR_ENV
-        if kinds.is_sb3(self._env):
-            is_method = arguments or keywords or callable(self._env.get_attr(name, 0)[0])
-            return list(self._env.env_method(name, *arguments, **keywords) if is_method else self._env.get_attr(name))
-        if kinds.takes_seed_lists(self._env):
-            # Gymnasium ends its processes after an error in one.
-            if hasattr(self._env.unwrapped, "autoreset_mode") and not all(
-                self._env.unwrapped.call("has_wrapper_attr", name)
-            ):
-                raise AttributeError(f"the envs have no attribute {name!r}")
-            return list(self._env.unwrapped.call(name, *arguments, **keywords))
-        return [attributes.call(self._env, name, arguments, keywords)]
+        return self.call_envs(name, arguments, keywords)
+
+    def call_envs(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
+        return [attributes.call(self.env, name, arguments, keywords)]
 
     def set_attr(self, name: str, value: Any) -> None:
-        if kinds.is_sb3(self._env):
-            if not all(self._env.env_method("has_wrapper_attr", name)):
-                raise attributes.unknown_attribute(self._env, name)
-            self._env.env_method("set_wrapper_attr", name, value)
-        elif kinds.takes_seed_lists(self._env):
-            inner = self._env.unwrapped
-            if hasattr(inner, "autoreset_mode") and not all(inner.call("has_wrapper_attr", name)):
-                raise attributes.unknown_attribute(self._env, name)
-            inner.set_attr(name, [value] * self.num_envs)
-        else:
-            setattr(attributes.holder_to_set(self._env, name), name, value)
+        self.set_in_envs(name, value)
+        self._attributes[name] = value
+
+    def set_in_envs(self, name: str, value: Any) -> None:
+        setattr(attributes.holder_to_set(self.env, name), name, value)
+
+    @interruptible
+    def render(self, lanes: Indices) -> list[Any]:
+        frames = self.env.render()
+        if frames is None:
+            return [None] * len(lanes)
+        return [to_numpy(frames[lane]) for lane in lanes]
 
     def over(self, copies: Sequence[Any]) -> Envs:
-        return VectorEnvs(copies[0], self._state.known_mode(), self.arrays.kind, owned=False)
+        return type(self)(Supply(copies), self.arrays.kind, self.autoreset)
 
     def state(self) -> dict[str, Any]:
-        seeding = {"resets_by_hand": self._manual, "seeds_episodes": self.seeded, "was_seeded": self._was_seeded}
-        newest = {"action": self._action, "obs": self._obs, "info": self._info}
-        return self._state.state() | self.arrays.state() | seeding | newest
+        return self.arrays.state() | {
+            "autoreset": self.autoreset,
+            "is_first": self._is_first,
+            "is_last": self._is_last,
+            "resets_by_hand": self._resets_by_hand,
+            "seeds_episodes": self.seeded,
+            "was_seeded": self._was_seeded,
+            "action": self._action,
+            "obs": None if self._obs is None else self.observations.nest(self._obs),
+            "info": self._info,
+        }
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._state.restore(state)
         self.arrays.restore(state)
-        self._manual, self.seeded = state["resets_by_hand"], state["seeds_episodes"]
-        self._was_seeded, self.own_obs = state["was_seeded"], None
-        self._action, self._obs, self._info = state["action"], state["obs"], state["info"]
-
-    def render(self, envs: Rows) -> list[Any]:
-        if kinds.is_envpool(self._env):
-            return [self._env.render(int(env))[0] for env in envs]
-        frames = self._env.render()
-        return [None if frames is None else frames[env] for env in envs]
+        self.autoreset = state["autoreset"] or self.autoreset
+        self._is_first, self._is_last = state["is_first"], state["is_last"]
+        self._resets_by_hand, self.seeded = state["resets_by_hand"], state["seeds_episodes"]
+        self._was_seeded, self._action, self._info = state["was_seeded"], state["action"], state["info"]
+        self._obs = None if state["obs"] is None else self.observations.conform(state["obs"], self.num_envs)
+        self.own_obs = None
 
     def close(self) -> None:
-        if self._owned and hasattr(self._env, "close"):
-            self._owned = False
-            self._env.close()
+        self._supply.close()
+
+
+def check_steps_all(env: Any, count: int) -> int:
+    """Return `count`, unless a step of the env is for fewer envs than that."""
+    inner = getattr(env, "unwrapped", env)
+    if getattr(inner, "is_async", False) or getattr(inner, "batch_size", count) != count:
+        raise ValueError(
+            f"env: expected a vector env that steps all its {count} envs, got one with a smaller batch_size"
+        )
+    return count

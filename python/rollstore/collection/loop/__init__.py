@@ -1,1 +1,1 @@
-"""The stepping loop, which runs one actor on one group of envs."""
+"""The stepping loop, and the parts that a run composes around it."""

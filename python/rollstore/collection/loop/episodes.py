@@ -1,4 +1,4 @@
-"""The running account of each env's open episode."""
+"""The running account of each lane's open episode."""
 
 from __future__ import annotations
 
@@ -9,101 +9,170 @@ from typing import Any
 import numpy as np
 
 from rollstore import _core
-from rollstore.arrays import beside, new_zeros
-from rollstore.collection.envs.batch import Rows, copy
+from rollstore.arrays import beside, copy_of, new_zeros, put_rows, take_rows, writable
+from rollstore.collection.envs.base import Arrived, Envs
 from rollstore.collection.envs.infos import VectorInfos, copy_infos
-from rollstore.collection.loop.step import Step
+from rollstore.collection.envs.status import env_range
+from rollstore.collection.episode_log import EpisodeLog
 from rollstore.collection.options import InfoKeys
 from rollstore.collection.stats import ENV, ID, POLICY, SEED, TAGS, TASK, Ended
+from rollstore.storage.block import CUT, NO_OBS, Columns, Indices
 
 SUSPICIOUS_LENGTH = 30_000  # Just past Atari's limit, the longest in common use.
 _SAVED_TAGS = {"episode_id": ID, "seed": SEED, "policy": POLICY, "task": TASK}
+_SUMS = ("return", "env_return", "cost")
 
 
 class OpenEpisodes:
-    """Arrays with one row an env. A row means something only while `is_open` is true there."""
+    """Arrays with one row for each lane. A row means something only while `is_open` is true there.
 
-    def __init__(self, num_envs: int, first_env: int, info: InfoKeys) -> None:
-        self.count = 0
-        self.is_open = np.zeros(num_envs, np.bool_)
-        self.lengths = np.zeros(num_envs, np.int64)
-        self.tags = np.full((num_envs, TAGS), -1, np.int64)
-        self.tags[:, ENV] = np.arange(first_env, first_env + num_envs)
+    Attributes:
+        count: The number of open episodes.
+        moment: The blocks of steps in this run.
+    """
+
+    def __init__(self, envs: Envs, info: InfoKeys, log: EpisodeLog | None) -> None:
+        self.count = self.moment = 0
+        self.is_open = np.zeros(envs.num_envs, np.bool_)
+        self.lengths = np.zeros(envs.num_envs, np.int64)
+        self.tags = np.full((envs.num_envs, TAGS), -1, np.int64)
+        self.tags[:, ENV] = env_range(envs.status)
         self.ids = self.tags[:, ID]
-        self._info = info
-        self._returns: Any = None  # These get their shapes from the first values.
-        self._env_returns: Any = None
-        self._costs: Any = None
-        self._warned = False
+        self._envs, self._info, self._log = envs, info, log
+        self._sums: dict[str, Any] = {}  # Each gets its shape and its device from the first values.
+        self._blocks, self._has_warned = 0, False
 
-    def start(self, envs: Rows, ids: Rows, seeds: list[int] | None, tasks: Rows | None, policy: int) -> None:
-        """Open an episode in each of `envs`."""
-        self.is_open[envs] = True
-        self.count += len(envs)
-        self.lengths[envs] = 0
-        self.ids[envs] = ids
-        self.tags[envs, POLICY] = policy
-        self.tags[envs, SEED] = -1 if seeds is None else seeds
-        self.tags[envs, TASK] = -1 if tasks is None else tasks
-        if self._returns is not None:
-            self._returns[envs] = 0
-        if self._costs is not None:
-            self._costs[envs] = 0
-        if self._env_returns is not None:
-            self._env_returns[envs] = 0
+    def open_lanes(self) -> Indices:
+        return self.is_open.nonzero()[0]
 
-    def add(self, step: Step) -> Rows | None:
-        """Count a step, and return the rows in which a flag is set, if there are any."""
-        if self._returns is None:
-            self._returns = self._zeros(step.reward)
-        if step.extras and "cost" in step.extras:
-            self._add_cost(step.extras["cost"], step.envs)
-        if step.env_reward is not None or self._env_returns is not None:
-            self._add_env_reward(step.reward if step.env_reward is None else step.env_reward, step.envs)
-        if type(step.reward) is np.ndarray:
-            return _core.count_step(
-                step.envs, step.reward, step.terminated, step.truncated, self.lengths, self._returns
-            )
-        self._sum("reward", self._returns, step.reward, step.envs)
-        self.lengths[step.envs] += 1
-        return np.flatnonzero(step.terminated | step.truncated)
+    def expect(
+        self, lanes: Indices, ids: Indices, seeds: list[int] | None, tasks: list[int] | None, policy: int
+    ) -> None:
+        """Note where the next episodes of these lanes come from."""
+        tags = self.tags[lanes]
+        tags[:, ID], tags[:, POLICY] = ids, policy
+        tags[:, SEED] = -1 if seeds is None else seeds
+        tags[:, TASK] = -1 if tasks is None else tasks
+        self.tags[lanes] = tags
 
-    def _zeros(self, values: Any) -> Any:
-        return new_zeros(values, (len(self.lengths), *values.shape[1:]))
+    def origins(self, lanes: Indices) -> Columns:
+        """Return `Block.origins` for these lanes' episodes."""
+        tags = self.tags[lanes].T
+        origins = {"id": tags[ID], "task": tags[TASK], "policy": tags[POLICY]}
+        has_seed = tags[SEED] >= 0
+        if has_seed.any():
+            origins["seed"], origins["has_seed"] = (tags[SEED] * has_seed).astype(np.uint64), has_seed
+        return origins
 
-    def _sum(self, name: str, sums: Any, values: Any, envs: Rows) -> None:
+    def open(self, lanes: Indices) -> None:
+        self.is_open[lanes] = True
+        self.count += len(lanes)
+        self.lengths[lanes] = 0
+        for name, sums in self._sums.items():
+            self._sums[name] = put_rows(sums, lanes, new_zeros(sums, (len(lanes), *sums.shape[1:])))
+
+    def close(self, lanes: Indices) -> None:
+        """Note that these lanes' episodes have ended or were cut."""
+        self.is_open[lanes] = False
+        self.count -= len(lanes)
+
+    def add(self, block: Arrived) -> Indices | None:
+        """Count steps. Close and log the episodes that they end, and return those lanes if there are any."""
+        rows = self._count(block)
+        self.moment += 1
+        self._blocks += 1
+        if not self._blocks & 255:
+            self._warn_if_endless()
+        if rows is None:
+            return None
+        lanes = block.lanes[rows]
+        self.close(lanes)
+        if self._log is not None:
+            self._log.add(self._report(block, rows))
+        return lanes
+
+    def _count(self, block: Arrived) -> Indices | None:
+        """Return the rows that end an episode, if there are any."""
+        columns, sums = block.columns, self._sums
+        reward, terminated, truncated = columns["reward"], columns["terminated"], columns["truncated"]
+        if not sums:
+            sums["return"] = new_zeros(reward, (len(self.lengths), *reward.shape[1:]))
+        if "cost" in columns:
+            self._add_to("cost", block.lanes, columns["cost"])
+        if block.env_reward is not None or "env_return" in sums:
+            self._add_env_reward(block)
+        if block.marks is not None:
+            truncated = truncated | block.rows_marked(CUT)
+        if type(reward) is np.ndarray:
+            return _core.count_step(block.lanes, reward, terminated, truncated, self.lengths, sums["return"])
+
+        self._add_to("return", block.lanes, reward)
+        self.lengths[block.lanes] += 1
+        rows = np.flatnonzero(terminated | truncated)
+        return rows if len(rows) else None
+
+    def _add_env_reward(self, block: Arrived) -> None:
+        rewards = block.columns["reward"] if block.env_reward is None else block.env_reward
+        returns = self._sums["return"]
+        if "env_return" not in self._sums and rewards.shape[1:] == returns.shape[1:]:
+            self._sums["env_return"] = copy_of(returns)  # Until now, the rewards were the env's own.
+        self._add_to("env_return", block.lanes, rewards)
+
+    def _add_to(self, name: str, lanes: Indices, values: Any) -> None:
+        if name not in self._sums:
+            self._sums[name] = new_zeros(self._sums["return"], (len(self.lengths), *values.shape[1:]))
+        sums = self._sums[name]
         if values.shape[1:] != sums.shape[1:]:
+            key = "cost" if name == "cost" else "reward"
             expected, got = tuple(sums.shape[1:]), tuple(values.shape[1:])
-            raise ValueError(f"{name}: expected shape {expected} as at the first step, got {got}")
-        if len(envs) == len(sums):
+            raise ValueError(f"{key}: expected shape {expected} as at the first step, got {got}")
+        if type(sums) is not np.ndarray:
+            sums = writable(sums)
+            values = beside(sums, values) if type(values) is np.ndarray else values
+        if len(lanes) == len(sums):
             sums += values
         else:
-            sums[envs] += values
+            sums = put_rows(sums, lanes, take_rows(sums, lanes) + values)
+        self._sums[name] = sums
 
-    def _add_env_reward(self, rewards: Any, envs: Rows) -> None:
-        if self._env_returns is None:  # Until now, the rewards were the env's own.
-            is_alike = rewards.shape[1:] == self._returns.shape[1:]
-            self._env_returns = copy(self._returns) if is_alike else self._zeros(rewards)
-        self._sum("reward", self._env_returns, rewards, envs)
+    def _report(self, block: Arrived, rows: Indices) -> Ended:
+        lanes = block.lanes[rows]
+        sums = {name: take_rows(values, lanes) for name, values in self._sums.items()}
+        return Ended(
+            tags=self.tags.take(lanes, 0),
+            lengths=self.lengths[lanes],
+            terminated=block.columns["terminated"][rows],
+            truncated=block.columns["truncated"][rows],
+            returns=sums["return"],
+            costs=sums.get("cost"),
+            infos=self._last_infos(block, rows) if self._info else None,
+            env_returns=sums.get("env_return"),
+            no_final_obs=None if block.marks is None else block.rows_marked(NO_OBS)[rows],
+            moments=np.full(len(rows), self.moment),
+        )
 
-    def _add_cost(self, costs: Any, envs: Rows) -> None:
-        if self._costs is None:
-            self._costs = new_zeros(self._returns, (len(self.lengths), *costs.shape[1:]))
-        self._sum("cost", self._costs, beside(self._costs, costs) if type(costs) is np.ndarray else costs, envs)
+    def _last_infos(self, block: Arrived, rows: Indices) -> Any:
+        if isinstance(block.infos, VectorInfos) and isinstance(self._info, tuple):
+            columns = block.infos.take(rows).columns(self._info)
+            if columns is not None:
+                return columns
+        return copy_infos([block.infos[row] for row in rows.tolist()], self._info)
 
-    def close(self, envs: Rows) -> None:
-        """Note that these envs' episodes have ended or were cut."""
-        self.is_open[envs] = False
-        self.count -= len(envs)
-
-    def close_all(self) -> None:
-        """As `close`, from whatever state an interrupt has left."""
-        self.is_open[:] = False
-        self.count = 0
+    def _warn_if_endless(self) -> None:
+        lengths = self.lengths * self.is_open
+        if self._has_warned or lengths.max() <= SUSPICIOUS_LENGTH or lengths.max() <= (self._envs.limit or 0):
+            return
+        self._has_warned = True
+        warnings.warn(
+            f"the episode in env {self.tags[lengths.argmax(), ENV]} has run for {lengths.max():,} steps without "
+            "ending. If it never ends, neither does a quota of episodes: add a time limit, such as "
+            "gymnasium.wrappers.TimeLimit",
+            stacklevel=2,
+        )
 
     def state(self) -> dict[str, Any]:
         tags = {name: self.tags[:, tag].copy() for name, tag in _SAVED_TAGS.items()}
-        sums = {"return": self._returns, "env_return": self._env_returns, "cost": self._costs}
+        sums = {name: self._sums.get(name) for name in _SUMS}
         return {"is_open": self.is_open, "timestep": self.lengths} | tags | sums
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -111,41 +180,4 @@ class OpenEpisodes:
         self.count = int(self.is_open.sum())
         for name, tag in _SAVED_TAGS.items():
             self.tags[:, tag] = state[name]
-        self._returns, self._env_returns, self._costs = state["return"], state["env_return"], state["cost"]
-
-    def report(self, step: Step, rows: Rows, moment: int) -> Ended:
-        """Describe the episodes that ended in these rows of `step`."""
-        envs = step.envs[rows]
-        infos: Any = None
-        if isinstance(step.infos, VectorInfos) and self._info and self._info is not True:
-            infos = step.infos.take(rows).columns(self._info)
-        if self._info and infos is None:
-            infos = copy_infos([step.infos[row] for row in rows.tolist()], self._info)
-        costs = None if self._costs is None else self._costs[envs]
-        own = None if self._env_returns is None else self._env_returns[envs]
-        lacking = None if step.no_final_obs is None else step.no_final_obs[rows]
-        moments = np.full(len(rows), moment)
-        flags = step.terminated[rows], step.truncated[rows]
-        return Ended(
-            self.tags.take(envs, 0),
-            self.lengths[envs],
-            *flags,
-            self._returns[envs],
-            costs,
-            infos,
-            own,
-            lacking,
-            moments,
-        )
-
-    def warn_if_endless(self, limit: int | None) -> None:
-        """Warn, once, about an episode that shows no sign of ending."""
-        lengths = self.lengths * self.is_open
-        if not self._warned and lengths.max() > max(SUSPICIOUS_LENGTH, limit or 0):
-            self._warned = True
-            warnings.warn(
-                f"the episode in env {self.tags[lengths.argmax(), ENV]} has run for {lengths.max():,} steps without "
-                "ending. If it never ends, neither does a quota of episodes: add a time limit, such as "
-                "gymnasium.wrappers.TimeLimit",
-                stacklevel=2,
-            )
+        self._sums = {name: state[name] for name in _SUMS if state[name] is not None}

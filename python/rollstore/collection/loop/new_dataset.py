@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,11 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from rollstore.collection import run_record
-from rollstore.collection.loop.step import Step
+from rollstore.collection.loop.destinations import Destination, Series, Uncreated
 from rollstore.collection.options import InfoKeys
-from rollstore.interrupts import deferred
 from rollstore.storage.codecs import Compress
 from rollstore.storage.folder import check_vacant, create_dataset, is_dataset
+from rollstore.storage.schema import STEP_KEYS
 from rollstore.storage.spaces import widest_space
 
 
@@ -35,18 +35,19 @@ class StepSpaces:
     reward_shape: tuple[int, ...] = ()
     env_kinds: list[dict[str, Any]] = field(default_factory=list)
 
-    def fitted(self, step: Step, other_extras: Mapping[str, Any]) -> StepSpaces:
-        """Return the spaces that hold `step`, whose fields `preprocess` may have changed, and `other_extras`."""
-        extras = {name: space_of(name, value) for name, value in {**other_extras, **step.extras}.items()}
-        if "cost" in extras and extras["cost"].shape == step.reward.shape[1:]:
+    def fitted(self, values: Mapping[str, Any], exclude: Set[str]) -> StepSpaces:
+        """Return the spaces that hold these nested values of steps, which `preprocess` may have changed."""
+        left_out = {*STEP_KEYS, *exclude}
+        extras = {key: space_of(key, value) for key, value in values.items() if key not in left_out}
+        reward_shape = values["reward"].shape[1:]
+        if "cost" in extras and extras["cost"].shape == reward_shape:
             del extras["cost"]  # Every dataset has room for such a cost.
-        return StepSpaces(
-            _fit("obs", self.observation_space, step.next_obs),
-            _fit("action", self.action_space, step.action),
-            self.env,
-            extras,
-            step.reward.shape[1:],
-            self.env_kinds,
+        return replace(
+            self,
+            observation_space=_fit("obs", self.observation_space, values["obs"]),
+            action_space=_fit("action", self.action_space, values["action"]),
+            extras=extras,
+            reward_shape=reward_shape,
         )
 
 
@@ -61,7 +62,9 @@ class NewDataset:
     compress: Compress = False
     exists: bool = False
 
-    @deferred()  # Or Ctrl-C could come between making it and knowing that it is ours.
+    def destination(self) -> Destination:
+        return Series(self.path) if self.exists else Uncreated()
+
     def create(self, found: StepSpaces) -> None:
         """Create the dataset, empty, unless this run has. One that someone else has made meanwhile is an error."""
         if self.exists:
@@ -91,27 +94,27 @@ def check_free(path: Path, advice: str) -> None:
     check_vacant(path)
 
 
-def space_of(name: str, batch: Any) -> Space[Any]:
-    """Return the widest space of this batch's structure, shapes and dtypes."""
-    if isinstance(batch, dict):
-        return spaces.Dict([(key, space_of(f"{name}/{key}", part)) for key, part in batch.items()])
-    if isinstance(batch, tuple):
-        return spaces.Tuple([space_of(f"{name}/{key}", part) for key, part in enumerate(batch)])
-    shape, dtype = batch.shape[1:], batch.dtype
+def space_of(name: str, values: Any) -> Space[Any]:
+    """Return the widest space of these values' structure, shapes and dtypes."""
+    if isinstance(values, dict):
+        return spaces.Dict([(key, space_of(f"{name}/{key}", part)) for key, part in values.items()])
+    if isinstance(values, tuple):
+        return spaces.Tuple([space_of(f"{name}/{key}", part) for key, part in enumerate(values)])
+    shape, dtype = values.shape[1:], values.dtype
     if dtype.kind in "biuf":
         return widest_space(name, shape, dtype)
-    if not shape and all(isinstance(value, str) for value in batch):
+    if not shape and all(isinstance(value, str) for value in values):
         return spaces.Text(1 << 20, min_length=0)
     raise ValueError(f"{name}: expected numbers or one string for each env, got an array of {dtype}")
 
 
-def _fit(name: str, space: Space[Any], batch: Any) -> Space[Any]:
-    if isinstance(space, spaces.Dict) and isinstance(batch, dict) and batch.keys() == space.spaces.keys():
-        return spaces.Dict([(key, _fit(f"{name}/{key}", part, batch[key])) for key, part in space.spaces.items()])
-    if isinstance(space, spaces.Tuple) and isinstance(batch, tuple) and len(batch) == len(space):
-        return spaces.Tuple([_fit(f"{name}/{key}", part, batch[key]) for key, part in enumerate(space.spaces)])
-    if isinstance(batch, np.ndarray):
-        text = isinstance(space, spaces.Text) and batch.dtype.kind in "OU"
-        if text or (batch.shape[1:] == space.shape and batch.dtype == space.dtype):
+def _fit(name: str, space: Space[Any], values: Any) -> Space[Any]:
+    if isinstance(space, spaces.Dict) and isinstance(values, dict) and values.keys() == space.spaces.keys():
+        return spaces.Dict([(key, _fit(f"{name}/{key}", part, values[key])) for key, part in space.spaces.items()])
+    if isinstance(space, spaces.Tuple) and isinstance(values, tuple) and len(values) == len(space):
+        return spaces.Tuple([_fit(f"{name}/{key}", part, values[key]) for key, part in enumerate(space.spaces)])
+    if isinstance(values, np.ndarray):
+        text = isinstance(space, spaces.Text) and values.dtype.kind in "OU"
+        if text or (values.shape[1:] == space.shape and values.dtype == space.dtype):
             return space
-    return space_of(name, batch)
+    return space_of(name, values)

@@ -1,105 +1,53 @@
-"""Where steps go: nowhere, or into a buffer or a writer."""
+"""Where a worker's rows go: nowhere, or into a buffer or a writer."""
 
 from __future__ import annotations
 
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Callable, Set
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from gymnasium import Space
 
-from rollstore.arrays import to_numpy
-from rollstore.collection.envs.base import Infos
-from rollstore.collection.envs.batch import Rows, first, missing, zeros
-from rollstore.collection.envs.infos import VectorInfos
+from rollstore.collection.envs.base import Arrived
+from rollstore.collection.envs.infos import VectorInfos, kept_infos
 from rollstore.collection.loop.quotas import Trims
-from rollstore.collection.loop.step import Step
+from rollstore.collection.loop.stored_fields import StoredFields
 from rollstore.collection.options import InfoKeys
 from rollstore.storage.access import mutable_extras, schema_of
-from rollstore.storage.bulk import adder, begin_episodes, is_target, lack_next_obs
+from rollstore.storage.block import Block, Indices
+from rollstore.storage.bulk import writer_of
 from rollstore.storage.shares import ShareWriter
 from rollstore.storage.writer import DatasetWriter
 
-AGENT_FLAGS = ("agent_present", "agent_terminated", "agent_truncated")
-
-
-class Begin(NamedTuple):
-    """Episodes that start, one in each of `envs`."""
-
-    envs: Rows
-    obs: Any
-    infos: Infos
-    ids: Rows | None = None
-    seeds: list[int] | None = None
-    tasks: Rows | None = None
-    policy: int = 0
-    unknown_start: bool = False
-
-
-class Series(NamedTuple):
-    """A series of episode ids in a dataset, of which each worker writes its own share.
-
-    Attributes:
-        is_own: The dataset's fields were inferred for this run, and not declared by the user.
-    """
-
-    path: Path
-    info: InfoKeys
-    number: int = 0
-    is_own: bool = True
-
-
-class Lanes(NamedTuple):
-    """A buffer, of which each worker writes the lanes of its own envs."""
-
-    buffer: Any
-
 
 class Output:
-    """Keeps nothing.
+    """Keeps nothing."""
 
-    Attributes:
-        is_pending: It stands in for a dataset that does not exist yet, and takes no step.
-    """
+    def write(self, block: Arrived) -> None:
+        """Store rows, whose arrays the caller may change afterwards."""
 
-    is_pending = False
-
-    def begin(self, begin: Begin) -> None:
-        """Say where the episodes come from that start now."""
-
-    def add(self, step: Step) -> None:
-        """Store a step."""
-
-    def cut(self, envs: Rows) -> None:
-        """End these envs' open episodes."""
+    def cut(self, lanes: Indices) -> None:
+        """End these lanes' open episodes."""
 
     def trim(self, trims: Trims) -> None:
         """Shorten episodes that are no longer open."""
 
     def wait(self) -> None:
-        """Return when all steps until now are stored, or raise what kept one from that."""
+        """Return when all rows until now are stored, or raise what kept one from that."""
 
     def flush(self) -> None:
         """Make what was stored visible to readers of a dataset."""
 
     def release(self) -> None:
-        """Leave a buffer's lanes to other writers, until the next step."""
+        """Leave a buffer's lanes to other writers, until the next row."""
+
+    def inherited(self) -> dict[str, Any] | None:
+        """Return the episode table of what earlier attempts at this share of a dataset have committed, if it is one."""
+        return None
 
     def close(self) -> None:
         """Cut the open episodes and let go of the target."""
-
-
-def open_output(into: Any, worker: int, envs: range) -> Output:
-    """The output of a worker with these envs, for None, an `Output`, a `Series`, `Lanes`, or a target of its own."""
-    if into is None or isinstance(into, Output):
-        return into or Output()
-    if isinstance(into, Series):
-        writer = ShareWriter(into.path, share=worker, num_envs=len(envs), first_env=envs.start, series=into.number)
-        return TargetOutput(writer, len(envs), owned=True, inferred=into.is_own)
-    if isinstance(into, Lanes):
-        check_room(into.buffer, envs.stop)
-        return TargetOutput(into.buffer.handle(envs), len(envs), owned=True)
-    return TargetOutput(into, len(envs), owned=False)
 
 
 class TargetOutput(Output):
@@ -107,90 +55,38 @@ class TargetOutput(Output):
 
     Args:
         owned: The target was opened for this output, which closes it.
-        inferred: As `Series.is_own`.
+        is_inferred: As for `StoredFields`.
     """
 
-    def __init__(self, target: Any, num_envs: int, *, owned: bool, inferred: bool = False) -> None:
+    def __init__(
+        self, target: Any, num_envs: int, exclude: Set[str], *, owned: bool, is_inferred: bool = False
+    ) -> None:
         check_room(target, num_envs)
-        self.target, self._add = target, adder(target)
-        self._num_envs, self._owned, self._inferred = num_envs, owned, inferred
-        self._numbers = np.asarray(target.envs) if hasattr(target, "envs") else None  # A handle's, in its buffer.
-        self._single = target.num_envs is None
-        self._full = target.num_envs
-        self._extras: dict[str, Space[Any]] = dict(target.extras)
-        self._info = getattr(target, "info", ())
-        # A cost that is never given stays hidden in a dataset that was created for the run.
-        optional = ["cost"] if schema_of(target).about["optional_cost"] else []
-        self._lacking = [name for name in self._extras if name not in optional]
+        self.target, self._num_envs, self._owned = target, num_envs, owned
+        self.fields = StoredFields(schema_of(target), mutable_extras(target), is_inferred=is_inferred, exclude=exclude)
+        self._write = writer_of(target)
+        self._lanes = np.asarray(target.envs) if hasattr(target, "envs") else None  # A handle's, in its buffer.
+        self._takes_ids = isinstance(target, ShareWriter)
 
-    def begin(self, begin: Begin) -> None:
-        begin_episodes(
-            self.target,
-            self._in_target(begin.envs),
-            ids=begin.ids if isinstance(self.target, ShareWriter) else None,
-            seeds=None if begin.seeds is None else np.array(begin.seeds, np.uint64),
-            tasks=begin.tasks,
-            policy=begin.policy,
-            infos=list(begin.infos) if self._info is True else None,
-            unknown_start=begin.unknown_start,
-        )
+    def write(self, block: Arrived) -> None:
+        self.write_fitted(self.fields.fit(block, block.is_random))
 
-    def add(self, step: Step) -> None:
-        extras = self._matched(step) if self._lacking or step.extras else None
-        values = step.obs, step.action, step.reward, step.next_obs, step.terminated, step.truncated
-        envs = None
-        if self._single:
-            values, extras = first(values), first(extras)
-        elif len(step.envs) != self._full:
-            envs = self._in_target(step.envs)
-        if step.no_final_obs is not None:
-            lack_next_obs(self.target, self._in_target(step.envs[step.no_final_obs]))
-        if self._info:
-            self.target.add(*values, extras=extras, envs=envs, info=self._infos(step.infos))
-        else:
-            self._add(*values, extras=extras, envs=envs)
+    def write_fitted(self, block: Block) -> None:
+        if self._lanes is not None:
+            block = Block(self._lanes[block.lanes], block.columns, block.infos, block.marks, block.origins)
+        if block.origins is not None and not self._takes_ids:  # The other targets number their episodes themselves.
+            block = replace(block, origins={name: own for name, own in block.origins.items() if name != "id"})
+        if self.fields.info and isinstance(block.infos, VectorInfos):
+            block = replace(block, infos=list(block.infos.only(self.fields.info)))
+        self._write(block)
 
-    def _in_target(self, envs: Rows) -> Rows:
-        return envs if self._numbers is None else self._numbers[envs]
-
-    def _infos(self, infos: Infos) -> Any:
-        if self._single:
-            return infos[0]
-        return list(infos.only(self._info) if isinstance(infos, VectorInfos) and self._info is not True else infos)
-
-    def _matched(self, step: Step) -> dict[str, Any] | None:
-        """Return the extras that the target has a field for. Those that nobody gave this time are marked as missing."""
-        given = step.extras
-        if given.keys() == self._extras.keys():
-            return given
-        for name in given.keys() - self._extras.keys():
-            if name == "cost" or self._inferred or (name in AGENT_FLAGS and _has_agent_left(step)):
-                raise ValueError(self._no_field(name))
-        extras = {name: value for name, value in given.items() if name in self._extras}
-        for name in self._lacking:
-            if name in extras:
-                continue
-            if name == "cost" or name in mutable_extras(self.target):
-                extras[name] = zeros(self._extras[name], len(step.envs))
-            elif self._inferred or step.is_random:
-                extras[name] = missing(name, zeros(self._extras[name], len(step.envs)))
-        return extras or None
-
-    def _no_field(self, name: str) -> str:
-        if self._inferred:
-            cause = "it was not among the extras of the first step, from which the dataset has its fields"
-            cure = "Give it at every step"
-        else:
-            cause = f"`into` has only the extras {list(self._extras)}"
-            cure = f"Make `into` with {name!r} in its extras"
-        return f"{name}: it cannot be stored, because {cause}. {cure}, or pass exclude=[{name!r}]"
-
-    def cut(self, envs: Rows) -> None:
-        if len(envs):
-            self.target.cut(None if self._single else self._in_target(envs))
+    def cut(self, lanes: Indices) -> None:
+        if len(lanes):
+            self.write_fitted(Block.of_cuts(lanes))
 
     def trim(self, trims: Trims) -> None:
-        self.target.trim(*np.transpose(trims))
+        if len(trims):
+            self.target.trim(*np.transpose(trims))
 
     def flush(self) -> None:
         if isinstance(self.target, DatasetWriter):
@@ -200,6 +96,9 @@ class TargetOutput(Output):
         if self._owned and not isinstance(self.target, DatasetWriter):
             self.target.close()
 
+    def inherited(self) -> dict[str, Any] | None:
+        return dict(self.target.inherited()) if self._takes_ids else None
+
     def close(self) -> None:
         if self._owned:
             self.target.close()
@@ -208,31 +107,44 @@ class TargetOutput(Output):
             self.flush()
 
 
-def check_target(into: Any) -> None:
-    """Raise unless steps can be added to `into`."""
-    if not is_target(into):
-        raise TypeError(f"into: expected a ReplayBuffer, a DatasetWriter or a path, got {type(into).__name__}")
+class FirstStepOutput(Output):
+    """Stands in for a dataset whose fields only the first step shows. Until then it keeps the episodes' first rows.
 
+    Args:
+        create: Takes the first steps, creates the dataset, and returns its output.
+    """
 
-def _has_agent_left(step: Step) -> bool:
-    """Whether an agent's episode differs from its team's, so that its steps would be misread without its flags."""
-    flags = {name: to_numpy(step.extras[name]) for name in AGENT_FLAGS if name in step.extras}
-    team = {"agent_present": True, "agent_terminated": step.terminated, "agent_truncated": step.truncated}
-    return any((team[name] != own.T).any() for name, own in flags.items())
+    def __init__(self, create: Callable[[Arrived], Output], info: InfoKeys) -> None:
+        self._create, self._info = create, info
+        self._starts: deque[Arrived] = deque()
+        self._output = Output()
+        self.is_created = False
 
+    def write(self, block: Arrived) -> None:
+        if not self.is_created and not block.has_steps:
+            own = block.copy(kept_infos(block, self._info))
+            self._starts.append(Arrived(own.lanes, own.columns, own.infos, own.marks, own.origins))
+            return
+        if not self.is_created:
+            self._output, self.is_created = self._create(block), True
+        while self._starts:
+            self._output.write(self._starts.popleft())
+        self._output.write(block)
 
-def check_info(target: Any, info: InfoKeys, *, is_in_stats: bool) -> None:
-    """Raise if infos are asked for that the user's target has no place for."""
-    stored = getattr(target, "info", ())
-    if not info or stored is True or (info is not True and set(info) <= set(stored or ())):
-        return
-    if isinstance(target, DatasetWriter):
-        problem = f"info: it cannot be stored, because `into` has info={stored!r}. Make the writer with info={info!r}"
-    else:
-        problem = "info: it cannot be stored, because a buffer holds no infos. Store a number from them as an extra"
-    if is_in_stats:
-        problem += ", or pass exclude=['info'] to keep only each episode's last info, in `Stats`"
-    raise ValueError(problem)
+    def cut(self, lanes: Indices) -> None:
+        self._output.cut(lanes)
+
+    def trim(self, trims: Trims) -> None:
+        self._output.trim(trims)
+
+    def wait(self) -> None:
+        self._output.wait()
+
+    def flush(self) -> None:
+        self._output.flush()
+
+    def close(self) -> None:
+        self._output.close()
 
 
 def check_room(target: Any, num_envs: int) -> None:

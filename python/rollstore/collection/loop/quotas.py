@@ -2,120 +2,92 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstore.collection.envs.batch import Rows
 from rollstore.collection.loop.episodes import OpenEpisodes
+from rollstore.storage.block import Indices
 
-_NONE: Rows = np.zeros(0, np.int64)
+_NONE: Indices = np.zeros(0, np.int64)
 Task = tuple[int, Any]  # Its position in the user's `tasks`, and the item.
+DrawTasks = Callable[[int], list[Task]]  # Gives so many tasks, or fewer when they have run out.
 Trims = Sequence[Sequence[int]] | NDArray[np.int64]  # For each episode its id, its length, and the steps to keep.
 
 
 class Starts(NamedTuple):
-    """Episodes to start, one for each of `envs`."""
+    """Episodes to start, one in each of `lanes`."""
 
-    envs: Rows
-    ids: Rows
+    lanes: Indices
+    ids: Indices
     tasks: list[Task] | None
 
 
-class AskedTasks(Iterator[Task]):
-    """Tasks that a worker asks for just before it starts them."""
+class Surplus(NamedTuple):
+    """The lanes whose episodes are to be cut, and then the stored steps to give up."""
 
-    def __init__(self) -> None:
-        self._items: deque[Task] = deque()
-        self._ran_out = False
-        self.missing = 0
-
-    def has(self, count: int) -> bool:
-        self.missing = 0 if self._ran_out else max(0, count - len(self._items))
-        return not self.missing
-
-    def supply(self, tasks: Sequence[Task]) -> None:
-        self._items.extend(tasks)
-        self._ran_out, self.missing = len(tasks) < self.missing, 0
-
-    def __next__(self) -> Task:
-        if not self._items:
-            raise StopIteration
-        return self._items.popleft()
-
-
-class Ids:
-    """The ids ``first, first + stride, ...`` in order, without those that are `taken`."""
-
-    def __init__(self, first: int, stride: int = 1, taken: Rows | None = None) -> None:
-        self.next, self._stride = first, stride
-        self._gaps = _NONE
-        if taken is not None and len(taken):
-            self.next = int(taken.max()) + stride
-            self._gaps = np.setdiff1d(np.arange(first, self.next, stride), taken)
-
-    def draw(self, n: int) -> Rows:
-        """Return the next `n`."""
-        reused, self._gaps = self._gaps[:n], self._gaps[n:]
-        start, self.next = self.next, self.next + (n - len(reused)) * self._stride
-        new = np.arange(start, self.next, self._stride, dtype=np.int64)
-        return np.concatenate([reused, new]) if len(reused) else new
+    lanes: Indices
+    trims: Trims
 
 
 class Quota:
-    """Starts up to `episodes` episodes as envs fall idle, and takes up to `steps` steps.
+    """Starts episodes as lanes fall idle, under the ids ``first_id, first_id + stride, ...``.
 
-    With `tasks`, each episode draws one just before its reset, and no more start once they have run out.
+    With tasks, each episode draws one just before its reset, and no more start once they have run out.
 
     Attributes:
-        budget: The steps left to take.
-        left: The episodes left to start.
+        steps: The steps left to take.
+        episodes: The episodes left to start.
         kept: The steps that were taken and count.
-        moving: The envs that may step, or None for all.
-        fragments: The length, by id, of what an earlier attempt left of episodes that it did not finish.
+        moving: The lanes that may step, or None for all.
+        is_random: The actions are to be uniformly random.
+        policy: The `policy` column of its episodes.
     """
 
     moving: NDArray[np.bool_] | None = None
+    is_random = False
+    policy = kept = 0
+    _unused_ids = _NONE
 
     def __init__(
-        self, ids: Ids, tasks: Iterator[Task] | None, episodes: float = math.inf, steps: float = math.inf
+        self, first_id: int, stride: int, steps: float, episodes: float, draw_tasks: DrawTasks | None = None
     ) -> None:
-        self.budget, self.left, self.kept = steps, episodes, 0
-        self.fragments: dict[int, int] = {}
-        self.has_tasks = tasks is not None
-        self._ids, self._tasks = ids, tasks
+        self.steps, self.episodes, self.has_tasks = steps, episodes, draw_tasks is not None
+        self._next_id, self._stride, self._draw_tasks = first_id, stride, draw_tasks
 
-    def choose(self, idle: Rows, running: OpenEpisodes) -> Rows:
-        """Return those of the `idle` envs that should start an episode now. Changes nothing."""
-        return idle if self.left >= len(idle) else idle[: int(self.left)]
+    def skip_ids(self, taken: Indices) -> None:
+        """Give no episode one of these ids, which an earlier attempt has finished."""
+        if len(taken):
+            first, self._next_id = self._next_id, int(taken.max()) + self._stride
+            self._unused_ids = np.setdiff1d(np.arange(first, self._next_id, self._stride), taken)
 
-    def can_draw(self, count: int) -> bool:
-        """False if tasks must be asked for first."""
-        return not isinstance(self._tasks, AskedTasks) or self._tasks.has(count)
+    def choose(self, idle: Indices, running: OpenEpisodes) -> Indices:
+        """Return those of the `idle` lanes that should start an episode now. Changes nothing."""
+        return idle if self.episodes >= len(idle) else idle[: int(self.episodes)]
 
-    def draw(self, envs: Rows) -> Starts:
-        """Give the chosen envs their episodes: fewer, if the tasks run out."""
-        self.left -= len(envs)
+    def draw(self, lanes: Indices) -> Starts:
+        """Give the chosen lanes their episodes: fewer, if the tasks run out."""
+        self.episodes -= len(lanes)
         tasks = None
-        if self._tasks is not None:
-            tasks = list(itertools.islice(self._tasks, len(envs)))
-            if len(tasks) < len(envs):
-                self.left, envs = 0, envs[: len(tasks)]
-        return Starts(envs, self._ids.draw(len(envs)), tasks)
+        if self._draw_tasks is not None:
+            tasks = self._draw_tasks(len(lanes))
+            if len(tasks) < len(lanes):
+                self.episodes, lanes = 0, lanes[: len(tasks)]
+        return Starts(lanes, self._draw_ids(len(lanes)), tasks)
 
-    def drop_fragments(self, ids: Collection[int] | None = None) -> Trims:
-        """The trims for the fragments of these episodes, which are run again, or for all that are left."""
-        dropped = sorted(self.fragments.keys() & (self.fragments if ids is None else ids))
-        return [(episode, self.fragments.pop(episode), 0) for episode in dropped]
+    def _draw_ids(self, count: int) -> Indices:
+        unused, self._unused_ids = self._unused_ids[:count], self._unused_ids[count:]
+        first = self._next_id
+        self._next_id += (count - len(unused)) * self._stride
+        new = np.arange(first, self._next_id, self._stride, dtype=np.int64)
+        return np.concatenate([unused, new]) if len(unused) else new
 
-    def count(self, steps: int, ended: Rows | None, running: OpenEpisodes) -> tuple[Rows, Trims] | None:
-        """Learn that `steps` were stored and that the envs `ended`. May return envs to cut, and then trims."""
-        self.budget -= steps
+    def count(self, steps: int, ended: Indices | None, running: OpenEpisodes) -> Surplus | None:
+        """Learn that `steps` were stored, and that they ended the episodes of these lanes."""
+        self.steps -= steps
         self.kept += steps
         return None
 
@@ -131,15 +103,15 @@ class ExactStepQuota(Quota):
         limit: The greatest length of an episode, if it is known.
     """
 
-    def __init__(self, quota: int, ids: Ids, tasks: Iterator[Task] | None, limit: int | None) -> None:
-        super().__init__(ids, tasks, episodes=quota)
+    def __init__(self, first_id: int, stride: int, quota: int, draw_tasks: DrawTasks | None, limit: int | None) -> None:
+        super().__init__(first_id, stride, math.inf, quota, draw_tasks)
         self._quota, self._limit = quota, limit
         self._finished = 0
-        self._recent: list[tuple[Rows, Rows]] = []  # The ids and lengths of the episodes that are over.
+        self._recent: list[tuple[Indices, Indices]] = []  # The ids and lengths of the episodes that are over.
 
-    def choose(self, idle: Rows, running: OpenEpisodes) -> Rows:
+    def choose(self, idle: Indices, running: OpenEpisodes) -> Indices:
         room = self._quota - self.kept
-        if room <= 0 or not self.left:
+        if room <= 0 or not self.episodes:
             return idle[:0]
         length = self._likely_length()
         if length == math.inf:
@@ -158,13 +130,13 @@ class ExactStepQuota(Quota):
         # Open episodes' steps count too: those that ended first are the shortest.
         return min(self.kept / self._finished, self._limit or math.inf)
 
-    def count(self, steps: int, ended: Rows | None, running: OpenEpisodes) -> tuple[Rows, Trims] | None:
+    def count(self, steps: int, ended: Indices | None, running: OpenEpisodes) -> Surplus | None:
         self.kept += steps
         if ended is not None:
             self._finished += len(ended)
             self._recent.append((running.ids[ended], running.lengths[ended]))
         if self.kept >= self._quota:
-            self.left = 0
+            self.episodes = 0
             return self._surplus(running)
         if len(self._recent) >= 256:
             ids, lengths = (np.concatenate(column) for column in zip(*self._recent, strict=True))
@@ -172,18 +144,20 @@ class ExactStepQuota(Quota):
             self._recent = [(ids[later], lengths[later])]
         return None
 
-    def _surplus(self, running: OpenEpisodes) -> tuple[Rows, Trims]:
-        envs = running.is_open.nonzero()[0]
-        parts = (running.ids[envs], running.lengths[envs]), *self._recent
+    def _surplus(self, running: OpenEpisodes) -> Surplus:
+        lanes = running.open_lanes()
+        parts = (running.ids[lanes], running.lengths[lanes]), *self._recent
         ids, lengths = (np.concatenate(column) for column in zip(*parts, strict=True))
         order = np.argsort(-ids)
-        ids, lengths = ids[order], lengths[order]
+        ids, lengths, is_open = ids[order], lengths[order], order < len(lanes)
+
         excess = self.kept - self._quota - (np.cumsum(lengths) - lengths)  # What is left when the later ones are gone.
-        keep, is_open = np.clip(lengths - excess, 0, lengths), order < len(envs)
+        keep = np.clip(lengths - excess, 0, lengths)
         is_cut = is_open & (excess >= 0)
         stays = (is_cut | ~is_open) & (keep > 0)
         self.kept, self._recent = self._quota, [(ids[stays], keep[stays])]
-        return np.sort(envs[order[is_cut]]), np.stack([ids, lengths, keep], axis=1)[keep < lengths]
+        trims = np.stack([ids, lengths, keep], axis=1)[keep < lengths]
+        return Surplus(np.sort(lanes[order[is_cut]]), trims)
 
 
 class PerEnvQuota(Quota):
@@ -206,7 +180,7 @@ class PerEnvQuota(Quota):
         tasks: Mapping[int, Task] | None,
         done: Collection[int] = (),
     ) -> None:
-        super().__init__(Ids(first_id), None)
+        super().__init__(first_id, 1, math.inf, 0)
         self.has_tasks = tasks is not None
         self._first_id, self._by_rank = first_id, tasks
         owners = owners_in_turn(counts)
@@ -218,20 +192,20 @@ class PerEnvQuota(Quota):
         self._stop = np.bincount(owners[ranks] - mine.start, minlength=len(mine)).cumsum()
         self._at = np.concatenate([[0], self._stop[:-1]])
         self.moving = np.asarray(counts[mine.start : mine.stop]) > 0
-        self.left = len(ranks)
+        self.episodes = len(ranks)
 
-    def choose(self, idle: Rows, running: OpenEpisodes) -> Rows:
+    def choose(self, idle: Indices, running: OpenEpisodes) -> Indices:
         return idle[self._at[idle] < self._stop[idle]]
 
-    def draw(self, envs: Rows) -> Starts:
-        ranks = self._queue[self._at[envs]]
-        self._at[envs] += 1
-        self.left -= len(envs)
+    def draw(self, lanes: Indices) -> Starts:
+        ranks = self._queue[self._at[lanes]]
+        self._at[lanes] += 1
+        self.episodes -= len(lanes)
         tasks = None if self._by_rank is None else [self._by_rank[rank] for rank in ranks.tolist()]
-        return Starts(envs, ranks + self._first_id, tasks)
+        return Starts(lanes, ranks + self._first_id, tasks)
 
 
-def owners_in_turn(counts: Sequence[int]) -> Rows:
+def owners_in_turn(counts: Sequence[int]) -> Indices:
     """Return the env of each episode when envs take turns: ``[2, 0, 1]`` gives ``[0, 2, 0]``."""
     envs = np.repeat(np.arange(len(counts)), counts)
     turns = np.arange(len(envs)) - np.repeat(np.cumsum(counts) - counts, counts)

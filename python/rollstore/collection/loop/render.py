@@ -8,26 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from rollstore.collection.envs.base import Envs
-from rollstore.collection.envs.batch import Rows
+from rollstore.collection.envs.base import Arrived, Envs
+from rollstore.collection.loop.stage import Stage
 from rollstore.extras import require
+from rollstore.interrupts import interruptible
+from rollstore.storage.block import Indices
 
 
-class Screen:
+class Screen(Stage):
     """Renders the envs, and waits `delay` seconds after each step."""
 
     def __init__(self, envs: Envs, delay: float) -> None:
         self._envs, self._delay = envs, delay
 
-    def started(self, envs: Rows, ids: Rows) -> None:
-        pass
-
-    def stepped(self, envs: Rows, ended: Rows | None) -> None:
-        self._envs.render(envs)
+    @interruptible
+    def written(self, block: Arrived, ended: Indices | None) -> None:
+        self._envs.render(block.lanes)
         time.sleep(self._delay)
 
 
-class Video:
+class Video(Stage):
     """An episode of T steps gets T + 1 frames."""
 
     def __init__(self, envs: Envs, folder: Path) -> None:
@@ -36,29 +36,29 @@ class Video:
         self._fps = envs.metadata.get("render_fps") or 30
         self._files: dict[int, Any] = {}
 
-    def started(self, envs: Rows, ids: Rows) -> None:
-        """Open a file for each new episode."""
-        frames = self._frames(envs)
+    def started(self, block: Arrived) -> None:
+        assert block.origins is not None
+        frames = self._frames(block.lanes)
         self._folder.mkdir(parents=True, exist_ok=True)
-        for env, episode, frame in zip(envs.tolist(), ids.tolist(), frames, strict=True):
+        for lane, episode, frame in zip(block.lanes.tolist(), block.origins["id"].tolist(), frames, strict=True):
             file = self._folder / f"episode-{episode}.mp4"
-            self._files[env] = self._imageio.get_writer(file, format="FFMPEG", fps=self._fps, macro_block_size=2)
-            self._files[env].append_data(frame)
+            self._files[lane] = self._imageio.get_writer(file, format="FFMPEG", fps=self._fps, macro_block_size=2)
+            self._files[lane].append_data(frame)
 
-    def stepped(self, envs: Rows, ended: Rows | None) -> None:
-        """Add a frame for each env, and finish the files of episodes that ended."""
-        for env, frame in zip(envs.tolist(), self._frames(envs), strict=True):
-            self._files[env].append_data(frame)
-        for env in () if ended is None else ended.tolist():
-            self._files.pop(env).close()
+    def written(self, block: Arrived, ended: Indices | None) -> None:
+        for lane, frame in zip(block.lanes.tolist(), self._frames(block.lanes), strict=True):
+            self._files[lane].append_data(frame)
+        if ended is not None:
+            for lane in ended.tolist():
+                self._files.pop(lane).close()
 
     def close(self) -> None:
         """Finish the files of episodes that were interrupted."""
         while self._files:
             self._files.popitem()[1].close()
 
-    def _frames(self, envs: Rows) -> list[Any]:
-        frames = self._envs.render(envs)
+    def _frames(self, lanes: Indices) -> list[Any]:
+        frames = self._envs.render(lanes)
         for frame in frames:
             if not (isinstance(frame, np.ndarray) and frame.ndim == 3):
                 raise ValueError(

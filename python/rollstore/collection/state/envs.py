@@ -10,15 +10,17 @@ from typing import Any
 import gymnasium
 from gymnasium.utils import EzPickle
 
-from rollstore.collection.envs import vector_kinds
 from rollstore.collection.envs.base import Envs
-from rollstore.collection.envs.batch import Rows
+from rollstore.collection.envs.families import family_of
+from rollstore.collection.envs.families.sb3 import Sb3Envs
+from rollstore.collection.envs.vector import VectorEnvs
 from rollstore.collection.state import generators, objects
 from rollstore.collection.state.code import GLOBAL, Code, is_description
 from rollstore.collection.state.errors import CannotRebuild, Inexact, OtherRun
 from rollstore.collection.state.graph import KEEP, Graph, Stored, is_node, leading_to
 from rollstore.collection.state.rebuilding import Rebuilder, pack, unpack
 from rollstore.collection.state.trial import try_copies
+from rollstore.storage.block import Indices
 from rollstore.storage.metadata import is_secret
 
 Commit = Callable[[], object]
@@ -58,7 +60,7 @@ def _graph_of(roots: Sequence[Any], code: Code) -> Graph:
     return Graph(roots, names=code.names(), keeps=functools.partial(_is_kept, code))
 
 
-def save_copy(envs: Envs, open_envs: Rows, code: Code) -> dict[str, Any]:
+def save_copy(envs: Envs, open_envs: Indices, code: Code) -> dict[str, Any]:
     """The envs' attributes, once copies with them have passed the trial. Raises `Inexact` otherwise."""
     if not envs.originals:
         raise Inexact("the envs are hidden behind an adapter")
@@ -124,7 +126,8 @@ def _stored_wrapper(wrapper: Any, code: Code) -> Stored | None:
 
 
 def _size(env: Any) -> int | None:
-    return vector_kinds.describe_vector(env)[0] if vector_kinds.is_vector(env) else None
+    family = family_of(env)
+    return family.count_envs(env) if issubclass(family, VectorEnvs) else None
 
 
 def _wrapper_graph(wrapper: Any, code: Code) -> Graph:
@@ -219,7 +222,7 @@ def _remote_statistics(env: Any) -> dict[str, list[Any]]:
 def _set_remote_statistics(env: Any, saved: Mapping[str, list[Any]]) -> None:
     for name, now in _remote_statistics(env).items():
         values = saved.get(name, [])[: len(now)]
-        if vector_kinds.is_sb3(env):
+        if Sb3Envs.recognises(env):
             for number, value in enumerate(values):
                 env.env_method("set_wrapper_attr", name, value, indices=number)
         else:

@@ -15,9 +15,8 @@ import gymnasium
 import numpy as np
 
 from rollstore.arrays import kind_of
-from rollstore.collection.envs import batch
 from rollstore.collection.envs.base import Envs
-from rollstore.collection.envs.batch import Rows
+from rollstore.collection.envs.trees import copy as copy_arrays
 from rollstore.collection.state import arrays, generators, objects
 from rollstore.collection.state.changes import changed_nodes, outline
 from rollstore.collection.state.code import Code
@@ -26,13 +25,14 @@ from rollstore.collection.state.graph import Graph, Stored
 from rollstore.collection.state.rebuilding import Rebuilder, pack, unpack
 from rollstore.interrupts import deferred
 from rollstore.policies.uniform import uniform
+from rollstore.storage.block import Indices
 
 _STEPS = 3
 _ABSENT = object()
 PutBack = Callable[[], bool]  # Returns whether there was a change to undo.
 
 
-def try_copies(envs: Envs, open_envs: Rows, graph: Graph, stored: Stored, code: Code) -> set[str]:
+def try_copies(envs: Envs, open_envs: Indices, graph: Graph, stored: Stored, code: Code) -> set[str]:
     """Rebuild the envs twice, and step and reset the copies.
 
     They pass if each has all that the originals have, if both give the same steps, and if they change nothing but
@@ -79,7 +79,7 @@ def _silence(copies: Graph) -> None:
             objects.set_attributes(thing, attributes)
 
 
-def _steps(envs: Envs, copies: Sequence[Any], open_envs: Rows) -> list[Any]:
+def _steps(envs: Envs, copies: Sequence[Any], open_envs: Indices) -> list[Any]:
     """What the copies give for random actions, in the open episodes and then in new ones."""
     rng, everyone, found = np.random.default_rng(0), np.arange(envs.num_envs), list[Any]()
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
@@ -93,7 +93,8 @@ def _steps(envs: Envs, copies: Sequence[Any], open_envs: Rows) -> list[Any]:
             twin.forget()
             if twin.ready() is not None:
                 twin.make_ready(rng)
-            found.append(batch.copy(twin.reset(everyone, everyone.tolist() if twin.seeded else None, None)[0]))
+            twin.reset(everyone, everyone.tolist() if twin.seeded else None, None)
+            found.append(copy_arrays(twin.receive().columns))
             _play(twin, everyone, rng, found)
     return found
 
@@ -106,14 +107,14 @@ def _noting_errors(found: list[Any]) -> Any:
         found.append(type(error).__name__)
 
 
-def _play(envs: Envs, rows: Rows, rng: np.random.Generator, found: list[Any]) -> None:
+def _play(envs: Envs, rows: Indices, rng: np.random.Generator, found: list[Any]) -> None:
     for _ in range(_STEPS):
         if not len(rows):
             return
-        action = envs.arrays.take_in(uniform(envs.action_space)(rng, len(rows)))
-        obs, reward, terminated, truncated, extras, _infos = envs.step(rows, action)
-        found.append(batch.copy((obs, reward, terminated, truncated, extras)))
-        rows = rows[~(terminated | truncated)]
+        envs.send(rows, envs.actions.conform(uniform(envs.action_space)(rng, len(rows)), len(rows)))
+        columns = envs.receive().columns
+        found.append(copy_arrays(columns))
+        rows = rows[~(columns["terminated"] | columns["truncated"])]
 
 
 def _put_backs(graph: Graph) -> list[PutBack]:

@@ -19,7 +19,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rollstore.collection.envs.status import FIRST_ENV
-from rollstore.collection.loop.rollout import Rollout
+from rollstore.collection.loop.loop import Loop
 from rollstore.collection.state import envs, generators, objects
 from rollstore.collection.state.arrays import Node
 from rollstore.collection.state.changes import keep_only_changes, outline
@@ -27,6 +27,7 @@ from rollstore.collection.state.code import Code
 from rollstore.collection.state.envs import Commit
 from rollstore.collection.state.errors import CannotRebuild, Inexact, OtherRun, reading
 from rollstore.collection.state.graph import Graph, Stored, are_alike
+from rollstore.collection.state.lanes import lanes_of, restore_lanes
 from rollstore.collection.state.rebuilding import Rebuilder, pack, unpack
 from rollstore.interrupts import deferred
 from rollstore.policies.adapters import FunctionPolicy, is_module
@@ -57,21 +58,21 @@ def outlines(policy: Any, preprocess: Any, on_step: Any) -> dict[str, list[Node]
     return {name: outline(_own_graph(setting), weights=False) for name, setting in settings.items()}
 
 
-def save(rollout: Rollout, originals: Mapping[str, list[Node]] | None) -> dict[str, Any]:
+def save(loop: Loop, originals: Mapping[str, list[Node]] | None) -> dict[str, Any]:
     """`originals` are the `outlines` of the collector's policy and hooks, if the worker has a process of its own."""
-    code = Code(rollout.envs.originals)
-    wrappers = [envs.save_wrappers(env, code) for env in rollout.envs.originals]
+    code = Code(loop.envs.originals)
+    wrappers = [envs.save_wrappers(env, code) for env in loop.envs.originals]
     saved: dict[str, Any] = {"envs": wrappers, "copy": None, "own": {}, "inexact_because": None}
     try:
-        saved["copy"] = envs.save_copy(rollout.envs, rollout.open.is_open.nonzero()[0], code)
+        saved["copy"] = envs.save_copy(loop.envs, loop.episodes.open_lanes(), code)
     except Inexact as reason:
         saved["inexact_because"] = str(reason)
     else:
-        saved["lanes"] = pack(rollout.state() | rollout.actor.state())
-        saved["vector"] = pack(rollout.envs.state())
+        saved["lanes"] = pack(lanes_of(loop))
+        saved["vector"] = pack(loop.envs.state())
         saved["generators"] = {} if originals is None else generators.global_states()
     for name, original in (originals or {}).items():
-        graph = _own_graph(_settings(rollout)[name])
+        graph = _own_graph(_settings(loop)[name])
         if keep_only_changes(graph, original):
             saved["own"][name] = graph.stored()
         if graph.gaps:
@@ -79,26 +80,26 @@ def save(rollout: Rollout, originals: Mapping[str, list[Node]] | None) -> dict[s
     return saved
 
 
-def unpack_beside_envs(rollout: Rollout, stored: Stored) -> Any:
+def unpack_beside_envs(loop: Loop, stored: Stored) -> Any:
     """A value that may have the classes of the envs, such as one from `set_attr`. None if these are not enough."""
     try:
         with reading("one that is damaged"):
-            return unpack(stored, trust=False, like=rollout.envs.originals)
+            return unpack(stored, trust=False, like=loop.envs.originals)
     except ValueError:
         return None
 
 
-def check(rollout: Rollout, loading: Loading) -> None:
+def check(loop: Loop, loading: Loading) -> None:
     """Raise a `ValueError` if the worker cannot `load` this. Nothing changes."""
-    _prepare(rollout, loading)
+    _prepare(loop, loading)
 
 
-def load(rollout: Rollout, loading: Loading, *, has_process: bool) -> None:
+def load(loop: Loop, loading: Loading, *, has_process: bool) -> None:
     if loading.goes_on:  # New envs have these already.
         for name, value in loading.attributes.items():
             with contextlib.suppress(AttributeError):  # One that an env gets when it is reset comes with the copy.
-                rollout.envs.set_attr(name, value)
-    commits = _prepare(rollout, loading)
+                loop.envs.set_attr(name, value)
+    commits = _prepare(loop, loading)
     with deferred():
         for commit in commits:
             commit()
@@ -106,43 +107,42 @@ def load(rollout: Rollout, loading: Loading, *, has_process: bool) -> None:
             generators.set_global_states(loading.saved["generators"])
 
 
-def _prepare(rollout: Rollout, loading: Loading) -> list[Commit]:
-    saved, trust, originals = loading.saved, loading.trust, rollout.envs.originals
+def _prepare(loop: Loop, loading: Loading) -> list[Commit]:
+    saved, trust, originals = loading.saved, loading.trust, loop.envs.originals
     held = [*originals, *loading.attributes.values()]
     code = Code(held)
     with reading("one that is damaged"):
-        first = 0 if loading.goes_on else rollout.envs.status[FIRST_ENV] * len(originals) // rollout.envs.num_envs
+        first = 0 if loading.goes_on else loop.envs.status[FIRST_ENV] * len(originals) // loop.envs.num_envs
         pairs = list(zip(originals, saved["envs"][first:], strict=False))
         for env, own in pairs:
             envs.check_classes(env, own)
-        commits = [_load_own(name, _settings(rollout)[name], stored, trust) for name, stored in saved["own"].items()]
+        commits = [_load_own(name, _settings(loop)[name], stored, trust) for name, stored in saved["own"].items()]
         if not loading.goes_on:
             for env, own in pairs:
                 commits += envs.load_wrappers(env, own, code, trust=trust)
             return commits
         for env, own in pairs:
             envs.check_all_layers(env, own)
-        commits.append(envs.load_copy(rollout.envs, saved["copy"], code, trust=trust))
-        like = [*held, rollout.actor.state()["policy_state"]]
+        commits.append(envs.load_copy(loop.envs, saved["copy"], code, trust=trust))
+        like = [*held, loop.actor.state()["policy_state"]]
         lanes, vector = (unpack(saved[key], trust=trust, like=like) for key in ("lanes", "vector"))
-        _check_lanes(rollout, lanes, vector)
+        _check_lanes(loop, lanes, vector)
         for state in saved["generators"].values():
             generators.rebuild(state)
     return [
         *commits,
-        functools.partial(rollout.envs.restore, vector),
-        functools.partial(rollout.actor.restore, lanes),
-        functools.partial(rollout.restore, lanes, loading.seed, continues=loading.output_has_them),
+        functools.partial(loop.envs.restore, vector),
+        functools.partial(restore_lanes, loop, lanes, loading.seed, continues=loading.output_has_them),
     ]
 
 
-def _check_lanes(rollout: Rollout, lanes: Mapping[str, Any], vector: Mapping[str, Any]) -> None:
-    own = rollout.state() | rollout.actor.state()
-    if own.keys() - lanes.keys() or rollout.envs.state().keys() - vector.keys():
+def _check_lanes(loop: Loop, lanes: Mapping[str, Any], vector: Mapping[str, Any]) -> None:
+    own = lanes_of(loop)
+    if own.keys() - lanes.keys() or loop.envs.state().keys() - vector.keys():
         raise KeyError("a part of its lanes is missing")
-    if len(lanes["is_open"]) != rollout.envs.num_envs:
-        raise CannotRebuild(f"state: a worker had {len(lanes['is_open'])} envs, and has {rollout.envs.num_envs}")
-    for name in rollout.open.state():
+    if len(lanes["is_open"]) != loop.envs.num_envs:
+        raise CannotRebuild(f"state: a worker had {len(lanes['is_open'])} envs, and has {loop.envs.num_envs}")
+    for name in loop.episodes.state():
         if lanes[name] is not None and own[name] is not None and len(lanes[name]) != len(own[name]):
             raise ValueError(f"its lanes' {name} has {len(lanes[name])} rows")
     if (lanes["unseeded"] is None) != (own["unseeded"] is None):
@@ -151,8 +151,9 @@ def _check_lanes(rollout: Rollout, lanes: Mapping[str, Any], vector: Mapping[str
         raise OtherRun("policy: expected one that has a recurrent state exactly if the saved one had")
 
 
-def _settings(rollout: Rollout) -> dict[str, Any]:
-    return {"policy": rollout.actor.policy, "preprocess": rollout.preprocess, "on_step": rollout.on_step}
+def _settings(loop: Loop) -> dict[str, Any]:
+    hooks = {"preprocess": loop.features.preprocess, "on_step": loop.features.on_step}
+    return {"policy": loop.actor.policy} | {name: hook and hook.function for name, hook in hooks.items()}
 
 
 def _users_objects(setting: Any) -> Sequence[Any]:

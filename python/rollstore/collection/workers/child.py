@@ -54,7 +54,7 @@ def main(link: int, shared: int, updates: int, trace: int, arrays: int, number: 
             with sending, contextlib.suppress(OSError):  # Under the lock, counters arrive in the order they were taken.
                 connection.send_bytes(cloudpickle.dumps((polled, server.report(reply, stack=stack))))
 
-        server = Server(statuses[number], send, lambda worker: setattr(worker, "peers", statuses))
+        server = Server(statuses[number], send, statuses)
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends its workers.
         signal.signal(system.END_SIGNAL, _terminate)

@@ -16,13 +16,18 @@ from rollstore.extras import require
 MakeGroup = Callable[[WorkerConfig, Sequence[EnvSource], Any], WorkerGroup]
 
 
-def choose(engine: Engine, workers: int, resources: Mapping[str, float] | None) -> MakeGroup:
-    """Return the class of the group, or raise before anything is made."""
+def choose(engine: Engine, workers: int, resources: Mapping[str, float] | None, *, for_one_job: bool) -> MakeGroup:
+    """Return the class of the group, or raise before anything is made.
+
+    Args:
+        for_one_job: Each worker gets a single job, so on a cluster they can take turns and be retried.
+    """
     if engine == "ray":
         require("ray", "ray")
-        from rollstore.collection.workers import ray, ray_cluster
+        from rollstore.collection.workers import ray, ray_cluster, ray_collector, ray_share
 
-        return functools.partial(ray.RayGroup, resources=ray_cluster.demand(resources))
+        proxy = ray_share.ShareProxy if for_one_job else ray_collector.CollectorProxy
+        return functools.partial(ray.RayGroup, resources=ray_cluster.demand(resources), proxy=proxy)
     if engine != "local":
         raise ValueError(f"engine: expected 'local' or 'ray', got {engine!r}")
     if resources is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 import warnings
 from abc import ABC, abstractmethod
@@ -10,14 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from rollstore import interrupts
 from rollstore.collection.envs.make import EnvSource
 from rollstore.collection.envs.status import ALLOWANCE, NUM_ENVS, STEPS, STOP, WorkerStatus
-from rollstore.collection.loop.new_dataset import NewDataset
-from rollstore.collection.loop.output import Series
+from rollstore.collection.loop.destinations import Destination
+from rollstore.collection.loop.new_dataset import NewDataset, StepSpaces
 from rollstore.collection.loop.quotas import Task
 from rollstore.collection.stats import Counters, in_order_of_ending
-from rollstore.collection.workers.messages import Done, NeedsDataset, NeedsTasks, Request, WorkerConfig
-from rollstore.collection.workers.worker import NEW_DATASET
+from rollstore.collection.workers.jobs import Collect, Job, draw_from
+from rollstore.collection.workers.messages import Done, WorkerConfig
 from rollstore.policies.base import Policy
 
 POLL_SECONDS = 0.1
@@ -26,31 +26,35 @@ POLL_SECONDS = 0.1
 class WorkerGroup(ABC):
     """A call goes to every worker, and is over when all are `Done`. After any exception the caller calls `abort`.
 
-    Args:
-        into: A `NewDataset`, or what `open_output` takes.
-
     Attributes:
         statuses: Each worker's.
         next_id: An episode id past every one that was used.
-        tasks: Where the tasks come from that workers ask for.
+        turn: The env that is first to get a step, when a call's steps do not divide among all.
         lead: The steps that an env should be allowed ahead of a learner, so that neither waits for a message.
     """
 
     statuses: list[WorkerStatus]
     lead = 2
 
-    def __init__(self, config: WorkerConfig, envs: Sequence[EnvSource], into: Any) -> None:
+    def __init__(self, config: WorkerConfig, envs: Sequence[EnvSource], into: Destination | NewDataset) -> None:
         self.config, self._envs, self._into = config, envs, into
-        self.next_id = 0
-        self.tasks: Iterator[Task] = iter(())
+        self.next_id = self.turn = 0
+        self._tasks: Iterator[Task] = iter(())  # Where those come from that workers ask for.
         self._done: dict[int, Done] = {}
-        self._counters = [Counters(ended=[]) for _ in envs]
         self._unseen: frozenset[str] | None = None
         self._lock = threading.RLock()
 
     @abstractmethod
     def submit(self, method: str, arguments: Sequence[Sequence[Any]]) -> None:
         """Begin a call of a method of `Worker`, with each worker's own arguments."""
+
+    @abstractmethod
+    def collect(self, job: Collect) -> Counters:
+        """Run a job whose steps and tasks are those of all workers, and return their counters."""
+
+    @abstractmethod
+    def start(self) -> None:
+        """Have all workers run in the background, until `stop`."""
 
     @abstractmethod
     def poll(self, wait: float) -> None:
@@ -65,34 +69,25 @@ class WorkerGroup(ABC):
         """Have workers that are running report their counters, and wait that long at most for them."""
 
     @abstractmethod
+    def take_counters(self) -> list[Counters]:
+        """What each worker has reported since the last time."""
+
+    @abstractmethod
     def abort(self) -> None:
         """Give up the call and the open episodes, keeping the steps. A later call starts anew."""
 
+    @abstractmethod
     def close(self) -> None:
         """Close the outputs and the envs, and end the workers."""
-        self.abort()
-
-    def prepare(self) -> None:
-        """Replace any workers that have ended, so that `statuses` are those of live ones."""
-        return
 
     def call(self, method: str) -> list[Done]:
         self.submit(method, [()] * len(self._envs))
         return self.wait()
 
-    def run(self, requests: Sequence[Sequence[Request]], progress: Callable[[], None] | None = None) -> list[Done]:
-        """Give each worker its requests, and call `progress` now and then until all are done."""
-        self.submit("run", requests)
+    def run(self, jobs: Sequence[Job], progress: Callable[[], None] | None = None) -> list[Done]:
+        """Give each worker its job, and call `progress` now and then until all are done."""
+        self.submit("run", [(job,) for job in jobs])
         return self.wait(progress)
-
-    def start(self, request: Request) -> None:
-        """Have all workers run in the background, until `stop`."""
-        self.submit("run", [(request,)] * len(self._envs))
-        # A first step needs a dataset to be created, and later nobody may be listening.
-        while self._destination() is NEW_DATASET or (
-            isinstance(self._into, NewDataset) and not all(status[STEPS] for status in self.statuses)
-        ):
-            self.poll(0.01)
 
     def stop(self) -> None:
         """Have the workers end their call after the step that they are in."""
@@ -104,6 +99,7 @@ class WorkerGroup(ABC):
 
     def wait(self, progress: Callable[[], None] | None = None) -> list[Done]:
         while len(self._done) < len(self._envs):
+            interrupts.deliver()
             self.poll(POLL_SECONDS)
             if progress is not None:
                 progress()
@@ -132,36 +128,24 @@ class WorkerGroup(ABC):
         for status in self.statuses:
             status[ALLOWANCE] = max(status[ALLOWANCE], steps)
 
-    def take_counters(self) -> list[Counters]:
-        """What each worker has reported since the last time."""
-        with self._lock:
-            counters, self._counters = self._counters, [Counters(ended=[]) for _ in self._envs]
-        return counters
-
     def warn_of_unseen_infos(self) -> None:
         if self._unseen:
             unseen, self._unseen = sorted(self._unseen), frozenset()
             warnings.warn(f"info: no step had the keys {unseen}, so they are empty. Check their spelling", stacklevel=3)
 
-    def _destination(self) -> Any:
+    def destination(self) -> Destination:
         """Where a worker that starts now is to store its steps."""
-        into = self._into
-        if isinstance(into, NewDataset):
-            return Series(into.path, into.info) if into.exists else NEW_DATASET
-        return into
+        return self._into.destination() if isinstance(self._into, NewDataset) else self._into
 
-    def _answer(self, need: Any) -> Any:
+    def create_dataset(self, spaces: StepSpaces) -> Destination:
         with self._lock:
-            if isinstance(need, NeedsDataset):
-                self._into.create(need.spaces)
-                return self._destination()
-            return list(itertools.islice(self.tasks, need.count)) if isinstance(need, NeedsTasks) else None
+            assert isinstance(self._into, NewDataset)
+            self._into.create(spaces)
+            return self._into.destination()
 
-    def _count(self, number: int, counters: Counters) -> None:
+    def draw_tasks(self, count: int) -> list[Task]:
         with self._lock:
-            own = self._counters[number]
-            own.add(counters)
-            own.ended += counters.ended  # type: ignore[operator]
+            return draw_from(self._tasks, count)
 
     def _finish(self, number: int, done: Done) -> None:
         self.next_id = max(self.next_id, done.next_id)

@@ -1,15 +1,14 @@
-"""What a group asks of a worker, and what the worker answers. A worker never calls its group."""
+"""What a worker is made from, and what it says to its group."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollstore.collection.envs.make import EnvSource
 from rollstore.collection.loop.new_dataset import StepSpaces
-from rollstore.collection.loop.quotas import Task
 from rollstore.collection.options import Options
 from rollstore.collection.stats import Counters
 from rollstore.policies.base import Policy
@@ -20,8 +19,7 @@ class WorkerConfig:
     """What all workers of a group are made from.
 
     Attributes:
-        once: It runs one call and closes. It goes on from what its share of the dataset holds, so that a retry and a
-            resume are the same thing.
+        reports_episodes: Each episode that ends is described to the caller.
         evaluating: Episodes get seeds that `collect` never uses.
         video: The folder for a video of each episode.
         generation: Differs from that of any earlier run into the same dataset, so that no random stream is repeated.
@@ -31,7 +29,7 @@ class WorkerConfig:
     policies: tuple[Policy, ...]
     options: Options
     workers: int
-    once: bool = False
+    reports_episodes: bool = True
     evaluating: bool = False
     video: Path | None = None
     generation: int = 0
@@ -62,36 +60,8 @@ class Assignment(NamedTuple):
     generation: int = 0
 
 
-@dataclass(slots=True)
-class Request:
-    """A quota. Worker w of W gives its episodes the ids ``first_id + w``, and then every W-th.
-
-    Attributes:
-        steps: This worker's. If it runs `once` it keeps the first so many in id order, and else it takes so many.
-        episodes: Those of all workers; or a count for each of all envs.
-        tasks: This worker's; or with a count for each env, everyone's.
-        asks: It asks for each task when it needs one.
-        policy: The position of the policy in the config's.
-        started: With a count for each env, the ids that are not to be run.
-        until: Ends the request when it returns true after a step. Only for a worker in this process.
-        rounds: It steps every env so many times, and its result is those steps.
-    """
-
-    first_id: int = 0
-    steps: int | None = None
-    episodes: int | tuple[int, ...] | None = None
-    tasks: Iterable[Task] | None = None
-    random: bool = False
-    render: float | None = None
-    asks: bool = False
-    policy: int = 0
-    started: Sequence[int] = ()
-    until: Callable[[], bool] | None = None
-    rounds: int | None = None
-
-
 class NeedsDataset(NamedTuple):
-    """The worker holds its first step, until it is given a dataset with these fields."""
+    """The worker waits with its first step, until it is given a dataset with these fields."""
 
     spaces: StepSpaces
 
@@ -102,10 +72,6 @@ class NeedsTasks(NamedTuple):
     count: int  # type: ignore[assignment]
 
 
-class Paused:
-    """The worker has come back so that its progress can be looked at."""
-
-
 class Done(NamedTuple):
     """The call is over.
 
@@ -113,14 +79,12 @@ class Done(NamedTuple):
         spaces: What the envs declare.
         next_id: An id past every one that the worker has used.
         unseen: The keys of `info` that none of its steps has had, or None if it has taken none.
-        rates: Each request's steps a second.
         result: What the call has to give.
     """
 
     spaces: StepSpaces
     next_id: int
     unseen: frozenset[str] | None
-    rates: Sequence[float] = ()
     result: Any = None
 
 

@@ -14,15 +14,18 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-from rollstore import system
+from rollstore import interrupts, system
 from rollstore.collection.envs.make import EnvSource
-from rollstore.collection.envs.status import SIZE, STOP, UPDATED, new_status, place
+from rollstore.collection.envs.status import SIZE, STEPS, STOP, UPDATED, new_status, place
+from rollstore.collection.loop.destinations import Destination
+from rollstore.collection.loop.new_dataset import NewDataset
 from rollstore.collection.seeds import Seeds
 from rollstore.collection.stats import Counters
 from rollstore.collection.workers.child import GRACE_SECONDS, map_statuses
 from rollstore.collection.workers.errors import Failure, WorkerError, name_of
 from rollstore.collection.workers.fork import Process, forking
 from rollstore.collection.workers.group import POLL_SECONDS
+from rollstore.collection.workers.jobs import Collect
 from rollstore.collection.workers.messages import Assignment, Done, Report, WorkerConfig
 from rollstore.collection.workers.mirror import Buffers, Update
 from rollstore.collection.workers.pickling import dumps
@@ -30,7 +33,7 @@ from rollstore.collection.workers.remote import RemoteGroup
 from rollstore.collection.workers.shared_arrays import Shared, SharedArrays
 from rollstore.collection.workers.update_memory import UpdateMemory
 from rollstore.collection.workers.watchdog import SLOW_START_SECONDS, Watchdog
-from rollstore.interrupts import deferred
+from rollstore.interrupts import deferred, interruptible
 
 _REPORT_SECONDS = 1.0  # How often running workers are asked for their warnings and counters.
 
@@ -56,6 +59,14 @@ class _Link:
         """A worker may be stopped in the middle of a message."""
         system.limit_waits(self._socket, seconds)
 
+    @interruptible
+    def send(self, message: Any) -> None:
+        self.connection.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+
+    @interruptible
+    def receive(self) -> bytes:
+        return self.connection.recv_bytes()
+
     def crash(self) -> str:
         """The stack at which the process crashed, if it did."""
         return system.read_at(self._trace.fileno(), 1 << 16, 0).decode(errors="replace")
@@ -72,7 +83,7 @@ class _Link:
 class ProcessGroup(RemoteGroup):
     """No thread is involved here: reports are handled, and failures raised, while the caller is in `poll`."""
 
-    def __init__(self, config: WorkerConfig, envs: Sequence[EnvSource], into: Any) -> None:
+    def __init__(self, config: WorkerConfig, envs: Sequence[EnvSource], into: Destination | NewDataset) -> None:
         super().__init__(config, envs, into)
         self.statuses = [new_status() for _ in envs]
         self._links: list[_Link] = []
@@ -82,7 +93,7 @@ class ProcessGroup(RemoteGroup):
     def prepare(self) -> None:
         if self._links:
             return
-        config, into = self._pickled_config(), dumps(self._destination())
+        config, into = self._pickled_config(), dumps(self.destination())
         assignments = [dumps(Assignment(number, envs)) for number, envs in enumerate(self._envs)]
         first_update = self._first_update()
         self._end = weakref.finalize(self, _end, os.getpid(), self._links)
@@ -108,6 +119,13 @@ class ProcessGroup(RemoteGroup):
             self._send(number, "post", method, pickled)
         self._reported = time.monotonic()
 
+    def start(self) -> None:
+        self.submit("run", [(Collect(self.next_id),)] * len(self._envs))
+        # A first step needs a dataset to be created, and later nobody may be listening.
+        while isinstance(self._into, NewDataset) and not all(status[STEPS] for status in self.statuses):
+            interrupts.deliver()
+            self.poll(0.01)
+
     def _send_update(self, update: Update, buffers: Buffers) -> None:
         stored = self._updates.store(update.version, buffers, min(status[UPDATED] for status in self.statuses))
         for number in range(len(self._links)):
@@ -118,7 +136,7 @@ class ProcessGroup(RemoteGroup):
         while link.is_polled:  # It may be writing a long report, and would not read meanwhile.
             self._handle(POLL_SECONDS)
         try:
-            link.connection.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+            link.send(message)
         except system.TIMEOUTS:
             raise self._hang(number) from None
         except OSError:
@@ -140,7 +158,7 @@ class ProcessGroup(RemoteGroup):
             self._handle(left)
 
     def _handle(self, wait: float) -> None:
-        for key, _ in self._selector.select(wait):
+        for key, _ in _select(self._selector, wait):
             self._receive(key.data)
         if time.monotonic() - self._checked >= POLL_SECONDS:
             self._checked = time.monotonic()
@@ -159,7 +177,7 @@ class ProcessGroup(RemoteGroup):
     def _read(self, number: int) -> Report:
         link = self._links[number]
         try:
-            polled, report = pickle.loads(link.connection.recv_bytes())
+            polled, report = pickle.loads(link.receive())
         except system.TIMEOUTS:
             raise link.watchdog.error(self._name(number), self.statuses[number], "") from None
         except (EOFError, OSError):
@@ -180,13 +198,13 @@ class ProcessGroup(RemoteGroup):
             result = self._links[number].rollouts.loads(result) if isinstance(result, Shared) else result
             self._finish(number, report.reply._replace(result=result))
         elif report.reply is not None:
-            self._send(number, "post", "resume", dumps((self._answer(report.reply),)))
+            self._send(number, "post", "answer", dumps((self._answer(report.reply),)))
 
     def _hang(self, number: int) -> WorkerError:
         link, stack = self._links[number], ""
         link.limit_waits(1)
         with contextlib.suppress(OSError, WorkerError):
-            link.connection.send_bytes(pickle.dumps(("poll", True)))
+            link.send(("poll", True))
             while not stack:
                 stack = self._read(number).stack
         if not stack:  # It is stopped, or stuck with the GIL, and cannot commit anything.
@@ -205,7 +223,7 @@ class ProcessGroup(RemoteGroup):
 
     def close(self) -> None:
         try:
-            if self._links and not self.config.once:
+            if self._links:
                 self.call("close")
         finally:
             self.abort()
@@ -221,6 +239,11 @@ class ProcessGroup(RemoteGroup):
         finally:
             self._count(0, Counters(self.steps() - self._counted))
             self.next_id += len(self._envs) * (self.steps() + self.num_envs())
+
+
+@interruptible
+def _select(selector: selectors.BaseSelector, wait: float) -> list[Any]:
+    return selector.select(wait)
 
 
 def _end(owner: int, links: list[_Link]) -> None:

@@ -17,18 +17,19 @@ from typing import Any
 
 import ray
 
-from rollstore import _core
 from rollstore.collection.envs.make import EnvSource
 from rollstore.collection.envs.status import ALLOWANCE, NUM_ENVS, STEPS, STOP, new_status
-from rollstore.collection.loop.output import Series
+from rollstore.collection.loop.destinations import Destination
+from rollstore.collection.loop.new_dataset import NewDataset
 from rollstore.collection.stats import Counters
 from rollstore.collection.workers import ray_cluster, ray_proxy
-from rollstore.collection.workers.errors import WorkerError
-from rollstore.collection.workers.messages import Assignment, Done, Report, Request, WorkerConfig
+from rollstore.collection.workers.jobs import Collect, Job
+from rollstore.collection.workers.messages import Assignment, Done, Report, WorkerConfig
 from rollstore.collection.workers.mirror import Buffers, Update, still_needed
 from rollstore.collection.workers.pickling import dumps
 from rollstore.collection.workers.ray_proxy import Driver, Proxy
 from rollstore.collection.workers.remote import RemoteGroup
+from rollstore.interrupts import interruptible
 
 
 class _Probe:
@@ -57,11 +58,16 @@ class RayGroup(RemoteGroup):
     lead = 64
 
     def __init__(
-        self, config: WorkerConfig, envs: Sequence[EnvSource], into: Any, resources: Mapping[str, float]
+        self,
+        config: WorkerConfig,
+        envs: Sequence[EnvSource],
+        into: Destination | NewDataset,
+        resources: Mapping[str, float],
+        proxy: type[Proxy],
     ) -> None:
         super().__init__(config, envs, into)
         self.statuses = [new_status() for _ in envs]
-        self._resources = resources
+        self._resources, self._make_proxy = resources, proxy
         self._proxies: list[Proxy] = []
         self._events: queue.SimpleQueue[tuple[int, Report | BaseException]] = queue.SimpleQueue()
         self._connection: contextlib.ExitStack | None = None
@@ -74,9 +80,7 @@ class RayGroup(RemoteGroup):
         assignments = [dumps(Assignment(number, envs)) for number, envs in enumerate(self._envs)]
         first_update = self._first_update()
         if self._connection is None:
-            with contextlib.ExitStack() as stack:
-                stack.enter_context(ray_cluster.connected(self._resources, 1 if self.config.once else len(self._envs)))
-                self._connection = stack.pop_all()
+            self._connect()
         # The proxies must not keep the group alive, so that a collector that is dropped ends its workers.
         group, probe = weakref.proxy(self), _Probe()
         self._driver = Driver(
@@ -85,18 +89,25 @@ class RayGroup(RemoteGroup):
             self.config.generation + (self._generation << 16),
             ray_cluster.actor_options(self._resources),
             [],
-            lambda: group._destination(),
+            lambda: group.destination(),
             lambda need: group._answer(need),
             probe,
             functools.partial(_deliver, weakref.ref(self)),
         )
         self._generation += 1
-        self._proxies = [Proxy(self._driver, number, own) for number, own in enumerate(assignments)]
+        self._proxies = [self._make_proxy(self._driver, number, own) for number, own in enumerate(assignments)]
         self.statuses = [proxy.status for proxy in self._proxies]
         self._end = weakref.finalize(self, _end, os.getpid(), self._proxies, probe.remove)
         self._send_update(*first_update)
         for proxy in self._proxies:
             proxy.start()
+
+    @interruptible
+    def _connect(self) -> None:
+        at_once = len(self._envs) if self._make_proxy.runs_beside_others else 1
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(ray_cluster.connected(self._resources, at_once))
+            self._connection = stack.pop_all()
 
     def configure(self, **changes: Any) -> None:
         super().configure(**changes)
@@ -109,18 +120,14 @@ class RayGroup(RemoteGroup):
         for proxy, own in zip(self._proxies, arguments, strict=True):
             proxy.post(method, own)
 
-    def run(self, requests: Sequence[Sequence[Request]], progress: Callable[[], None] | None = None) -> list[Done]:
-        results, into = super().run(requests, progress), self._destination()
-        for number, proxy in enumerate(self._proxies if self.config.once and isinstance(into, Series) else ()):
-            if (held := _core.committed_steps(into.path, number)) != proxy.kept_steps:
-                raise WorkerError(
-                    f"worker {number} finished with {proxy.kept_steps} steps, but the dataset holds {held} of it: "
-                    "another run has written to its share since. resume=True completes the dataset"
-                )
+    def run(self, jobs: Sequence[Job], progress: Callable[[], None] | None = None) -> list[Done]:
+        results = super().run(jobs, progress)
+        for proxy in self._proxies:
+            proxy.check_stored()
         return results
 
-    def start(self, request: Request) -> None:
-        self.submit("run", [(request,)] * len(self._envs))
+    def start(self) -> None:
+        self.submit("run", [(Collect(self.next_id),)] * len(self._envs))
 
     def stop(self) -> None:
         self._allowance = -1
@@ -156,7 +163,7 @@ class RayGroup(RemoteGroup):
             self.allow(self._allowance)  # A lost worker's part goes to the others.
         with contextlib.suppress(queue.Empty):
             while True:
-                number, event = self._events.get(timeout=wait)
+                number, event = _next_event(self._events, wait)
                 if isinstance(event, BaseException):
                     raise event
                 self._warn(event)
@@ -169,7 +176,7 @@ class RayGroup(RemoteGroup):
 
     def close(self) -> None:
         try:
-            if self._proxies and not self.config.once:
+            if self._proxies and self._make_proxy.runs_beside_others:
                 self.call("close")
         finally:
             try:
@@ -189,12 +196,23 @@ class RayGroup(RemoteGroup):
             self.next_id += len(self._envs) * (self.steps() + self.num_envs())
 
 
+@interruptible
+def _next_event(events: queue.SimpleQueue[Any], wait: float) -> Any:
+    return events.get(timeout=wait)
+
+
+@interruptible
+def _wait_for_ends(proxies: list[Proxy]) -> None:
+    while any(proxy.is_running for proxy in proxies):
+        time.sleep(0.01)
+
+
 def _deliver(owner: weakref.ref[RayGroup], number: int, event: Report | BaseException | None) -> None:
-    """Called by the proxies. None says that an actor was lost."""
+    """Called by the proxies. None says that a lost actor's successor counts from the start."""
     if (group := owner()) is None:
         return
-    if event is None and group.config.once:  # Its successor counts from the start.
-        group._counters[number] = Counters(ended=[])
+    if event is None:
+        group._counters[number] = Counters()
     if isinstance(event, Report):
         group._count(number, event.counters)
     if isinstance(event, BaseException) or (event is not None and (event.reply is not None or event.warnings)):
@@ -209,9 +227,7 @@ def _end(owner: int, proxies: list[Proxy], clean_up: Callable[[], None]) -> None
     try:
         for proxy in proxies:
             proxy.end(ray_proxy.GRACE_SECONDS)
-        for proxy in others:
-            while proxy.is_alive():
-                time.sleep(0.01)
+        _wait_for_ends(others)
     finally:  # A second Ctrl-C ends the grace.
         for proxy in others:
             proxy.end(0)

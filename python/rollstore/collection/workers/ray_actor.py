@@ -18,18 +18,17 @@ import cloudpickle
 import ray
 
 from rollstore import _core
-from rollstore.collection.envs.status import ALLOWANCE, HEARTBEAT, STOP, new_status
-from rollstore.collection.loop.chunks import ChunkOutput
-from rollstore.collection.loop.output import Series
-from rollstore.collection.options import InfoKeys
+from rollstore.collection.envs.status import ALLOWANCE, HEARTBEAT, IDLE, STOP, WHERE, new_status
+from rollstore.collection.loop.destinations import Series
+from rollstore.collection.loop.stored_fields import StoredFields
 from rollstore.collection.workers.messages import Done, WorkerConfig
+from rollstore.collection.workers.remote_output import RemoteOutput
 from rollstore.collection.workers.server import Server
-from rollstore.collection.workers.worker import Worker
 from rollstore.storage.scratch import scratch_folder
 
 
 class Pace(NamedTuple):
-    """How often a dataset's pieces are sent, the size of a piece or chunk, and the unsent bytes that hold a worker."""
+    """How often a dataset's pieces are sent, the size of a piece or block, and the unsent bytes that hold a worker."""
 
     send_seconds: float
     piece_bytes: int
@@ -40,14 +39,12 @@ class Streamed(NamedTuple):
     """The worker writes its share into a replica, and the driver fetches pieces of it."""
 
     history: tuple[bytes, list[bytes]]
-    info: InfoKeys
 
 
-class Chunked(NamedTuple):
-    """The driver fetches chunks of steps, and stores them itself."""
+class Shipped(NamedTuple):
+    """The driver fetches blocks of rows, and stores them itself in a target with these fields, if there is one."""
 
-    info: InfoKeys
-    stores: bool
+    fields: StoredFields | None
 
 
 class VideoPart(NamedTuple):
@@ -61,7 +58,7 @@ class Response(NamedTuple):
 
     Attributes:
         report: A pickled `Report`. It has a reply only once all that came before has been sent.
-        payload: A piece, a `Chunk`, a `VideoPart` or None.
+        payload: A piece, a `Shipment`, a `VideoPart` or None.
         is_waiting: Nothing more will happen until the driver says something.
     """
 
@@ -78,12 +75,13 @@ class RayWorker:
         self._number, self._pace = number, pace
         self._replies: deque[Any] = deque()
         self._replied = threading.Event()
-        self._server = Server(new_status(), self._on_reply, self._adapt, self._localize)
+        status = new_status()
+        self._server = Server(status, self._on_reply, [status], self._is_behind, self._localize)
         self._thread = threading.Thread(target=self._server.serve, name="rollstore-worker", daemon=True)
         self._thread.start()
         self._cleanup = contextlib.ExitStack()
         self._replica: _core.Replica | None = None
-        self._chunks: ChunkOutput | None = None
+        self._rows: RemoteOutput | None = None
         self._videos: Path | None = None
         self._video_parts: Iterator[VideoPart] | None = None
         self._send_at = self._checked = 0.0
@@ -106,8 +104,8 @@ class RayWorker:
             if kind == "open":
                 stream, config, own, into = arguments
                 server.post("open", (stream, ray.get(config), own, self._destination(into)))
-            elif kind == "resume":
-                server.post("resume", (self._destination(arguments[0]),))
+            elif kind == "destination":
+                server.post("answer", (self._destination(arguments[0]),))
             elif kind == "update":
                 server.mirror.post(arguments[0], ray.get(arguments[1]))
             elif kind == "steer":
@@ -134,8 +132,9 @@ class RayWorker:
         self._cleanup.close()
 
     def _is_waiting(self) -> bool:
-        worker, status = self._server.worker, self._server.status
-        is_held = worker is not None and worker.is_held() and not status[STOP] and worker.is_idle()
+        status = self._server.status
+        is_held = self._server.steering.is_held() and not status[STOP] and status[WHERE] == IDLE
+        is_held = is_held and self._server.worker is not None
         return bool(self._replies) or is_held or not self._thread.is_alive()
 
     def _on_reply(self, reply: Any) -> None:
@@ -149,9 +148,6 @@ class RayWorker:
             self._videos = self._cleanup.enter_context(scratch_folder())
         return replace(config, video=self._videos)
 
-    def _adapt(self, worker: Worker) -> None:
-        worker.is_behind = self._is_behind
-
     def _is_behind(self) -> bool:
         if time.monotonic() - self._checked > 0.05:  # For a replica this reads a file.
             self._checked, self._was_behind = time.monotonic(), self._backlog() > self._pace.backlog_bytes
@@ -161,18 +157,18 @@ class RayWorker:
         if isinstance(into, Streamed):
             folder = self._cleanup.enter_context(scratch_folder())
             self._replica = _core.Replica(folder, self._number, into.history)
-            return Series(folder, into.info)
-        if isinstance(into, Chunked):
-            self._chunks = ChunkOutput(into.info, stores=into.stores)
-            return self._chunks
+            return Series(folder)
+        if isinstance(into, Shipped):
+            self._rows = RemoteOutput(into.fields)
+            return self._rows
         return into
 
     def _backlog(self) -> int:
-        return self._replica.backlog() if self._replica else self._chunks.backlog if self._chunks else 0
+        return self._replica.backlog() if self._replica else self._rows.backlog if self._rows else 0
 
     def _payload(self, *, final: bool) -> Any:
-        if self._chunks is not None:
-            return self._chunks.take(self._pace.piece_bytes)
+        if self._rows is not None:
+            return self._rows.take(self._pace.piece_bytes)
         if self._replica is not None:
             # Each piece costs the driver a few syncs, however small it is.
             if not (final or time.monotonic() >= self._send_at or self._backlog() >= self._pace.piece_bytes):

@@ -1,9 +1,4 @@
-"""The driver's side of one Ray worker: a thread that polls it, stores what it sends, and replaces it when it is lost.
-
-An actor that Ray has given up may still be running. It is never polled again, so what it streams does not count.
-Through a shared folder it can still join its share, and so fence off its successor. A result is therefore accepted only
-if the dataset holds its steps.
-"""
+"""The driver's side of one Ray worker: a thread that polls it, stores what it sends, and replaces it if it is lost."""
 
 from __future__ import annotations
 
@@ -14,44 +9,38 @@ import queue
 import sys
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import ray
 
 from rollstore import _core
 from rollstore.collection.envs.status import (
     ALLOWANCE,
-    KEPT_STEPS,
     STEPS,
     STOP,
     WorkerStatus,
-    env_range,
     new_status,
     place,
 )
-from rollstore.collection.loop.chunks import Chunk, Replay
-from rollstore.collection.loop.output import Lanes, Output, Series, open_output
+from rollstore.collection.loop.destinations import Destination
 from rollstore.collection.seeds import Seeds
 from rollstore.collection.stats import Counters
 from rollstore.collection.workers.errors import Failure, WorkerError, name_of
-from rollstore.collection.workers.messages import Done, NeedsDataset, Report, WorkerConfig
+from rollstore.collection.workers.messages import Done, NeedsDataset, NeedsTasks, Report, WorkerConfig
 from rollstore.collection.workers.mirror import Update
 from rollstore.collection.workers.pickling import dumps
-from rollstore.collection.workers.ray_actor import Chunked, Pace, RayWorker, Response, Streamed, VideoPart
+from rollstore.collection.workers.ray_actor import Pace, RayWorker, Response
 from rollstore.collection.workers.watchdog import SLOW_START_SECONDS, Watchdog
-from rollstore.collection.workers.worker import remainder
 from rollstore.errors import Fenced
-from rollstore.storage.shares import fence
 
 REPORT_SECONDS = 1.0  # Each poll takes about a millisecond of Ray's own, on cores that could be stepping.
-CHUNK_SECONDS = 0.1  # A learner is waiting for these.
+SHIPMENT_SECONDS = 0.1  # A learner is waiting for these.
 PACE = Pace(send_seconds=2.0, piece_bytes=16 << 20, backlog_bytes=1 << 30)
 GRACE_SECONDS = 10.0  # For a worker that is told to end, to commit its steps and close its envs.
-_SOUND_SECONDS = 60.0  # A collector's worker that has run for this long has its retries back.
 
 Message = tuple[Any, ...]
 
@@ -71,7 +60,7 @@ class Driver:
     generation: int
     actor_options: dict[str, Any]
     updates: list[tuple[Update, Any]]
-    destination: Callable[[], Any]
+    destination: Callable[[], Destination]
     answer: Callable[[Any], Any]
     probe: Callable[[Path], tuple[Path, str] | None]
     deliver: Callable[[int, Report | BaseException | None], None]
@@ -85,24 +74,54 @@ class _Ended(Exception):
     pass
 
 
-class Proxy(threading.Thread):
+class Proxy(threading.Thread, ABC):
     """Its `status` counts the steps that have arrived, of all its actors. The group writes `STOP` and `ALLOWANCE`."""
+
+    runs_beside_others: bool
+    """Whether all workers of a group need room on the cluster at once, and stay until it closes."""
 
     def __init__(self, driver: Driver, number: int, assignment: bytes) -> None:
         super().__init__(name=f"rollstore-ray-{number}", daemon=True)
         self._driver, self._number, self._assignment = driver, number, assignment
         self.status: WorkerStatus = new_status()
         self.is_up = False
-        self.kept_steps: int | None = None  # Of a share that is finished.
+        self.is_running = True
         self._calls: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self._woken = threading.Event()
         self._call: tuple[str, Any] | None = None
         self._done: Done | None = None
         self._end_at = 0.0
         self._losses = self._attempts = 0
-        self._series: Series | None = None
-        self._replay: Replay | None = None
         self._host = ""
+
+    @abstractmethod
+    def _poll_seconds(self) -> float:
+        """How long a poll may wait for the actor to have something to say."""
+
+    @abstractmethod
+    def _route(self, into: Destination) -> Any:
+        """Return what the actor is told in place of a destination on the driver."""
+
+    @abstractmethod
+    def _store(self, payload: Any, report: Report) -> None:
+        """Store what a response carries, if anything."""
+
+    @abstractmethod
+    def _on_loss(self, seconds: float) -> None:
+        """Prepare for the successor of an actor that was lost after so many seconds."""
+
+    def _on_done(self) -> None:
+        """Learn that a call is over, before the group does."""
+
+    def _is_awaited(self) -> bool:
+        """Whether the caller is waiting for an actor that has found no room yet."""
+        return False
+
+    def _close(self) -> None:
+        """Let go of what the rows were stored in."""
+
+    def check_stored(self) -> None:
+        """Raise unless the dataset holds the steps that the worker has reported."""
 
     def post(self, method: str, arguments: Any) -> None:
         self._calls.put((method, arguments))
@@ -121,10 +140,11 @@ class Proxy(threading.Thread):
                 while not self._end_at and self._run_actor():
                     pass
             finally:
-                if self._replay is not None:
-                    self._replay.output.close()
+                self._close()
         except BaseException as error:
             self._driver.deliver(self._number, error)
+        finally:
+            self.is_running = False
 
     def _run_actor(self) -> bool:
         """Start an actor and serve it. Returns whether it was lost, and another is to take its place."""
@@ -133,7 +153,6 @@ class Proxy(threading.Thread):
         remote: Any = ray.remote(RayWorker)
         path = [os.path.abspath(entry) for entry in sys.path]
         self._actor = remote.options(**driver.actor_options).remote(self._number, path, PACE)
-        self._receiver: _core.Receiver | None = None
         self._is_ended = False
         try:
             self._serve()
@@ -142,14 +161,11 @@ class Proxy(threading.Thread):
         except (ray.exceptions.RayError, Fenced, _Lost) as loss:
             if isinstance(loss, ray.exceptions.RayTaskError):
                 raise WorkerError(f"{self._who()} failed: {loss}") from None
-            is_sound = not driver.config.once and time.monotonic() - began > _SOUND_SECONDS
-            self._losses = 1 if is_sound else self._losses + 1
+            self._losses += 1
+            self._on_loss(time.monotonic() - began)
             if 0 <= int(os.environ.get("RAY_TASK_MAX_RETRIES", 3)) < self._losses and not self._end_at:
                 where = place(self.status)
                 raise WorkerError(f"{self._who()} was last heard of {where}, and Ray has given it up: {loss}") from None
-            if self._replay is not None:
-                self._replay.output.cut(self._own_envs())
-            driver.deliver(self._number, None)
             return True
         finally:
             self._stop_actor()
@@ -162,14 +178,11 @@ class Proxy(threading.Thread):
                     ray.get(self._actor.clean_up.remote(), timeout=2)
             ray.kill(self._actor)
         self.is_up, self._attempts = False, self._attempts + 1
-        if self._end_at and self._series is not None and not self._is_ended and self._receiver is None:
-            with contextlib.suppress(OSError):  # It may not have died yet.
-                fence(self._series.path, self._number)
 
     def _serve(self) -> None:
         messages, is_waiting = self._open(), False
         watchdog = Watchdog(self._driver.config.options.step_timeout)
-        interval = REPORT_SECONDS if self._driver.config.once else CHUNK_SECONDS
+        interval = self._poll_seconds()
         while not self._end_at:
             self._woken.clear()
             messages = self._news() + messages + self._next_call()
@@ -179,8 +192,7 @@ class Proxy(threading.Thread):
                 continue
             response = self._poll(messages, interval * (self._call is not None))
             messages, is_waiting = self._handle(self._take(response)), response.is_waiting
-            if self.kept_steps is not None:
-                self._is_ended = True
+            if self._is_ended:
                 return
             if self._call is not None and watchdog.is_hung(response.status):
                 stack = self._take(self._poll([("stack",)], 0)).stack
@@ -234,7 +246,7 @@ class Proxy(threading.Thread):
             raise _Ended if self._end_at else WorkerError(f"{self._who()} is gone: Ray was shut down before it")
 
     def _get(self, reference: Any, *, starting: bool = False) -> Any:
-        """Wait for an actor's answer. One that runs once may wait for its turn on the cluster for any time."""
+        """Wait for an actor's answer. One that nobody waits for may wait for its turn on the cluster for any time."""
         config, waited = self._driver.config, 0.0
         limit = (config.options.step_timeout or float("inf")) + SLOW_START_SECONDS
         while True:
@@ -243,65 +255,24 @@ class Proxy(threading.Thread):
                 return ray.get(reference, timeout=0.2 if starting else 1.0)
             if self._end_at and (starting or time.monotonic() > self._end_at):
                 raise _Ended
-            is_awaited = self._wait_for_room() if starting else True
+            is_awaited = self._is_awaited() if starting else True
             waited = waited + (0.2 if starting else 1.0) if is_awaited else 0.0
             if waited > limit and starting:
                 raise WorkerError(f"{self._who()} found no room on the cluster in {limit:.0f} s")
             if waited > limit:  # Native code that hangs with the GIL stops the polls too.
                 raise _Lost(f"it has not answered for {limit:.0f} s")
 
-    def _wait_for_room(self) -> bool:
-        """Answer the calls that need no actor. Returns whether the learner is waiting for one that does."""
-        if self._call is None and not self._calls.empty():
-            self._call = self._calls.get()
-        if self._call is None or self._driver.config.once:
-            return False
-        method, arguments = self._call
-        request = arguments[0] if method == "run" else None
-        needs_no_actor = request.steps == 0 or self.status[STOP] if request else not arguments
-        if self._done is not None and needs_no_actor:
-            done = self._done._replace(next_id=max(self._done.next_id, request.first_id if request else 0), result=None)
-            self._call = None
-            self._driver.deliver(self._number, Report(done, Counters(), []))
-            return False
-        return (
-            not request
-            or request.asks
-            or (request.steps, request.episodes, request.tasks, request.rounds) != (None,) * 4
-        )
-
     def _take(self, response: Response) -> Report:
-        """Store what a response carries."""
+        """Store what a response carries, and pass its counters on."""
         report: Report = pickle.loads(response.report)
-        steps, payload = self.status[STEPS], response.payload
+        steps = self.status[STEPS]
         self.status[:STOP] = [*response.status[:STEPS], steps, *response.status[STEPS + 1 : STOP]]
-        if isinstance(payload, Chunk):
-            self._store(payload)
-        elif isinstance(payload, VideoPart) and (folder := self._driver.config.video) is not None:
-            folder.mkdir(parents=True, exist_ok=True)
-            with open(folder / payload.name, "ab" if payload.offset else "wb") as file:
-                file.write(payload.data)
-        elif payload is not None and self._receiver is not None:
-            self._receiver.append(payload)
-        if self._end_at and payload is not None:
-            self._end_at = max(self._end_at, time.monotonic() + GRACE_SECONDS * (self._end_at > time.monotonic()))
-        if not self._driver.config.once and self._driver.destination() is not None:
-            report.counters.steps = payload.step_count() if isinstance(payload, Chunk) else 0
+        self._store(response.payload, report)
         self.status[STEPS] += report.counters.steps
-        if self._call is not None and self._call[0] == "run" and not self._driver.config.once:
-            begun = payload.begun() if isinstance(payload, Chunk) else []
-            self._call = (
-                "run",
-                (remainder(self._call[1][0], report.counters.steps, begun, self._driver.config.workers),),
-            )
+        if response.payload is not None and self._end_at > time.monotonic():  # The grace lasts while steps arrive.
+            self._end_at = max(self._end_at, time.monotonic() + GRACE_SECONDS)
         self._driver.deliver(self._number, report._replace(reply=None))
         return report
-
-    def _store(self, chunk: Chunk) -> None:
-        if self._replay is None:
-            into, envs = self._driver.destination(), env_range(self.status)
-            self._replay = Replay(Output() if into is None else open_output(into, self._number, envs), len(envs))
-        self._replay(chunk)
 
     def _handle(self, report: Report) -> list[Message]:
         """Act on a reply, and return the messages that answer it."""
@@ -309,40 +280,14 @@ class Proxy(threading.Thread):
         if isinstance(reply, Failure):
             raise Fenced(reply.text) if reply.is_fenced else reply.error(self._who())
         if isinstance(reply, NeedsDataset):
-            return [("resume", self._route(self._driver.answer(reply)))]
+            return [("destination", self._route(self._driver.answer(reply)))]
+        if isinstance(reply, NeedsTasks):
+            return [("post", "answer", dumps((self._driver.answer(reply),)))]
         if isinstance(reply, Done):
-            if self._driver.config.once:
-                self._check_share()
-                self.kept_steps = self.status[KEPT_STEPS]
+            self._on_done()
             self._call, self._done = None, reply
             self._driver.deliver(self._number, Report(reply, Counters(), []))
-            return []
-        return [] if reply is None else [("post", "resume", dumps((self._driver.answer(reply),)))]
-
-    def _check_share(self) -> None:
-        if self._series is None:
-            return
-        if self._attempts:  # An attempt that is about to join now loses its name to this one, and inherits everything.
-            fence(self._series.path, self._number)
-        if _core.committed_steps(self._series.path, self._number) != self.status[KEPT_STEPS]:
-            raise Fenced("an earlier attempt has joined its share since")
-
-    def _route(self, into: Any) -> Any:
-        """What the actor is told in place of a destination on the driver."""
-        if isinstance(into, str):
-            return into
-        if not self._driver.config.once:
-            return Chunked(() if into is None or isinstance(into, Lanes) else into.info, into is not None)
-        if into is None:
-            return None
-        self._series = into
-        if (probe := self._driver.probe(into.path)) and self._get(self._actor.can_see.remote(*probe)):
-            return into
-        self._receiver = _core.Receiver(into.path, self._number)
-        return Streamed(self._receiver.history(), into.info)
-
-    def _own_envs(self) -> Any:
-        return np.arange(len(env_range(self.status)))
+        return []
 
     def _who(self) -> str:
         return name_of(self._number, self.status) + (f" on {self._host}" if self._host else "")

@@ -44,7 +44,7 @@ class Watchdog:
     def error(self, who: str, status: WorkerStatus, stack: str) -> WorkerError:
         return WorkerError(
             f"{who} timed out {place(status)}: it hung for {self._seconds:.1f} s. "
-            f"If that is normal, pass a greater step_timeout, or None.\n\n{stack}".rstrip()
+            f"If that is normal, pass a greater step_timeout=, or step_timeout=None.\n\n{stack}".rstrip()
         )
 
 

@@ -15,8 +15,8 @@ import numpy as np
 
 from rollstore.arguments import info_keys, whole_number
 from rollstore.arrays import to_numpy
-from rollstore.collection.openrl import Relay
 from rollstore.collection.recorder import Recorder
+from rollstore.compat.openrl.relay import Relay
 from rollstore.formats import export
 from rollstore.progress import progress_bar
 from rollstore.storage.dataset import Dataset

@@ -6,6 +6,7 @@ The loop draws each task just before the reset that uses it, so no env ever draw
 from __future__ import annotations
 
 import contextlib
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -14,25 +15,39 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from rollstore.arrays import to_numpy
-from rollstore.collection.envs.base import Envs, Infos, Outcome
-from rollstore.collection.envs.batch import Batcher, Rows, check_rows, copy
+from rollstore.collection.envs.base import Arrived, Envs
 from rollstore.collection.envs.legacy_gym import current_space, split_reset
-from rollstore.collection.envs.single import unpack
+from rollstore.collection.envs.results import unpack
+from rollstore.collection.envs.trees import check_rows, copy
+from rollstore.collection.envs.values import Values
 from rollstore.compat.qlib.batch import as_tree, row_of
+from rollstore.interrupts import interruptible
+from rollstore.nested import leaves, map_named
+from rollstore.storage.block import Columns, Indices
 
 UNKNOWN_SPACE = spaces.Box(-np.inf, np.inf, ())
 
 
-class _AsGiven(Batcher):
-    """Qlib's protocol has no spaces, so actions are not held to whatever an env declares."""
+Infos = Sequence[dict[str, Any]]
 
-    def conform(self, batch: Any, n: int) -> Any:
-        batch = to_numpy(batch)
-        check_rows(self.name, batch, n)
-        return batch
 
-    def confine(self, batch: Any, clip: bool) -> Any:
-        return np.clip(batch, *self._bounds) if clip and self._is_box and self._bounds else batch
+class _AsGiven(Values):
+    """Qlib's protocol has no spaces, so values are not held to whatever an env declares."""
+
+    def __init__(self, key: str, space: Space[Any]) -> None:
+        super().__init__(key, None)
+        self._space = space
+
+    def conform(self, value: Any, count: int) -> Columns:
+        value = to_numpy(value)
+        check_rows(self.key, value, count)
+        self.names = map_named(lambda name, _: name, value, self.key)
+        return leaves(value, self.key)
+
+    def confine(self, columns: Columns, clip: bool) -> Columns:
+        if clip and isinstance(self._space, spaces.Box) and self.key in columns:
+            return {self.key: np.clip(columns[self.key], self._space.low, self._space.high)}
+        return columns
 
 
 class TaskEnvs(Envs):
@@ -42,8 +57,31 @@ class TaskEnvs(Envs):
 
     def __init__(self, holder: Any, first: Any, num_envs: int) -> None:
         super().__init__(num_envs, _space(first, "observation_space"), _space(first, "action_space"))
-        self.actions = _AsGiven("action", self.action_space, self.arrays, warn=False)
+        self.observations = _AsGiven("obs", self.observation_space)
+        self.actions = _AsGiven("action", self.action_space)
         self.holder = holder
+
+    @abstractmethod
+    def reset_envs(self, envs: Indices, options: list[Any] | None) -> tuple[Any, Infos]:
+        """Return the envs' first observations, as one nested batch, and their infos."""
+
+    @abstractmethod
+    def step_envs(self, envs: Indices, action: Any) -> Sequence[Sequence[Any]]:
+        """Return what each env's step gave."""
+
+    @interruptible
+    def reset(self, lanes: Indices, seeds: list[int] | None, tasks: list[Any] | None) -> None:
+        obs, infos = self.reset_envs(lanes, tasks)
+        self.arrived.append(Arrived.of_starts(lanes, self.observations.conform(obs, len(lanes)), infos))
+
+    @interruptible
+    def send(self, lanes: Indices, columns: Columns) -> None:
+        results = self.step_envs(lanes, self.actions.nest(columns))
+        # Infos are left out of `unpack`, which would take an order's "cost" for a safety cost.
+        timeouts = [(*values, {"TimeLimit.truncated": info.get("TimeLimit.truncated")}) for *values, info in results]
+        obs, own, _ = unpack(timeouts)
+        own |= self.observations.conform(as_tree(list(obs)), len(lanes))
+        self.arrived.append(Arrived.of_steps(lanes, own, columns, [result[-1] for result in results]))
 
     @property
     def sampler(self) -> Any:
@@ -65,7 +103,7 @@ class PoolEnvs(TaskEnvs):
     def rewind(self) -> None:
         self.holder.reset_sampler()
 
-    def reset(self, envs: Rows, seeds: list[int] | None, options: list[Any] | None) -> tuple[Any, Infos]:
+    def reset_envs(self, envs: Indices, options: list[Any] | None) -> tuple[Any, Infos]:
         if options is None:
             raise ValueError("env.sampler: expected an object with sample() and reset(), got None")
         sampler = self.sampler
@@ -76,7 +114,7 @@ class PoolEnvs(TaskEnvs):
             self.holder.sampler = sampler
         return copy(as_tree(obs)), [{} for _ in envs]
 
-    def step(self, envs: Rows, action: Any) -> Outcome:
+    def step_envs(self, envs: Indices, action: Any) -> Sequence[Sequence[Any]]:
         ids, action = envs.tolist(), copy(action)
         results: dict[int, Any] = {}
         while len(results) < len(ids):  # An asynchronous pool answers for those that are ready; None asks for more.
@@ -84,9 +122,9 @@ class PoolEnvs(TaskEnvs):
             obs, action = copy(as_tree(obs)), None
             for row, info in enumerate(infos):
                 results[info.get("env_id", ids[row])] = row_of(obs, row), reward[row], done[row], info
-        return _outcome([results[env] for env in ids])
+        return [results[env] for env in ids]
 
-    def render(self, envs: Rows) -> list[Any]:
+    def render(self, lanes: Indices) -> list[Any]:
         return [self.holder.render()]
 
 
@@ -127,18 +165,18 @@ class FiniteEnvs(TaskEnvs):
                     return env, obs
         return None
 
-    def reset(self, envs: Rows, seeds: list[int] | None, options: list[Any] | None) -> tuple[Any, Infos]:
+    def reset_envs(self, envs: Indices, options: list[Any] | None) -> tuple[Any, Infos]:
         ids, obs = zip(*options or (), strict=True)
         self._ids.update(zip(envs.tolist(), ids, strict=True))
         return as_tree(list(obs)), [{} for _ in envs]
 
-    def step(self, envs: Rows, action: Any) -> Outcome:
+    def step_envs(self, envs: Indices, action: Any) -> Sequence[Sequence[Any]]:
         ids = [self._ids[env] for env in envs.tolist()]
         results = list(zip(*self.holder.step(self.map_action(copy(action)), ids), strict=True))
         self._busy -= {env for env, result in zip(ids, results, strict=True) if result[2]}
-        return _outcome(results)
+        return results
 
-    def render(self, envs: Rows) -> list[Any]:
+    def render(self, lanes: Indices) -> list[Any]:
         return [self.holder.render()]
 
 
@@ -151,21 +189,21 @@ class SingleEnvs(TaskEnvs):
         super().__init__(envs[0], envs[0], len(envs))
         self._envs = envs
 
-    def reset(self, envs: Rows, seeds: list[int] | None, options: list[Any] | None) -> tuple[Any, Infos]:
+    def reset_envs(self, envs: Indices, options: list[Any] | None) -> tuple[Any, Infos]:
         tasks = [()] * len(envs) if options is None else [(task,) for task in options]
         results = [self._envs[env].reset(*task) for env, task in zip(envs.tolist(), tasks, strict=True)]
         obs, infos = zip(*(split_reset(result, self.observation_space) for result in results), strict=True)
         return as_tree(list(obs)), infos
 
-    def step(self, envs: Rows, action: Any) -> Outcome:
+    def step_envs(self, envs: Indices, action: Any) -> Sequence[Sequence[Any]]:
         action, results = copy(action), []
         for row, env in enumerate(envs.tolist()):
             *values, info = self._envs[env].step(row_of(action, row))
             results.append((*values, {**info, "env_id": env}))
-        return _outcome(results)
+        return results
 
-    def render(self, envs: Rows) -> list[Any]:
-        return [self._envs[env].render() for env in envs]
+    def render(self, lanes: Indices) -> list[Any]:
+        return [self._envs[env].render() for env in lanes]
 
 
 def task_envs(env: Any) -> TaskEnvs:
@@ -175,13 +213,6 @@ def task_envs(env: Any) -> TaskEnvs:
     if hasattr(type(env), "collector_guard"):
         return FiniteEnvs(env)
     return PoolEnvs(env) if hasattr(env, "__len__") and hasattr(env, "reset_sampler") else SingleEnvs([env])
-
-
-def _outcome(results: Sequence[Sequence[Any]]) -> Outcome:
-    # Infos are left out of `unpack`, which would take an order's "cost" for a safety cost.
-    timeouts = [(*values, {"TimeLimit.truncated": info.get("TimeLimit.truncated")}) for *values, info in results]
-    obs, reward, terminated, truncated, extras, _ = unpack(timeouts)
-    return as_tree(list(obs)), reward, terminated, truncated, extras, [result[-1] for result in results]
 
 
 def _space(env: Any, name: str) -> Space[Any]:

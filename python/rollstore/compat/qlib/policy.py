@@ -10,11 +10,12 @@ import torch
 from gymnasium import Space
 
 from rollstore.arrays import to_numpy
-from rollstore.collection.envs.batch import Rows, copy, put, take, widen
+from rollstore.collection.envs.trees import copy, put, take, widen
 from rollstore.compat.qlib.batch import as_batch, as_tree
 from rollstore.nested import map_leaves
 from rollstore.policies import Context, Policy
 from rollstore.policies.noise import Noise
+from rollstore.storage.block import Indices
 
 
 def takes_batches(policy: Any) -> bool:
@@ -64,7 +65,7 @@ class BatchPolicy(Policy):
             None,
         )
 
-    def restart(self, envs: Rows | None = None) -> None:
+    def restart(self, envs: Indices | None = None) -> None:
         """Zero the state of these envs, or forget all state."""
         if envs is None or self._state is None:
             self._state = None

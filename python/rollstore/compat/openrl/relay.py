@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,11 +10,11 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from rollstore.arrays import to_numpy
-from rollstore.collection.loop.new_dataset import check_free, space_of
-from rollstore.collection.options import Autoreset, InfoKeys
-from rollstore.collection.recording import VectorRecording
+from rollstore.collection.envs.supply import Supply
+from rollstore.collection.envs.vector import VectorEnvs
+from rollstore.collection.loop.new_dataset import space_of
+from rollstore.collection.recording import Recording, Wanted
 from rollstore.nested import map_leaves
-from rollstore.storage.folder import locate
 
 
 class Relay:
@@ -78,26 +77,16 @@ class Relay:
 
 
 class OpenRLRecording:
-    """As `VectorRecording`, which it makes at the first step."""
+    """As `Recording`, which it makes at the first step."""
 
-    def __init__(
-        self,
-        env: Any,
-        into: Any,
-        episodes: int | None,
-        info: InfoKeys,
-        autoreset: Autoreset | None,
-        exclude: frozenset[str],
-    ) -> None:
-        if isinstance(into, str | os.PathLike):
-            check_free(into := locate(into), "to add to it, pass a DatasetWriter made with append=True")
-        self._env, self._relay, self._arguments = env, Relay(env), (into, episodes, info, None, exclude)
-        self._inner: VectorRecording | None = None
+    def __init__(self, env: Any, wanted: Wanted) -> None:
+        self._env, self._relay, self._wanted = env, Relay(env), wanted
+        self._inner: Recording | None = None
         self._was_reset = self._closed = False
 
     @property
     def finished(self) -> bool:
-        return self._inner.finished if self._inner else self._arguments[1] == 0
+        return self._inner.finished if self._inner else self._wanted.episodes == 0
 
     def reset(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = self._env.reset(*args, **kwargs)
@@ -111,13 +100,16 @@ class OpenRLRecording:
             if not self._was_reset:
                 raise RuntimeError("expected reset() before step()")
             self._relay.describe(sent)
-            self._inner = VectorRecording(self._relay, *self._arguments)
+            self._inner = Recording(VectorEnvs(Supply([self._relay]), "numpy"), self._wanted)
         if self._was_reset:
             self._inner.reset((), {})
             self._was_reset = False
-        with self._inner.cut_on_error():
+        try:
             result = self._env.step(action, *args, **kwargs)
             self._relay.give_step(*result)
+        except BaseException:
+            self._inner.abandon()
+            raise
         self._inner.step(sent)
         return result
 

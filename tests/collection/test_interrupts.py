@@ -6,7 +6,6 @@ import signal
 import sys
 import threading
 import time
-import warnings
 
 import gymnasium as gym
 import numpy as np

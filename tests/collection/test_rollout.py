@@ -104,7 +104,9 @@ def test_the_policy_sees_the_stacks_that_a_sampler_makes(tmp_path, workers):
     with rs.Collector(varied_env, Seeing(), tmp_path / "data", num_envs=3, workers=workers, frame_stack=3) as collector:
         collector.collect(steps=50)
         batch = collector.rollout(20)
-    assert torch.equal(batch["obs"], batch["seen"].float()) and torch.equal(batch["next_obs"][:, :, :2], batch["obs"][:, :, 1:])
+    assert torch.equal(batch["obs"], batch["seen"].float()) and torch.equal(
+        batch["next_obs"][:, :, :2], batch["obs"][:, :, 1:]
+    )
     data = rs.Dataset(tmp_path / "data")
     drawn = rs.Sampler(data, 999, order="epoch", frame_stack=3).sample()
     assert data["obs"].shape == (110, 2) and torch.equal(drawn["obs"], drawn["seen"])

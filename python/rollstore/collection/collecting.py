@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +25,7 @@ from rollstore.collection.workers import engines
 from rollstore.collection.workers.local import LocalGroup
 from rollstore.collection.workers.messages import WorkerConfig
 from rollstore.collection.workers.share_job import FillShare, PolicyPart
+from rollstore.notices import Notice
 from rollstore.policies.adapters import as_policy
 from rollstore.policies.base import Policy
 from rollstore.storage.codecs import Compress, checked, recorded
@@ -109,8 +109,8 @@ def collect(
     shares = max(1, options.workers)
     if by_step is not None and tasks is not None:
         if options.workers or engine != "local":
-            warnings.warn(
-                "with both steps and tasks, collect runs in this process, so that no task is lost", stacklevel=2
+            Notice.TASKS_IN_THIS_PROCESS.warn(
+                "with both steps and tasks, collect runs in this process, so that no task is lost"
             )
         make_group, shares = LocalGroup, 1
     record = _record(policies, options, by_step, by_episode, tasks is not None, dtypes, compress)
@@ -231,8 +231,8 @@ def _record(
 def _as_begun(earlier: EarlierCall, options: Options, shares: int) -> Options:
     """Fit the options to a dataset whose episodes are already divided into shares."""
     if options.workers and shares != earlier.shares:
-        warnings.warn(
-            f"workers: this dataset was begun with {earlier.shares}, and is resumed with as many", stacklevel=3
+        Notice.WORKERS_AS_BEGUN.warn(
+            f"workers: this dataset was begun with {earlier.shares}, and is resumed with as many"
         )
     num_envs = options.num_envs and max(options.num_envs, earlier.shares)
     return dataclasses.replace(options, num_envs=num_envs)

@@ -170,7 +170,11 @@ def _keeps_its_mode(part: torch.nn.Module) -> bool:
         is_own, draws = not hasattr(torch.nn, str(part.original_name)), False
     else:
         methods = [vars(base).get(name) for base in type(part).__mro__ for name in ("forward", "act")]
-        own = [each for each in methods if inspect.isfunction(each) and not each.__module__.startswith("torch.")]
+        own = [
+            each
+            for each in methods
+            if inspect.isfunction(each) and not (each.__module__ or "torch.").startswith("torch.")
+        ]
         is_own, draws = bool(own), any(_RANDOM_DRAWS.intersection(each.__code__.co_names) for each in own)
     has_state = bool([*part.parameters(recurse=False), *part.buffers(recurse=False)])
     return is_own and (has_state or draws or not list(part.children()))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from rollstore import _core
 from rollstore.arrays import checked_cast, kind_of, to_numpy
 from rollstore.collection.envs.arrays import Arrays, stacked
+from rollstore.notices import Notice
 from rollstore.storage.spaces import bounds_of
 
 
@@ -147,7 +147,7 @@ class ArrayLeaf(Leaf):
 
     def _warn_of_rounding(self, dtype: Any) -> None:
         self._rounds_freely = True
-        warnings.warn(f"{self.name}: {dtype} values are rounded to the space's {self.dtype}", stacklevel=3)
+        Notice.ROUNDED.warn(f"{self.name}: {dtype} values are rounded to the space's {self.dtype}")
 
 
 def leaf_of(name: str, space: Space[Any], arrays: Arrays, *, rounds_freely: bool) -> Leaf:

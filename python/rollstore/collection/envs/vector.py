@@ -7,7 +7,6 @@ where it differs.
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
@@ -28,6 +27,7 @@ from rollstore.collection.envs.vector_spaces import single_space
 from rollstore.collection.envs.vector_step import VectorStep
 from rollstore.collection.options import Autoreset
 from rollstore.interrupts import interruptible
+from rollstore.notices import Notice
 from rollstore.policies.uniform import uniform
 from rollstore.storage.block import Columns, Indices, take_columns
 
@@ -282,8 +282,8 @@ class VectorEnvs(Envs):
         if block.marks is not None and not self._has_warned:
             self._has_warned = True
             name = type(self.env).__name__
-            warnings.warn(
-                f"env: {name} gives no final observations, so its episodes have has_final_obs false", stacklevel=1
+            Notice.NO_FINAL_OBS.warn(
+                f"env: {name} gives no final observations, so its episodes have has_final_obs false"
             )
         return block
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +15,7 @@ from rollstore.collection.envs.status import env_range
 from rollstore.collection.episode_log import EpisodeLog
 from rollstore.collection.options import InfoKeys
 from rollstore.collection.stats import ENV, ID, POLICY, SEED, TAGS, TASK, Ended
+from rollstore.notices import Notice
 from rollstore.storage.block import CUT, NO_OBS, Columns, Indices
 
 SUSPICIOUS_LENGTH = 30_000  # Just past Atari's limit, the longest in common use.
@@ -163,11 +163,10 @@ class OpenEpisodes:
         if self._has_warned or lengths.max() <= SUSPICIOUS_LENGTH or lengths.max() <= (self._envs.limit or 0):
             return
         self._has_warned = True
-        warnings.warn(
+        Notice.ENDLESS_EPISODE.warn(
             f"the episode in env {self.tags[lengths.argmax(), ENV]} has run for {lengths.max():,} steps without "
             "ending. If it never ends, neither does a quota of episodes: add a time limit, such as "
-            "gymnasium.wrappers.TimeLimit",
-            stacklevel=2,
+            "gymnasium.wrappers.TimeLimit"
         )
 
     def state(self) -> dict[str, Any]:

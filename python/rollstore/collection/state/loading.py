@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from rollstore.collection.state.graph import Stored
 from rollstore.collection.state.layout import State
 from rollstore.collection.state.rebuilding import unpack
 from rollstore.collection.state.worker import Loading
+from rollstore.notices import Notice
 
 
 def read(given: Mapping[str, Any], unpack_beside_envs: Callable[[Stored], Any], *, trust: bool) -> State:
@@ -67,5 +67,5 @@ def checked_parts(
         if error is not None:
             raise error
     if obstacle is not None:
-        warnings.warn(f"{obstacle}. So the open episodes are cut, and the run goes on with new ones", stacklevel=3)
+        Notice.EPISODES_CUT_ON_LOAD.warn(f"{obstacle}. So the open episodes are cut, and the run goes on with new ones")
     return parts[:workers]

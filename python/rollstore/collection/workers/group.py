@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -18,6 +17,7 @@ from rollstore.collection.loop.quotas import Task
 from rollstore.collection.stats import Counters, in_order_of_ending
 from rollstore.collection.workers.jobs import Collect, Job, draw_from
 from rollstore.collection.workers.messages import Done, WorkerConfig
+from rollstore.notices import Notice
 from rollstore.policies.base import Policy
 
 POLL_SECONDS = 0.1
@@ -131,7 +131,7 @@ class WorkerGroup(ABC):
     def warn_of_unseen_infos(self) -> None:
         if self._unseen:
             unseen, self._unseen = sorted(self._unseen), frozenset()
-            warnings.warn(f"info: no step had the keys {unseen}, so they are empty. Check their spelling", stacklevel=3)
+            Notice.UNSEEN_INFO.warn(f"info: no step had the keys {unseen}, so they are empty. Check their spelling")
 
     def destination(self) -> Destination:
         """Where a worker that starts now is to store its steps."""

@@ -7,11 +7,12 @@ import math
 import numbers
 import os
 import signal
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import ray
+
+from rollstore.notices import Notice
 
 # The resources that an actor asks for by an option of their own.
 _OPTIONS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
@@ -65,7 +66,7 @@ def connected(wanted: Mapping[str, float], at_once: int) -> Iterator[None]:
                 problem = f"workers: expected room for {at_once} with {dict(wanted)} each, but there is room for {room}"
             if not may_grow:
                 raise ValueError(problem)
-            warnings.warn(f"{problem}. The workers wait until such a node joins", stacklevel=5)
+            Notice.NO_ROOM_ON_CLUSTER.warn(f"{problem}. The workers wait until such a node joins")
         yield
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from rollstore import notices
 from rollstore.collection.envs.make import EnvSource
 from rollstore.collection.envs.status import NUM_ENVS, STEPS
 from rollstore.collection.loop.destinations import Destination
@@ -116,4 +116,4 @@ class RemoteGroup(WorkerGroup):
         for warning in report.warnings:
             if warning not in self._warned and len(self._warned) < 1000:
                 self._warned.add(warning)
-                warnings.warn_explicit(*warning)
+                notices.repeat(*warning)

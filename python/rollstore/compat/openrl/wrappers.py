@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import os
 import tempfile
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,6 +17,7 @@ from rollstore.arrays import to_numpy
 from rollstore.collection.recorder import Recorder
 from rollstore.compat.openrl.relay import Relay
 from rollstore.formats import export
+from rollstore.notices import Notice
 from rollstore.progress import progress_bar
 from rollstore.storage.dataset import Dataset
 from rollstore.storage.folder import local_path
@@ -122,7 +122,7 @@ class _Wrapper(ABC):
         if self._saved:
             return
         if self._recorder is None:
-            warnings.warn(f"no step was recorded, so {self._path} is not written", stacklevel=3)
+            Notice.NO_STEP_RECORDED.warn(f"no step was recorded, so {self._path} is not written")
         else:
             self._recorder.close()
             self._bar.close()

@@ -58,11 +58,11 @@ class States:
             self._order = {"prioritized": {"alpha": float(options.order.alpha)}}
 
     def save(self, place: Place, beta: float) -> dict[str, Any]:
-        (stream, position), worker = place, worker_info()
+        stream, position = place
         state = {
             "version": _VERSION,
             "order": copy.deepcopy(self._order),
-            "stream": stream._asdict() | {"worker": worker.id if worker else 0},
+            "stream": stream._asdict(),
             "position": position._asdict(),
             "beta": beta,
             "priorities": [

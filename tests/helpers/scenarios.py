@@ -1,8 +1,9 @@
-"""Programs that use only the public interface of release 0fd1771. `record.py` ran them on that build."""
+"""Programs that use only the first release's public interface. `tests/release/record.py` runs them on a release."""
 
 import hashlib
 import importlib
 import inspect
+import typing
 
 import click
 import gymnasium as gym
@@ -17,13 +18,14 @@ WINDOWS = {
     "plain": {},
     "n_step": {"n_step": 3, "gamma": 0.99},
     "stack": {"frame_stack": 4},
-    "inside": {"sequence_length": 5},
+    "inside": {"sequence_length": 5, "boundary": "inside"},
     "pad": {"sequence_length": 7, "boundary": "pad", "n_step": 2, "gamma": 0.5, "frame_stack": 2},
     "cross": {"sequence_length": 9, "boundary": "cross"},
     "episode": {"sequence_length": "episode"},
     "derived": {"fields": ["obs", *DERIVED]},
     "large": {"batch_size": 2100, "fields": ["action", "reward", "step_id"]},
 }
+CASES = [f"{order} {window}" for order in ORDERS for window in WINDOWS] + ["uniform mix", "prioritized mix"]
 PUBLIC_MODULES = [
     "rollstore",
     "rollstore.policies",
@@ -82,6 +84,43 @@ def draw(sampler, count):
             first = batch["step_id"].reshape(len(batch["weight"]), -1)[:, 0]
             sampler.update_priorities(batch["step_id"], first % 17 / 4 + 0.125)
     return digests
+
+
+def _take_rows(batch, rows):
+    return {key: _take_rows(item, rows) if isinstance(item, dict) else item[rows] for key, item in batch.items()}
+
+
+def draw_sorted(sampler, count):
+    """As `draw`, for a mix: without the order of its rows and the values of its ids, which 0.2.0 has changed."""
+    digests = []
+    for _ in range(count):
+        batch = sampler.sample()
+        episode, timestep, _ = batch["obs"]["state"].T
+        if "weight" in batch:
+            sampler.update_priorities(batch.pop("step_id"), (episode + timestep) % 17 / 4 + 0.125)
+        digests.append(digest(_take_rows(batch, np.lexsort((timestep, episode)))))
+    return digests
+
+
+def draw_padded(sampler, count):
+    """As `draw`, with the id -1 for padding. Before 0.2.0 that id was 0."""
+    digests = []
+    for _ in range(count):
+        batch = sampler.sample()
+        batch["step_id"] = np.where(batch["mask"], batch["step_id"], -1)
+        digests.append(digest(batch))
+        sampler.update_priorities(batch["step_id"], batch["step_id"][:, 0] % 17 / 4 + 0.125)
+    return digests
+
+
+def batches_of(data, case):
+    """The digests of a case such as "uniform pad", which are the same in every release."""
+    order, window = case.split()
+    if window == "mix":
+        return draw_sorted(sampler_of(mix_of(data), order), 8)
+    if order == "prioritized" and window in ("pad", "episode"):
+        return draw_padded(sampler_of(data, order, window), 8)
+    return draw(sampler_of(data, order, window), 8)
 
 
 def mix_of(data):
@@ -151,6 +190,12 @@ def _parameters(function):
     except (TypeError, ValueError):
         return None
     return [[p.name, p.kind.name, None if p.default is p.empty else _shown(p.default)] for p in parameters]
+
+
+def rollout_options():
+    """The keywords that `collect`, `evaluate` and `Collector` take through `**rollout`."""
+    (options,) = typing.get_args(typing.get_type_hints(rs.evaluate)["rollout"])
+    return sorted(options.__annotations__)
 
 
 def signatures():

@@ -1,4 +1,4 @@
-"""Writes a folder like `tests/data/rollstore/release-0fd1771`. Run it with a release's own build, and only once."""
+"""Pins a release in its folder of `tests/data/rollstore/`. Run it with that release's own build, and only once."""
 
 import contextlib
 import json
@@ -10,20 +10,16 @@ from functools import partial
 from pathlib import Path
 
 from helpers import scenarios
-from helpers.scenarios import ORDERS, WINDOWS, Walk, draw, sampler_of
+from helpers.scenarios import CASES, ORDERS, Walk, draw, sampler_of
 
 
 def main(output, scratch):
     data = scenarios.write_dataset(scratch / "data")
-    recorded = {"batches": {}, "states": {}}
+    recorded = {"batches": {case: scenarios.batches_of(data, case) for case in CASES}, "states": {}}
     for order in ORDERS:
-        for window in WINDOWS:
-            recorded["batches"][f"{order} {window}"] = draw(sampler_of(data, order, window), 8)
         sampler = sampler_of(data.select(slice(0, 80)), order)
         draw(sampler, 3)
         recorded["states"][order] = {"state": sampler.state_dict(), "then": draw(sampler, 4)}
-    for order in ("uniform", "prioritized"):
-        recorded["batches"][f"{order} mix"] = draw(sampler_of(scenarios.mix_of(data), order), 8)
     recorded["runs"] = scenarios.runs(scratch)
 
     with contextlib.suppress(RuntimeError):
@@ -32,11 +28,12 @@ def main(output, scratch):
     recorded["resumed"] = scenarios.table_of(scenarios.complete(scratch / "resumed", workers=2, resume=True))
 
     recorded["signatures"], recorded["flags"] = scenarios.signatures(), scenarios.flags()
+    recorded["rollout options"] = scenarios.rollout_options()
     (output / "recorded.json").write_text(json.dumps(recorded))
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    Path(sys.argv[1]).mkdir()
+    Path(sys.argv[1]).mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         main(Path(sys.argv[1]), Path(folder))

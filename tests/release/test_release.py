@@ -1,4 +1,4 @@
-"""What release 0fd1771 gave, a program gets today too."""
+"""What a release gave, a program gets today too, but for the corrections that the changelog lists."""
 
 import json
 import shutil
@@ -8,13 +8,21 @@ import pytest
 
 import rollstore as rs
 from helpers import scenarios
-from helpers.scenarios import ORDERS, draw, sampler_of
+from helpers.scenarios import CASES, ORDERS, draw, sampler_of
 
-FOLDER = Path(__file__).parent.parent / "data/rollstore/release-0fd1771"
-RECORDED = json.loads((FOLDER / "recorded.json").read_text())
+FOLDER = Path(__file__).parent.parent / "data/rollstore"
+RELEASES = {name: json.loads((FOLDER / f"release-{name}/recorded.json").read_text()) for name in ("0fd1771", "907b257")}
+FIRST, LATEST = RELEASES["0fd1771"], RELEASES["907b257"]
 KEYWORD_KINDS = ("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY")
+# The first release's digests of these cover what 0.2.0 has corrected. The latest's leave just that out.
+CORRECTED_CASES = ["uniform mix", "prioritized mix", "prioritized pad", "prioritized episode"]
+# A released parameter, and what it is since 0.2.0.
+CORRECTED_PARAMETERS = {
+    ("rollstore.Sampler", "boundary"): ["boundary", "KEYWORD_ONLY", "None"],
+    ("rollstore.Sampler.sample", "timeout"): ["timeout", "KEYWORD_ONLY", "0"],
+}
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*too short")
+each_release = pytest.mark.parametrize("release", RELEASES)
 
 
 @pytest.fixture(scope="module")
@@ -22,55 +30,69 @@ def data(tmp_path_factory):
     return scenarios.write_dataset(tmp_path_factory.mktemp("release") / "data")
 
 
-@pytest.mark.parametrize("case", RECORDED["batches"])
+@pytest.mark.parametrize("case", CASES)
 def test_seeded_batches(data, case):
-    order, window = case.split()
-    sampler = sampler_of(scenarios.mix_of(data), order) if window == "mix" else sampler_of(data, order, window)
-    assert draw(sampler, 8) == RECORDED["batches"][case]
+    batches = scenarios.batches_of(data, case)
+    assert batches == LATEST["batches"][case]
+    if case not in CORRECTED_CASES:
+        assert batches == FIRST["batches"][case]
 
 
+@each_release
 @pytest.mark.parametrize("order", ORDERS)
-def test_a_saved_state_goes_on(data, order):
+def test_a_saved_state_goes_on(data, order, release):
+    recorded = RELEASES[release]["states"][order]
     sampler = sampler_of(data.select(slice(0, 80)), order)
-    sampler.load_state_dict(RECORDED["states"][order]["state"])
-    assert draw(sampler, 4) == RECORDED["states"][order]["then"]
+    sampler.load_state_dict(recorded["state"])
+    assert draw(sampler, 4) == recorded["then"]
 
 
 def test_episode_seeds_and_random_actions(tmp_path):
-    assert scenarios.runs(tmp_path) == RECORDED["runs"]
+    assert scenarios.runs(tmp_path) == FIRST["runs"] == LATEST["runs"]
 
 
+@each_release
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_half_finished_collect_resumes(tmp_path, workers):
-    path = shutil.copytree(FOLDER / "half-finished", tmp_path / "data")
+def test_a_half_finished_collect_resumes(tmp_path, workers, release):
+    path = shutil.copytree(FOLDER / f"release-{release}/half-finished", tmp_path / "data")
     assert 0 < len(rs.Dataset(path)) < 200
     data = scenarios.complete(path, workers=workers, resume=True)
     data.verify()
-    assert scenarios.table_of(data) == RECORDED["resumed"]
+    assert scenarios.table_of(data) == RELEASES[release]["resumed"]
 
 
-def test_every_call_that_was_valid_still_is():
+def passed_by_users(name, parameters):
+    """Without `self`, and without the constructor of `Stats`, which only rollstore calls."""
+    if parameters is None or name == "rollstore.Stats":
+        return []
+    return [parameter for parameter in parameters if parameter[0] != "self"]
+
+
+@each_release
+def test_every_call_that_was_valid_still_is(release):
     today = scenarios.signatures()
-    # The manual shows these names only at the top level.
-    shown = {
-        name: kept for name, kept in RECORDED["signatures"].items() if not name.startswith("rollstore.collection.")
-    }
-    assert shown.keys() <= today.keys()
-    for name, before in shown.items():
-        if before is None:
+    for name, recorded in RELEASES[release]["signatures"].items():
+        if name.startswith("rollstore.collection."):  # The manual shows these names only at the top level.
             continue
-        now = today[name]
+        now = passed_by_users(name, today[name])
+        before = [CORRECTED_PARAMETERS.get((name, old[0]), old) for old in passed_by_users(name, recorded)]
         positional = [parameter for parameter in before if parameter[1].startswith("POSITIONAL")]
         assert now[: len(positional)] == positional, name
         public = [parameter for parameter in before if parameter[1] in KEYWORD_KINDS and parameter[0][0] != "_"]
         assert [parameter for parameter in public if parameter not in now] == [], name
         assert {kind for _, kind, _ in before if kind.startswith("VAR")} <= {kind for _, kind, _ in now}, name
-        added = [parameter for parameter in now if parameter not in before and parameter[1] in KEYWORD_KINDS]
-        assert all(default is not None for _, _, default in added), name
+        if recorded is not None:
+            added = [parameter for parameter in now if parameter not in before and parameter[1] in KEYWORD_KINDS]
+            assert all(default is not None for _, _, default in added), name
 
 
-def test_every_command_line_that_was_valid_still_is():
+def test_every_rollout_option_is_still_taken():
+    assert set(LATEST["rollout options"]) <= set(scenarios.rollout_options())
+
+
+@each_release
+def test_every_command_line_that_was_valid_still_is(release):
     today = scenarios.flags()
-    for command, before in RECORDED["flags"].items():
+    for command, before in RELEASES[release]["flags"].items():
         assert today[command]["arguments"] == before["arguments"]
         assert before["options"].items() <= today[command]["options"].items()

@@ -99,7 +99,7 @@ def test_the_policy_sees_the_stacks_that_a_sampler_makes(tmp_path, workers):
             assert observation_space.shape == (3, 2)
 
         def act(self, obs, state, context):
-            return zeros(obs), None, {"seen": obs}
+            return zeros(obs), None, {"seen": obs.astype(np.float32)}
 
     with rs.Collector(varied_env, Seeing(), tmp_path / "data", num_envs=3, workers=workers, frame_stack=3) as collector:
         collector.collect(steps=50)

@@ -58,6 +58,7 @@ class Recorder:
         wanted = Wanted(into, quota, info_keys(info), check_exclude(exclude)).checked()
         self._recording: Any
         if not isinstance(env, gymnasium.Env) and hasattr(env, "parallel_env_num"):
+            # OpenRL's adapter is with its other stand-ins, in a layer above this one.
             self._recording = importlib.import_module("rollstore.compat.openrl.relay").OpenRLRecording(env, wanted)
         else:
             self._recording = Recording(families.adapt(Supply([env]), "numpy", check_autoreset(autoreset)), wanted)

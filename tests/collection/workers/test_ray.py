@@ -117,7 +117,7 @@ def test_a_network_is_sent_once_and_one_bar_counts_for_all(tmp_path, monkeypatch
     theirs = run(tmp_path / "local")
     monkeypatch.setattr(shares, "progress_bar", lambda *_: bar)
     assert_same(run(tmp_path / "ray", engine="ray"), theirs)
-    assert len(puts) == 1
+    assert len(puts) == 2  # The settings and the weights, each for both workers.
     assert bar.n == 900
 
 

@@ -203,28 +203,46 @@ print(train())
 """
 
 
-AFTER_SAMPLING = """
-import os, rollstore as rs
+BESIDE_OUR_THREADS = """
+import os, sys, threading, rollstore as rs
 from helpers import toy_envs
-from rollstore.collection.workers.fork import forking
-
-def can_fork():
-    with forking() as possible:
-        return possible
 
 env = toy_envs.Count(50)
-buffer = rs.ReplayBuffer(100, env.observation_space, env.action_space)
-rs.Collector(env, None, buffer).collect(steps=80)
-sampler = rs.Sampler(buffer, 4096, device=None)
-for _ in range(2):
-    sampler.sample()
-    print(len(os.listdir("/proc/self/task")) > 1 or len(os.sched_getaffinity(0)) == 1, can_fork())
+buffer = rs.ReplayBuffer(10_000, env.observation_space, env.action_space)
+background = rs.Collector(env, None, buffer)
+background.collect(steps=80)
+background.start()
+sampler = rs.Sampler(buffer, 4096, device=None, prefetch=2)
+sampler.sample()
+writer = rs.DatasetWriter("open", env.observation_space, env.action_space)
+rs.Collector(toy_envs.Count(50), None, writer).collect(steps=80)
+
+def is_forked():
+    with rs.Collector(Marked, None, None, workers=1) as collector:
+        collector.collect(steps=10)
+        return collector.call("has_mark")
+
+class Marked(toy_envs.Count):
+    def has_mark(self):
+        return hasattr(sys.modules["sys"], "mark")
+
+sys.mark = True
+print(len(os.listdir("/proc/self/task")) >= 4, is_forked())
+taken = background.totals.steps
+while background.totals.steps == taken:
+    pass
+done = threading.Event()
+threading.Thread(target=done.wait).start()
+print(is_forked())
+done.set()
+background.close()
+writer.close()
 """
 
 
 @not_portable
-def test_the_threads_that_share_large_batches_do_not_keep_a_parent_from_forking(tmp_path):
-    assert run_script(tmp_path, AFTER_SAMPLING) == "True True\nTrue True\n"
+def test_workers_are_forked_beside_our_own_threads_but_no_others(tmp_path):
+    assert run_script(tmp_path, BESIDE_OUR_THREADS) == "True [True]\n[False]\n"
 
 
 @not_portable

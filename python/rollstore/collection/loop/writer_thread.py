@@ -12,6 +12,7 @@ from rollstore.collection.envs.base import Arrived
 from rollstore.collection.envs.infos import kept_infos
 from rollstore.collection.loop.output import Output, TargetOutput
 from rollstore.collection.loop.quotas import Trims
+from rollstore.collection.own_threads import OWN_THREADS
 from rollstore.storage.block import Block, Indices
 
 _MOST_WAITING = 4  # Blocks: two of steps, each with one of the episodes that start after it.
@@ -51,8 +52,9 @@ class ThreadedOutput(Output):
 
     def _call(self, function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
         try:
-            if self._error is None:
-                function(*arguments)
+            with OWN_THREADS.working():
+                if self._error is None:
+                    function(*arguments)
         except Exception as error:
             self._error = error
 

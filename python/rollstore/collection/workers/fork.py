@@ -1,8 +1,9 @@
 """Starts a worker process: by a fork where that is safe, and otherwise as a new interpreter.
 
 A fork takes milliseconds, where a new interpreter takes seconds to import torch. But a child inherits
-no threads, and hangs on any lock that one of them held. So the rule is to fork only a process with a single
-thread, which also rules out one that has touched CUDA, JAX or EnvPool. The user's script is never run again.
+no threads, and hangs on any lock that one of them held. So the rule is to fork only a process with no other
+threads than rollstore's own, which rules out one that has touched CUDA, JAX or EnvPool. Our Python threads rest
+meanwhile, and the core's are safe in any fork, as a `DataLoader` needs. The user's script is never run again.
 """
 
 from __future__ import annotations
@@ -17,11 +18,14 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from threadpoolctl import ThreadpoolController
 
 from rollstore import _core, system
+from rollstore.collection.own_threads import OWN_THREADS
 from rollstore.collection.workers import child
 
 # The first import comes only after the path is the parent's, so that nothing in the working folder is run.
@@ -30,6 +34,8 @@ _BOOT = (
     "from rollstore.collection.workers.child import main; main(*map(int, sys.argv[1:8]))"
 )
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+# As Linux shortens their names. A thread that one of them starts has its name.
+_CORE_THREADS = (b"rollstore-block", b"rollstore-commi", b"rollstore-copy", b"rollstore-encod", b"rollstore-prefe")
 _GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri")
 
 
@@ -77,19 +83,28 @@ class Process:
 @contextlib.contextmanager
 def forking() -> Iterator[bool]:
     """Yield whether this process can fork now. If so, its children inherit thread pools of one thread."""
-    if not _core.MAY_FORK or threading.active_count() > 1 or _has_used_a_gpu():
+    if not _core.MAY_FORK or _has_used_a_gpu():
         yield False
         return
-    pools = ThreadpoolController()
-    with pools.limit(limits=1):
-        for pool in pools.lib_controllers:  # All of them start their threads again when they next need them.
-            with contextlib.suppress(AttributeError):
-                if pool.prefix == "libgomp":
-                    ctypes.CDLL(pool.filepath).omp_pause_resource_all(1)
-                elif pool.internal_api == "openblas":
-                    ctypes.CDLL(pool.filepath).blas_thread_shutdown_()
-        _core.dismiss_helpers()
-        yield _has_one_thread()
+    with OWN_THREADS.at_rest() as resting:
+        harmless = {thread.native_id for thread in (*resting, threading.current_thread())}
+        if not all(_is_harmless(thread.native_id, harmless) for thread in threading.enumerate()):
+            yield False
+            return
+        pools = ThreadpoolController()
+        with pools.limit(limits=1):
+            _end_threads_of(pools)
+            yield _has_only(harmless)
+
+
+def _end_threads_of(pools: ThreadpoolController) -> None:
+    """All of them start their threads again when they next need them."""
+    for pool in pools.lib_controllers:
+        with contextlib.suppress(AttributeError):
+            if pool.prefix == "libgomp":
+                ctypes.CDLL(pool.filepath).omp_pause_resource_all(1)
+            elif pool.internal_api == "openblas":
+                ctypes.CDLL(pool.filepath).blas_thread_shutdown_()
 
 
 def _has_used_a_gpu() -> bool:
@@ -97,17 +112,28 @@ def _has_used_a_gpu() -> bool:
     return any(file.startswith(_GPU_DEVICES) for file in files)
 
 
-def _has_one_thread() -> bool:
+def _has_only(harmless: set[int | None]) -> bool:
     for _ in range(10):
-        if len(os.listdir("/proc/self/task")) == 1:
+        if all(_is_harmless(int(thread), harmless) for thread in os.listdir("/proc/self/task")):
             return True
-        time.sleep(0.002)  # A thread that was joined takes a moment to go.
+        time.sleep(0.002)  # A thread that was joined takes a moment to go, and a new one to take its name.
     return False
+
+
+def _is_harmless(thread: int | None, harmless: set[int | None]) -> bool:
+    """Whether it is one of those, or one of the core's, or has ended."""
+    try:
+        return thread in harmless or Path(f"/proc/self/task/{thread}/comm").read_bytes().startswith(_CORE_THREADS)
+    except (FileNotFoundError, ProcessLookupError):
+        return True
 
 
 def _fork(arguments: tuple[int, ...]) -> int:
     child.flush_streams()
-    if pid := os.fork():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded")
+        pid = os.fork()
+    if pid:
         return pid
     try:
         gc.freeze()  # The parent's garbage, such as its temporary folders, is not ours to finalize.

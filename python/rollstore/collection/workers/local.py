@@ -13,6 +13,7 @@ from rollstore.collection.envs.make import EnvSource
 from rollstore.collection.envs.status import ALLOWANCE, STOP, new_status
 from rollstore.collection.loop.destinations import Destination
 from rollstore.collection.loop.new_dataset import NewDataset
+from rollstore.collection.own_threads import OWN_THREADS
 from rollstore.collection.stats import Counters
 from rollstore.collection.workers.group import POLL_SECONDS, WorkerGroup
 from rollstore.collection.workers.jobs import Collect, Job
@@ -88,9 +89,10 @@ class LocalGroup(WorkerGroup):
         worker = self._workers[0]
         pause = functools.partial(self._steering.pause, worker.loop)
         try:
-            if not pause():
-                worker.run(Collect(self.next_id), pause)
-            self._finish(0, worker.done(None))
+            with OWN_THREADS.working():
+                if not pause():
+                    worker.run(Collect(self.next_id), pause)
+                self._finish(0, worker.done(None))
         except BaseException as error:
             self._error = error
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from rollstore.collection.envs.status import ALLOWANCE, IDLE, STARTING, STEPS, STOP, WHERE, WorkerStatus
 from rollstore.collection.loop.loop import Loop
+from rollstore.collection.own_threads import OWN_THREADS
 from rollstore.collection.workers.mirror import Mirror
 from rollstore.collection.workers.pickling import Loader
 
@@ -44,6 +45,7 @@ class Steering:
     def pause(self, loop: Loop) -> bool:
         """Wait until the worker may take a step. Returns True if it is to stop instead."""
         while not self._status[STOP]:
+            OWN_THREADS.rest_if_asked()
             self.catch_up(loop)
             if not (self.is_held() or self._is_behind()):
                 return False

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from rollstore import _core
 from rollstore.arrays import ArrayKind
+from rollstore.collection.envs.atari import without_reloads
 from rollstore.collection.envs.attributes import layers
 from rollstore.collection.envs.legacy_gym import current_space, split_reset
 from rollstore.collection.envs.results import unpack, without_unit_axis
@@ -48,6 +49,7 @@ class GymnasiumEnvs(SerialEnvs):
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         takes_seed = takes_any or "seed" in parameters
         takes_options = takes_any or "options" in parameters
+        reset_env = without_reloads(env)
 
         def reset(seed: int | None, task: Any) -> Any:
             keywords: dict[str, Any] = {}
@@ -56,10 +58,10 @@ class GymnasiumEnvs(SerialEnvs):
             elif hasattr(env, "seed"):
                 env.seed(seed)
             if task is None:
-                return env.reset(**keywords)
+                return reset_env(**keywords)
             if takes_options:
-                return env.reset(options=task, **keywords)
-            return env.reset(task, **keywords)
+                return reset_env(options=task, **keywords)
+            return reset_env(task, **keywords)
 
         return reset
 

@@ -114,17 +114,16 @@ def _run_apart(group: str, options: list[str], scratch: Path, timeout: int) -> R
 
 
 def _publish(group: str, outcome: Results) -> None:
-    """Rewrite the group's table, and whatever sums up groups whose results are all at hand."""
+    """Rewrite the group's table and its losses, and the chart if the results of all its groups are at hand."""
     from benches import chart
 
     results.FOLDER.mkdir(exist_ok=True)
     outcome.save(results.FOLDER / f"{group}.json")
     tables.rewrite(tables.PAGE, group, tables.markdown(outcome))
     tables.rewrite(tables.PAGE, "machine", machine.describe())
+    tables.rewrite(tables.PAGE, "losses", tables.with_losses(tables.PAGE, group, outcome, GROUPS))
     paths = {name: results.FOLDER / f"{name}.json" for name in GROUPS}
     kept = {name: Results.load(path) for name, path in paths.items() if path.exists()}
-    if len(kept) == len(GROUPS):
-        tables.rewrite(tables.PAGE, "losses", tables.losses(kept))
     if group in chart.GROUPS and all(name in kept for name in chart.GROUPS):
         picture = tables.PAGE.with_suffix(".png")
         chart.draw([row for name in chart.GROUPS for row in kept[name].rows], picture)

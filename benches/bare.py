@@ -1,12 +1,34 @@
-"""The limit of collecting: processes that step envs and do nothing else."""
+"""The limits of collecting: envs that are only stepped, and envs that are stepped by their policy."""
 
 import itertools
 import multiprocessing
 from typing import Any
 
+import numpy as np
+
 from benches.rollout import Job, Loop, act
 
 _RECORDED = 4
+
+
+class Alone(Loop):
+    """The policy and the envs, with nothing stored or counted."""
+
+    def __init__(self, job: Job) -> None:
+        self.policy = job.policy
+        self.envs = [job.make_env() for _ in range(job.num_envs)]
+        self.obs = np.array([env.reset(seed=seed)[0] for seed, env in enumerate(self.envs)])
+
+    def collect(self, steps: int) -> int:
+        for _ in range(steps // len(self.envs)):
+            observed = []
+            for env, action in zip(self.envs, act(self.policy, self.obs), strict=True):
+                obs, _, terminated, truncated, _ = env.step(action)
+                if terminated or truncated:
+                    obs, _ = env.reset()
+                observed.append(obs)
+            self.obs = np.array(observed)
+        return steps
 
 
 class Bare(Loop):

@@ -38,6 +38,19 @@ def policy_for(observation_space: Any, action_space: Any) -> Any:
         )
 
 
+class OwnModule(torch.nn.Module):
+    """The same MLP as most people write it: a class of their own, with its own `forward`."""
+
+    def __init__(self, network: torch.nn.Sequential) -> None:
+        super().__init__()
+        self.first, self.second, self.last = network[::2]
+
+    def forward(self, obs: torch.Tensor) -> torch.Tensor:
+        hidden = torch.tanh(self.first(obs))
+        hidden = torch.tanh(self.second(hidden))
+        return torch.tanh(self.last(hidden))
+
+
 def act(policy: Any, obs: Array) -> Array:
     """A policy's actions, the way a hand-written loop gets them."""
     if not isinstance(policy, torch.nn.Module):
@@ -62,7 +75,7 @@ class Job:
     num_envs: int
     folder: Path
     time_limit: int | None = None
-    seed_episodes: bool = True
+    has_own_module: bool = False
 
     def make_env(self) -> gym.Env[Any, Any]:
         return gym.make(self.env_id, self.time_limit, disable_env_checker=True)
@@ -74,7 +87,10 @@ class Job:
     @cached_property
     def policy(self) -> Any:
         with self.make_env() as env:
-            return policy_for(env.observation_space, env.action_space)
+            policy = policy_for(env.observation_space, env.action_space)
+        if self.has_own_module:
+            return OwnModule(policy)
+        return policy
 
     @property
     def is_random(self) -> bool:

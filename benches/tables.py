@@ -1,7 +1,7 @@
 """Rows as text: for the terminal, and as the tables of `docs/benchmarks.md`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from benches.results import Figure, Results, Row
@@ -78,6 +78,17 @@ def losses(groups: Mapping[str, Results]) -> str:
             if (lead := row.lead_over("peer")) is not None and lead < 1:
                 lines.append(f"- {group}, {row.name}: {number(lead)}× {label(row.ranked('peer')[0])}.")
         lines += [f"- {group} failed: {reason}." for reason in results.failures]
+    return "\n".join(lines) or "None."
+
+
+def with_losses(page: Path, group: str, results: Results, order: Sequence[str]) -> str:
+    """The page's list of losses, with one group's lines replaced."""
+    text = page.read_text(encoding="utf-8")
+    listed = text.partition("<!-- losses -->")[2].partition("<!-- /losses -->")[0]
+    lines = []
+    for name in order:
+        source = losses({group: results}) if name == group else listed
+        lines += [line for line in source.splitlines() if line.startswith((f"- {name}, ", f"- {name} failed: "))]
     return "\n".join(lines) or "None."
 
 

@@ -6,6 +6,7 @@ GROUPS = (
     "adding",
     "grid",
     "collecting",
+    "calls",
     "vectorized",
     "tensors",
     "memory",

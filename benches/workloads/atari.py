@@ -58,19 +58,17 @@ def _stepping(bench: Bench, title: str) -> None:
         return lambda: 1e6 * seconds(lambda: collector.collect(steps=steps)) / steps
 
     contenders = [
-        Contender(OURS, collecting(seed_episodes=False), "ours"),
+        Contender(OURS, collecting(), "ours"),
         Contender("a plain loop", lambda: 1e6 * seconds(plain) / steps),
-        Contender("with a seed for each episode", collecting(), "reference"),
+        Contender("seed_episodes=False", collecting(seed_episodes=False), "reference"),
     ]
-    bench.report(title, "µs", bench.alternate(contenders, rounds=5))
+    bench.report(title, "µs", bench.alternate(contenders, rounds=9))
 
 
 def _storing(bench: Bench, title: str) -> None:
     """Random play, added over and over. No value is compressed with the help of one that is further than 128 back."""
     size = bench.size(10**6, quick=2000)
-    data = rs.collect(
-        _make, None, bench.scratch / "data", steps=size // 50, seed=0, seed_episodes=False, progress=False
-    )
+    data = rs.collect(_make, None, bench.scratch / "data", steps=size // 50, seed=0, progress=False)
     episodes = [data.episode(position) for position in range(len(data.episodes["id"]))]
     buffers, used = {}, {}
     for compress in (True, False):

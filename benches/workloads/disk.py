@@ -30,7 +30,7 @@ def run(bench: Bench) -> None:
     windows: list[tuple[str, int, int, checks.Window, dict[str, Any]]] = [
         ("uniform, 256", 256, 1, checks.single, {}),
         ("3-step, 256", 256, 1, checks.n_step, n_step),
-        ("slices, 16 × 64", 16, 3, checks.slices, {"sequence_length": checks.SLICE}),
+        ("slices, 16 × 64", 16, 3, checks.slices, {"sequence_length": checks.SLICE, "boundary": "inside"}),
     ]
     for title, size, pages, window, options in windows:
         if bench.wants(name := f"cold, {title} {of}"):

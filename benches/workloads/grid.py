@@ -37,7 +37,7 @@ def run(bench: Bench) -> None:
         sweep(Race(bench, "uniform", steps, ours.Sampled), f"vectors, {of}", without=without)
         sweep(Race(bench, "prioritized", steps, ours.Prioritized), f"prioritized, {of}", without=without)
         # No peer: this row shows whether a write makes the next slices dearer as the buffer grows.
-        slices = functools.partial(ours.Sampled, sequence_length=checks.SLICE)
+        slices = functools.partial(ours.Sampled, sequence_length=checks.SLICE, boundary="inside")
         name = f"slices after each add, 16 × 64 of {count(rows)}"
         if not without:
             Race(bench, "alone", steps, slices, checks.slices).row(name, 16, timing=adding_then_drawing, rounds=7)

@@ -31,7 +31,7 @@ def run(bench: Bench) -> None:
     sampled = functools.partial(ours.Sampled, n_step=checks.N_STEP, gamma=checks.GAMMA)
     Race(bench, "n-step", steps, sampled, checks.n_step).row(f"3-step, 256 {of}", 256)
 
-    sampled = functools.partial(ours.Sampled, sequence_length=checks.SLICE)
+    sampled = functools.partial(ours.Sampled, sequence_length=checks.SLICE, boundary="inside")
     Race(bench, "slices", steps, sampled, checks.slices).row(f"slices, 16 × 64 {of}", 16)
     slices = Race(bench, "slices, adding", steps, sampled, checks.slices)
     slices.row(f"slices, 16 × 64 {of}, after each add", 16, timing=adding_then_drawing)

@@ -13,6 +13,7 @@ import rollstore as rs
 from benches.harness import OURS, Bench, Contender, Measure, expect
 
 _OBS, _ACTIONS, _LENGTH, _LANE, _BATCH = 48, 12, 200, 256, 32_768
+_FEW_ENVS = 32
 _KEYS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 
 
@@ -52,6 +53,18 @@ class _Tables:
             table[self._at] = values
         self._at = (self._at + 1) % _LANE
 
+    def add_in_place(self, before: Any, action: Any, result: tuple[Any, ...]) -> None:
+        """Add what an env's step returned, and choose each `next_obs` straight into its table."""
+        obs, reward, terminated, truncated, info = result
+        tables, at = self.tables, self._at
+        tables["obs"][at] = before
+        tables["action"][at] = action
+        tables["reward"][at] = reward
+        tables["terminated"][at] = terminated
+        tables["truncated"][at] = truncated
+        torch.where((terminated | truncated)[:, None], info["final_obs"], obs, out=tables["next_obs"][at])
+        self._at = (at + 1) % _LANE
+
 
 def run(bench: Bench) -> None:
     envs = bench.size(4096, quick=64)
@@ -66,6 +79,8 @@ def run(bench: Bench) -> None:
         if device == "cuda" or threads == cores:  # Our sampler has threads of its own.
             jobs[f"a batch of {_BATCH:,}{where}"] = _sampling
             jobs[f"a step of {10 * envs:,} envs, beside one of {envs:,}{where}"] = _growth
+        if device == "cuda" or threads == 1:
+            jobs[f"adding a step of {_FEW_ENVS} envs to a buffer with device={device!r}{where}"] = _adding_on_device
         for title, contenders in jobs.items():
             if bench.wants(title):
                 with bench.attempt(title), torch.no_grad():
@@ -82,10 +97,14 @@ def _timed(bench: Bench, call: Callable[[], object], device: str, calls: int = 1
     return bench.timed(several, per=calls * per, length=0.1)
 
 
-def _buffer(envs: int, device: str) -> rs.ReplayBuffer:
+def _place(device: str) -> str | None:
+    """A buffer's `device`: none on the CPU, where its own memory is faster than tensors."""
+    return None if device == "cpu" else device
+
+
+def _buffer(envs: int, place: str | None) -> rs.ReplayBuffer:
     both = _Linear.single_observation_space, _Linear.single_action_space
-    place = None if device == "cpu" else device
-    return rs.ReplayBuffer(_LANE * envs, *both, num_envs=envs, dtypes={"reward": "float32"}, device=place)
+    return rs.ReplayBuffer(_LANE * envs, *both, num_envs=envs, device=place)
 
 
 def _policy(device: str) -> torch.nn.Module:
@@ -107,39 +126,49 @@ def _stepper(envs: int, device: str) -> Callable[[], tuple[Any, ...]]:
 
 
 def _collector(bench: Bench, envs: int, device: str) -> Measure:
-    buffer = _buffer(envs, device)
-    collector = rs.Collector(_Linear(envs, device), _policy(device), buffer, arrays="torch", keep_episodes=100)
+    buffer = _buffer(envs, _place(device))
+    collector = rs.Collector(_Linear(envs, device), _policy(device), buffer, arrays="torch")
     collector.collect(steps=_LANE * envs)
     batch = rs.Sampler(buffer, 4096, device=device).sample()
     expect(torch.equal(batch["reward"], -batch["next_obs"][:, 0].abs()), "each step's own next_obs")
     return _timed(bench, lambda: collector.collect(steps=16 * envs), device, calls=1, per=16)
 
 
+def _torch_loop(bench: Bench, envs: int, device: str) -> Measure:
+    tables = _Tables(_stepper(envs, device)())
+    env, policy = _Linear(envs, device), _policy(device)
+    obs = env.reset()[0]
+
+    def step() -> None:
+        nonlocal obs
+        action = policy(obs)
+        result = env.step(action)
+        tables.add_in_place(obs, action, result)
+        obs = result[0]
+
+    return _timed(bench, step, device)
+
+
 def _collecting(bench: Bench, envs: int, device: str) -> list[Contender]:
-    step = _stepper(envs, device)
-    tables = _Tables(step())
     return [
         Contender(OURS, _collector(bench, envs, device), "ours"),
-        Contender("a torch loop", _timed(bench, lambda: tables.add(*step()), device)),
+        Contender("a torch loop", _torch_loop(bench, envs, device)),
     ]
 
 
 def _growth(bench: Bench, envs: int, device: str) -> list[Contender]:
-    step = _stepper(10 * envs, device)
-    tables = _Tables(step())
     return [
-        Contender(OURS, _collector(bench, 10 * envs, device), "ours"),
-        Contender("a torch loop", _timed(bench, lambda: tables.add(*step()), device)),
+        *_collecting(bench, 10 * envs, device),
         Contender(f"rollstore with {envs:,}", _collector(bench, envs, device), "reference"),
     ]
 
 
-def _filled(envs: int, device: str) -> tuple[list[tuple[Any, ...]], rs.ReplayBuffer, _Tables]:
+def _filled(envs: int, device: str, place: str | None) -> tuple[list[tuple[Any, ...]], rs.ReplayBuffer, _Tables]:
     """Eight steps that follow on in a circle, and both stores full of them."""
     step = _stepper(envs, device)
     steps = [list(step()) for _ in range(8)]
     steps[-1][3] = steps[0][0].clone()
-    buffer, tables = _buffer(envs, device), _Tables(tuple(steps[0]))
+    buffer, tables = _buffer(envs, place), _Tables(tuple(steps[0]))
     for own in itertools.islice(itertools.cycle(steps), _LANE):
         buffer.add(*own)
         tables.add(*own)
@@ -147,7 +176,15 @@ def _filled(envs: int, device: str) -> tuple[list[tuple[Any, ...]], rs.ReplayBuf
 
 
 def _adding(bench: Bench, envs: int, device: str) -> list[Contender]:
-    steps, buffer, tables = _filled(envs, device)
+    return _adders(bench, envs, device, _place(device))
+
+
+def _adding_on_device(bench: Bench, envs: int, device: str) -> list[Contender]:
+    return _adders(bench, _FEW_ENVS, device, device)
+
+
+def _adders(bench: Bench, envs: int, device: str, place: str | None) -> list[Contender]:
+    steps, buffer, tables = _filled(envs, device, place)
 
     def adding(store: Any) -> Measure:
         stream = itertools.cycle(steps)
@@ -157,7 +194,7 @@ def _adding(bench: Bench, envs: int, device: str) -> list[Contender]:
 
 
 def _sampling(bench: Bench, envs: int, device: str) -> list[Contender]:
-    _, buffer, tables = _filled(envs, device)
+    _, buffer, tables = _filled(envs, device, _place(device))
     sampler, flat = rs.Sampler(buffer, _BATCH, device=device), [t.flatten(0, 1) for t in tables.tables.values()]
 
     def by_hand() -> Any:

@@ -73,6 +73,8 @@ class Envs(ABC):
     """Whether lanes that are left out of a step stand still. If not, they move on unrecorded."""
     seeded = True
     """Whether `reset` applies its seeds."""
+    seeds_replay = True
+    """Whether a user can start an episode again from its seed. If not, the seeds are applied but not stored."""
     own_obs: Any = None
     """The newest observations of all lanes, as the env returned them, if the policy is to get those."""
     originals: Sequence[Any] = ()

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import copy
+import gc
+import logging
 import pickle
 import random
 import sys
+import types
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +20,8 @@ from rollstore.collection.envs.attributes import layers
 
 # Windows, locks and logs, and Box2D's bodies, which each reset makes anew.
 _WITHOUT_SETTINGS = ("pygame", "gymnasium.envs.mujoco.mujoco_rendering", "Box2D", "_thread", "threading", "logging")
+# These lead out of an env, to all that the process holds.
+_PROCESS_WIDE = (type, types.ModuleType, types.FrameType, logging.Logger)
 
 
 def is_generator(thing: Any) -> bool:
@@ -25,15 +30,38 @@ def is_generator(thing: Any) -> bool:
     return type(thing) in kinds
 
 
+def generators_in(env: Any) -> list[Any]:
+    """The generators in an env's attributes, containers and closures at any depth, in the same order in each run."""
+    found, waiting, seen = [], [env], {id(env)}
+    while waiting:
+        thing = waiting.pop()
+        if is_generator(thing):
+            found.append(thing)
+            continue
+        if type(thing) is types.FunctionType:
+            parts = list(thing.__closure__ or ())
+        else:
+            parts = gc.get_referents(thing)
+        for part in parts:
+            if id(part) not in seen and not issubclass(type(part), _PROCESS_WIDE):
+                seen.add(id(part))
+                waiting.append(part)
+    return found
+
+
 def reseeded(generator: Any, salt: int) -> Any:
     """Move a generator to a stream that follows from its state and `salt`, and return it."""
     state = generator.get_state().numpy().tobytes() if hasattr(generator, "manual_seed") else pickle.dumps(generator)
-    sequence = np.random.SeedSequence([zlib.crc32(state), salt])
+    set_stream(generator, np.random.SeedSequence([zlib.crc32(state), salt]))
+    return generator
+
+
+def set_stream(generator: Any, sequence: np.random.SeedSequence) -> None:
+    """Move a generator to the start of the stream that follows from `sequence` alone."""
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(sequence).state
     else:
         getattr(generator, "manual_seed", generator.seed)(int(sequence.generate_state(1)[0]))
-    return generator
 
 
 def is_remade(thing: Any) -> bool:

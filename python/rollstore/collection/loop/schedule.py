@@ -110,7 +110,8 @@ class Schedule:
             seeds = [self.seeds.episode(episode) for episode in starts.ids.tolist()]
         if starts.tasks is not None:
             positions, tasks = map(list, zip(*starts.tasks, strict=True))
-        self._episodes.expect(starts.lanes, starts.ids, seeds, positions, policy)
+        stored_seeds = seeds if self._envs.seeds_replay else None
+        self._episodes.expect(starts.lanes, starts.ids, stored_seeds, positions, policy)
         began = perf_counter()
         self._envs.reset(starts.lanes, seeds, tasks)
         self.reset_seconds += perf_counter() - began

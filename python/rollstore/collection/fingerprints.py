@@ -79,6 +79,8 @@ def _layers(env: Any) -> Iterator[Any]:
             inner += attributes["envs"][:1]
         inner = [each for each in inner if hasattr(each, "step")]
         if not inner:
+            if "_task" in attributes and type(env).__module__.startswith("dm_control."):
+                yield attributes["_task"]  # All of dm_control's envs are of two classes, and differ in their tasks.
             return
         env = inner[0]
 

@@ -28,7 +28,8 @@ class Recorder:
     next-step autoreset are left out. Around a Gymnasium env, the result is a Gymnasium wrapper.
 
     Args:
-        env: A Gymnasium, Safety-Gymnasium, old Gym or PettingZoo parallel env, or a vector env, including OpenRL's.
+        env: A Gymnasium, Safety-Gymnasium, old Gym, dm_env or PettingZoo parallel env, or a vector env, including
+            OpenRL's.
         into: A `ReplayBuffer`, a `DatasetWriter`, or the path of a new dataset, which is complete after `close`.
         episodes: Record only this many: the first to start, so that short ones are not favoured.
         info: The [info keys](datasets.md#infos) to store in a new dataset, or True for whole infos.

@@ -63,7 +63,7 @@ class StoredFields:
         if self._is_inferred:
             cause = "it was not among the extras of the first step, from which the dataset has its fields"
             cure = "Give it at every step"
-        elif name == "cost" or (name in _AGENT_FLAGS and _has_agent_left(block.columns)):
+        elif _is_needed(name, block.columns):
             cause = f"`into` has only the extras {self._extras}"
             cure = f"Make `into` with {name!r} in its extras"
         else:
@@ -85,6 +85,13 @@ class StoredFields:
             f"{key}: some steps come without this extra, and {field.dtype} has no value that says so. "
             "Give it at every step, in preprocess for random actions, or make it a float"
         )
+
+
+def _is_needed(name: str, columns: Columns) -> bool:
+    """Whether an extra is the env's, and says something about these steps that their other columns do not."""
+    if name == "env_discount":
+        return bool((to_numpy(columns[name]) != ~columns["terminated"]).any())
+    return name == "cost" or (name in _AGENT_FLAGS and _has_agent_left(columns))
 
 
 def _has_agent_left(columns: Columns) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from rollstore.arrays import ArrayKind
 from rollstore.collection.envs.base import Envs
 from rollstore.collection.envs.families.batched import BraxEnvs, GymnaxEnvs, IsaacEnvs, ManiSkillEnvs
+from rollstore.collection.envs.families.dm_env import DmEnvs
 from rollstore.collection.envs.families.envpool import EnvPoolEnvs
 from rollstore.collection.envs.families.gymnasium import GymnasiumEnvs
 from rollstore.collection.envs.families.gymnasium_vector import GymnasiumVectorEnvs, SuperSuitEnvs
@@ -32,6 +33,7 @@ FAMILIES: tuple[type[VectorEnvs] | type[SerialEnvs], ...] = (
     GymnaxEnvs,
     VectorEnvs,
     ParallelEnvs,
+    DmEnvs,
     GymnasiumEnvs,
 )
 

@@ -91,12 +91,21 @@ class _Clocked(torch.nn.Module):
         self.tally = [0, 0]  # calls and actions; a module's own attributes are slow to set
 
     def forward(self, obs: torch.Tensor) -> Any:
+        if self.tally[0] == 0:
+            self._wait_for_the_other_worker()
         if self.tally[0] % 20 == 0:
             with open(self.folder / str(os.getpid()), "a") as log:
                 log.write(f"{time.monotonic()} {self.tally[1]}\n")
         self.tally[0] += 1
         self.tally[1] += len(obs)
         return self.policy(obs)
+
+    def _wait_for_the_other_worker(self) -> None:
+        """Workers start seconds apart, and a short run could end in one before it begins in the other."""
+        (self.folder / str(os.getpid())).touch()
+        deadline = time.monotonic() + 30
+        while len(list(self.folder.iterdir())) < 2 and time.monotonic() < deadline:
+            time.sleep(0.01)
 
 
 class _Steady:

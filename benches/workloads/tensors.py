@@ -67,7 +67,7 @@ class _Tables:
 
 
 def run(bench: Bench) -> None:
-    envs = bench.size(4096, quick=64)
+    envs = bench.size(4096, quick=128)
     cores = torch.get_num_threads()
     for device, threads in [("cpu", cores), ("cpu", 1), *[("cuda", 1)] * torch.cuda.is_available()]:
         torch.set_num_threads(threads)

@@ -44,6 +44,7 @@ __all__ = [
     "is_encoding",
     "is_own_file",
     "plain_columns",
+    "recover_ring",
     "replace_dataset",
     "saved_arguments",
     "set_about",

@@ -70,7 +70,7 @@ def repeat(message: str, category: type[Warning], filename: str, lineno: int) ->
     warnings.warn_explicit(message, category, filename, lineno)
 
 
-def log_import_note(source: str, note: str) -> None:
+def log_import_note(source: object, note: str) -> None:
     """Log how `convert` has read a source, or which member of it stays there. The dataset's metadata has it too."""
     logging.getLogger("rollstore").warning("%s: %s", printable(source), printable(note))
 

@@ -67,7 +67,7 @@ def _holds(data: rs.Dataset, flag: str, text: str) -> NDArray[np.bool_]:
         if columns[name].dtype.kind in "biuf":
             wanted = {"true": 1, "false": 0}.get(value.lower(), value)
             wanted = int(wanted) if str(wanted).isdigit() else float(wanted)
-        return np.asarray(getattr(operator, _OPERATORS[sign])(columns[name], wanted), bool) & is_known
+        return np.asarray(getattr(operator, _OPERATORS[sign])(columns[name], wanted) & is_known, bool)
     except (TypeError, ValueError):
         raise ValueError(f"{flag}: cannot compare {name}, of {columns[name].dtype}, with {value!r}") from None
 

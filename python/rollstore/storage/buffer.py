@@ -102,7 +102,7 @@ class ReplayBuffer(RingTarget, Source, Shared):
     def _create(self, path: PathLike | None, *arguments: Any) -> None:
         if arguments[-1] is not None and self._is_on_host:
             # So that the `add` of every other buffer stays a native method.
-            self.__class__ = _on_device(type(self))
+            self.__class__ = _on_device(type(self))  # type: ignore[arg-type]  # A class is hashable.
             return self._create(path, *arguments)
         file = None if path is None else folder.locate(path)
         if file:

@@ -385,7 +385,7 @@ def _description(path: Path) -> bytes:
 
 def _part_sizes(shares: Array, count: int) -> Array:
     """How many of `count` episodes each share gets. One that is not 0 gets at least one."""
-    sizes = np.diff(np.round(np.cumsum(shares)[:-1] * count).astype(int), prepend=0, append=count)
+    sizes: Array = np.diff(np.round(np.cumsum(shares)[:-1] * count).astype(int), prepend=0, append=count)
     wanted = np.count_nonzero(shares)
     if 0 < count < wanted:
         raise ValueError(f"fractions: expected an episode for each of {wanted} parts, got {count} in all")

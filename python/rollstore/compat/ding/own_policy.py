@@ -59,7 +59,7 @@ class OwnPolicy(Policy):
             self._mode.reset()
 
     def bind(self, observation_space: Space[Any], action_space: Space[Any]) -> None:
-        self._action_shape = action_space.shape
+        self._action_shape: Any = action_space.shape
 
     def initial_state(self, n: int) -> Any:
         return np.ones(n, np.bool_)

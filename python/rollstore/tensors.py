@@ -33,8 +33,10 @@ def to_tensor(value: Any, device: torch.device | None = None) -> torch.Tensor:
     elif kind_of(value) == "jax":
         tensor = from_dlpack(value)
     else:
-        tensor = torch.from_numpy(np.require(value, requirements=("C", "W", "E")))
-    if device is None:
+        if type(value) is not np.ndarray or not value.flags.carray:
+            value = np.require(value, requirements=("C", "W", "E"))
+        tensor = torch.from_numpy(value)
+    if device is None or tensor.device == device:
         return tensor
     return upload(tensor, device) if tensor.is_cpu else tensor.to(device)  # type: ignore[no-any-return]
 
@@ -93,12 +95,22 @@ class Checks:
     def fetch(self, *flags: Any) -> list[Any]:
         """These flags as arrays of bool, in one copy with all that is pending. Those on the host stay there."""
         pending, self._pending = self._pending, []
-        sent = [to_tensor(flag) for flag in flags if kind_of(flag) != "numpy"] + [flag for flag, _ in pending]
-        there = [flag.reshape(-1).bool() for flag in sent if not flag.is_cpu]
-        joined = to_numpy(torch.cat(there)) if there else np.zeros(0, np.bool_)
-        parts = iter(np.split(joined, np.cumsum([len(flag) for flag in there], dtype=int)))
-        found = [to_numpy(flag.bool()) if flag.is_cpu else next(parts).reshape(flag.shape) for flag in sent]
-        for (_, react), is_set in zip(pending, found[len(found) - len(pending) :], strict=True):
+        found: list[Any] = [*flags, *(flag for flag, _ in pending)]
+        there: dict[int, torch.Tensor] = {}
+        for position, flag in enumerate(found):
+            if kind_of(flag) == "numpy":
+                found[position] = np.asarray(flag, np.bool_)
+                continue
+            tensor = to_tensor(flag).bool()
+            if tensor.is_cpu:
+                found[position] = to_numpy(tensor)
+            else:
+                there[position] = tensor
+        if there:
+            rest = to_numpy(torch.cat([tensor.reshape(-1) for tensor in there.values()]))
+            for position, tensor in there.items():
+                found[position], rest = rest[: tensor.numel()].reshape(tensor.shape), rest[tensor.numel() :]
+        for (_, react), is_set in zip(pending, found[len(flags) :], strict=True):
             if is_set:
                 react()
-        return [np.asarray(flag, np.bool_) if kind_of(flag) == "numpy" else found.pop(0) for flag in flags]
+        return found[: len(flags)]

@@ -4,6 +4,7 @@ In tests/, `python -m helpers.format_sample FOLDER` writes them. Those in tests/
 and stay as they are: every later version must read them.
 """
 
+import functools
 import sys
 from pathlib import Path
 
@@ -11,8 +12,8 @@ import numpy as np
 from gymnasium import spaces
 
 import rollstore as rs
-from helpers.dataset_model import STEP_KEYS, stack
-from rollstore.storage.bulk import begin_episodes
+from helpers.dataset_model import stack
+from helpers.rows import Rows
 from rollstore.storage.folder import create_dataset
 from rollstore.storage.shares import ShareWriter
 
@@ -83,16 +84,16 @@ def expected():
 def write(path, kind):
     create_dataset(path, OBSERVATIONS, ACTIONS, reward_shape=(2,), metadata=METADATA, optional_cost=True, **KINDS[kind])
 
+    rows_of = functools.cache(Rows)
+
     def begin(writer, env, episode, number):
-        seeds = np.array([2**64 - 1 - episode], np.uint64)
-        begin_episodes(
-            writer, [env], ids=[number], seeds=seeds, tasks=[episode], policy=episode % 2, infos=[info(episode, 0)]
-        )
+        origins = {"id": number, "seed": np.uint64(2**64 - 1 - episode), "task": episode, "policy": episode % 2}
+        rows_of(writer).start(env, observation(episode, 0), info(episode, 0), **origins)
 
     def add(writer, env, episode, timestep, end=None):
-        given = stack([step(episode, timestep, end)])
-        infos = [info(episode, timestep + 1)]
-        writer.add(*(given[key] for key in STEP_KEYS), extras={"cost": given["cost"]}, envs=[env], info=infos)
+        given = step(episode, timestep, end)
+        del given["obs"]
+        rows_of(writer).step(env, **given, info=info(episode, timestep + 1))
 
     # Two episodes in interleaved extents, and a third that is dropped below.
     first = ShareWriter(path, share=0, num_envs=2)

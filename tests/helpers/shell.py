@@ -8,8 +8,8 @@ from click.testing import CliRunner
 from gymnasium import spaces
 
 import rollstore as rs
+from helpers.rows import Rows
 from rollstore.cli import main
-from rollstore.storage.bulk import begin_episodes
 
 OMNISAFE = Path(__file__).parents[1] / "data" / "omnisafe"
 
@@ -46,15 +46,14 @@ def write(path, episodes, *, space=None, metadata=None, **options):
     has_cost = any(len(episode) == 5 for episode in episodes)
     extras = {"cost": ((), np.float64)} if has_cost else None
     with rs.DatasetWriter(path, space, spaces.Discrete(2), extras=extras, metadata=metadata, **options) as writer:
+        rows = Rows(writer)
         for total, length, policy, end, *cost in episodes:
-            begin_episodes(writer, np.array([0]), policy=policy)
-            obs = space.sample()
+            rows.start(0, space.sample(), policy=policy)
             for step in range(length):
-                last, next_obs = step == length - 1, space.sample()
+                last = step == length - 1
                 flags = (last and end == "terminated", last and end == "truncated")
-                extras = {"cost": float(cost[0]) if last else 0.0} if has_cost else None
-                writer.add(obs, 0, float(total) if last else 0.0, next_obs, *flags, extras=extras)
-                obs = next_obs
+                extras = {"cost": float(cost[0]) if last else 0.0} if has_cost else {}
+                rows.step(0, 0, float(total) if last else 0.0, space.sample(), *flags, **extras)
     return path
 
 

@@ -6,7 +6,8 @@ from gymnasium import spaces
 
 import rollstore as rs
 from helpers.dataset_model import CHOICE, NUMBER
-from rollstore.storage.bulk import begin_episodes
+from helpers.rows import Rows
+from rollstore.storage.block import Block
 from rollstore.storage.folder import create_dataset
 from rollstore.storage.shares import ShareWriter
 
@@ -17,15 +18,11 @@ def path(tmp_path):
     return tmp_path / "data"
 
 
-def add(writer, obs, *, ends=False, envs=(0,)):
-    values = np.full(len(envs), obs)
-    writer.add(values, values, values, values + 1, [ends] * len(envs), [False] * len(envs), envs=list(envs))
-
-
 def play(writer, id, length):
-    begin_episodes(writer, [0], ids=[id])
+    rows = Rows(writer)
+    rows.start(0, 0, id=id)
     for step in range(length):
-        add(writer, step, ends=step == length - 1)
+        rows.step(0, 0, 1.0, step + 1, step == length - 1)
 
 
 def lengths(path):
@@ -39,7 +36,7 @@ def test_an_id_is_used_once_in_all_attempts_unless_it_is_dropped(path):
         play(writer, 4, 2)
         with pytest.raises(ValueError, match="unused episode id, got 4"):
             play(writer, 4, 3)
-        begin_episodes(writer, [0], ids=[2])  # An id is not used until its episode has a step.
+        Rows(writer).start(0, 0, id=2)  # An id is not used until its episode has a step.
         play(writer, 2, 1)
     with ShareWriter(path, share=0, num_envs=1) as writer:
         with pytest.raises(ValueError, match="unused episode id, got 2"):
@@ -55,19 +52,21 @@ def test_a_writer_that_is_given_ids_makes_up_none(path):
         play(first, 0, 1)
         play(second, 1, 2)
         with pytest.raises(ValueError, match="starts one without"):
-            add(first, 0)
+            first.add([0], [0], [0.0], [1], [False], [False])
     assert lengths(path) == {0: 1, 1: 2}
 
 
 def test_no_episode_goes_on_over_the_step_that_a_refusal_left_out(path):
     with ShareWriter(path, share=0, num_envs=2) as writer:
-        begin_episodes(writer, [1], ids=[0])
-        add(writer, 0, envs=[1])
-        begin_episodes(writer, [0], ids=[0])
+        rows, zeros = Rows(writer), np.zeros(2, int)
+        rows.start(1, 0, id=0)
+        rows.step(1, 0, 1.0, 1)
+        rows.start(0, 0, id=0)
+        both = dict.fromkeys(["obs", "action", "reward", "terminated", "truncated"], zeros)
         with pytest.raises(ValueError, match="unused episode id"):
-            add(writer, 1, envs=[0, 1])
-        with pytest.raises(ValueError, match="expected a new episode"):
-            add(writer, 2, envs=[1])
+            rows.write(Block(np.arange(2), both))
+        with pytest.raises(ValueError, match="env 1: expected an episode's first observation"):
+            rows.step(1, 0, 1.0, 3)
         play(writer, 1, 2)
     assert lengths(path) == {0: 1, 1: 2}
 
@@ -76,8 +75,9 @@ def test_only_what_is_there_is_trimmed(path):
     with ShareWriter(path, share=0, num_envs=1) as writer:
         play(writer, 2, 5)
         writer.trim(2, 5, 3)
-        begin_episodes(writer, [0], ids=[4])
-        add(writer, 0)
+        rows = Rows(writer)
+        rows.start(0, 0, id=4)
+        rows.step(0, 0, 1.0, 1)
         writer.flush()
         for trim in [(2, 5, 3), (2, 2, 1), (2, 3, 4), (0, 1, 0), (4, 1, 0)]:
             with pytest.raises(ValueError, match="cannot trim episode"):
@@ -90,7 +90,8 @@ def test_a_writer_of_pictures_refuses_too(tmp_path):
     create_dataset(tmp_path, camera, CHOICE, compress=rs.Jpeg())
     picture = np.zeros(camera.shape, np.uint8)
     with pytest.raises(ValueError, match="unused episode id"), ShareWriter(tmp_path, share=0, num_envs=None) as writer:
+        rows = Rows(writer)
         for _ in range(2):
-            begin_episodes(writer, [0], ids=[3])
-            writer.add(picture, 0, 1.0, picture, True, False)
+            rows.start(0, picture, id=3)
+            rows.step(0, 0, 1.0, picture, True)
     assert lengths(tmp_path) == {3: 1}

@@ -8,10 +8,10 @@ import pytest
 
 import rollstore as rs
 from helpers.cluster_envs import Walk, assert_same
+from helpers.rows import Rows
 from helpers.systems import not_portable
 from rollstore._core import Receiver, Replica, committed_steps
 from rollstore.errors import Fenced, FormatError
-from rollstore.storage.bulk import begin_episodes
 from rollstore.storage.folder import create_dataset
 from rollstore.storage.shares import ShareWriter, fence
 
@@ -26,14 +26,14 @@ def join(path):
 
 
 def play(writer, *ids):
+    rows = Rows(writer)
     for episode in ids:
         env = Walk()
         obs, done = env.reset(seed=episode)[0], False
-        begin_episodes(writer, [0], ids=np.array([episode]))
+        rows.start(0, obs, id=episode)
         while not done:
             next_obs, reward, done, *_ = env.step(None)
-            writer.add(obs, [0.0], reward, next_obs, done, False)
-            obs = next_obs
+            rows.step(0, [0.0], reward, next_obs, done)
     writer.flush()
 
 

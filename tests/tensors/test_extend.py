@@ -68,7 +68,7 @@ def test_a_bad_rollout_stores_nothing():
         (map_leaves(lambda leaf: leaf[:, :5], batch), r"expected the shape \(steps, 6\)"),
         (batch | {"reward": batch["reward"][:3]}, r"reward: expected shape \(4, 6\), got \(3, 6\)"),
         (batch | {"next_obs": batch["obs"]["policy"]}, "next_obs: expected a dict"),
-        (batch | {"action": late}, "action: expected float32 values"),
+        (batch | {"action": late}, "action: expected values that float32 holds"),
     ]:
         with pytest.raises(ValueError, match=message):
             buffer.extend(bad)

@@ -5,12 +5,12 @@ shown, by one episode that starts elsewhere, that it handles resets.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from rollstore.arrays import Array, to_numpy
-from rollstore.nested import leaves, matched
+from rollstore.storage.block import Columns
 
 # With two random observations, so many ends in a row coincide in one run of 6,000.
 _ENOUGH_EVIDENCE = 8
@@ -27,7 +27,7 @@ _CURE = (
 class Suspect(NamedTuple):
     """As the core's `Suspect`."""
 
-    step: int
+    row: int
     is_idle: bool
     follows_truncation: bool
     leaves_start: bool
@@ -38,38 +38,31 @@ class Suspect(NamedTuple):
         return self.is_idle and not self.leaves_start
 
 
+Suspects = Sequence[tuple[int, bool, bool, bool, bool]]  # The fields of each.
+
+
 class Evidence:
     """What speaks against one target's steps.
 
     Args:
-        tree: The fields of an observation, as the schema has them.
         is_batched: Steps come with an axis for the envs, as those of a vector env do.
     """
 
-    def __init__(self, tree: Any, is_batched: bool) -> None:
-        self._tree = tree
+    def __init__(self, is_batched: bool) -> None:
         self._is_batched = is_batched
         self._weight = 0
         self._suspects = 0
 
-    def weigh(self, suspects: Sequence[Suspect], obs: Any, next_obs: Any) -> bool:
+    def weigh(self, suspects: Suspects, obs: Columns, next_obs: Columns) -> bool:
         """Raise if chance no longer explains the suspects. Return whether later ones are worth a look."""
-        for suspect in suspects[:_MOST_SUSPECTS]:
-            before = self._leaves(obs, suspect.step)
-            after = self._leaves(next_obs, suspect.step)
+        for suspect in map(Suspect._make, suspects[:_MOST_SUSPECTS]):
+            before = [np.asarray(to_numpy(obs[name][suspect.row])) for name in obs]
+            after = [np.asarray(to_numpy(next_obs[name][suspect.row])) for name in obs]
             self._weight += self._weight_of(suspect, before, after)
             if self._weight >= _ENOUGH_EVIDENCE:
                 raise ValueError(_explanation(suspect))
         self._suspects += len(suspects)
         return self._suspects < _MOST_SUSPECTS
-
-    def _leaves(self, obs: Any, step: int) -> list[Array]:
-        def of_step(name: str, number: int, leaf: Any) -> Any:
-            if self._is_batched:
-                leaf = leaf[step]
-            return np.asarray(to_numpy(leaf))
-
-        return list(leaves({"obs": matched(of_step, self._tree, obs, "obs")}).values())
 
     def _weight_of(self, suspect: Suspect, before: list[Array], after: list[Array]) -> int:
         if not (suspect.looks_invented or suspect.follows_truncation):

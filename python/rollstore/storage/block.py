@@ -20,6 +20,8 @@ UNKNOWN_START = 2  # If an episode starts here, it does not start at a reset.
 NO_OBS = 4  # It ends its episode, whose final observation is not known.
 CUT = 8  # Its lane's episode ends after it, as cut unless the row has a flag.
 SKIP = 16  # It is no row. Only its CUT counts.
+FIRST = 32  # An episode starts with the observation before this transition.
+BREAK = 64  # The observation before this transition is not its lane's last one. The continuity check sets it.
 
 # The columns of `Block.origins`, with the value that each has where it is absent.
 NO_ORIGIN = {"id": np.int64(-1), "seed": np.uint64(0), "has_seed": False, "task": np.int64(-1), "policy": np.int64(0)}
@@ -37,7 +39,8 @@ class Block:
             without steps needs only the observations, and one of only `SKIP` rows needs none.
         infos: Each row's info, or none at all.
         marks: The bits above, or None if no row has any.
-        origins: Where the episodes come from, read at their `START` rows. The keys are some of `NO_ORIGIN`'s.
+        origins: Where the episodes come from, read at their `START` rows. The keys are some of `NO_ORIGIN`'s,
+            or "env" for the env that a dataset is to note.
     """
 
     lanes: Indices
@@ -75,6 +78,26 @@ class Block:
 
     def on_host(self) -> Block:
         return replace(self, columns={name: to_numpy(column) for name, column in self.columns.items()})
+
+
+@dataclass(slots=True, kw_only=True)
+class Transitions(Block):
+    """Steps that each come with the observation before them, in place of `START` rows.
+
+    An episode starts after a flag, at `FIRST`, and where that observation is not its lane's last one.
+
+    Attributes:
+        before: The columns of those observations, and of their infos if infos are stored whole.
+        width: Each `width` rows are taken as one call of `add` takes them. With None, all rows are consecutive steps
+            of one lane, and a dataset keeps them apart from its envs.
+        autoreset: As for `add`, with a `width`.
+        is_whole: Without a `width`: a step that does not follow on is refused, and the last one ends its episode.
+    """
+
+    before: Columns
+    width: int | None = None
+    autoreset: str | None = None
+    is_whole: bool = False
 
 
 def take_columns(columns: Mapping[str, Any], rows: Indices) -> Columns:

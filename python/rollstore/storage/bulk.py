@@ -1,20 +1,21 @@
-"""Storing many steps in one call, and saying where episodes come from. These work on writers, buffers and handles."""
+"""Storing many steps in one call. These work on writers, buffers and handles."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from rollstore import _core
-from rollstore.arrays import put_rows, take_rows
-from rollstore.nested import map_leaves
+from rollstore.arrays import checked_cast, to_numpy
+from rollstore.nested import matched
 from rollstore.storage import infos as stored_infos
 from rollstore.storage import values
-from rollstore.storage.block import CUT, NO_OBS, SKIP, START, UNKNOWN_START, Block, take_columns
-from rollstore.storage.schema import STEP_KEYS
+from rollstore.storage.block import FIRST, NO_OBS, SKIP, START, UNKNOWN_START, Block, Columns, Transitions
+from rollstore.storage.schema import STEP_KEYS, Schema
 
 # Steps may carry their infos under this key, in the form in which they are stored.
 ENCODED_INFO = "\0info"
@@ -25,9 +26,111 @@ def is_target(thing: Any) -> bool:
     return isinstance(thing, _core.Target)
 
 
-def adder(target: Any) -> Callable[..., None]:
-    """`add`, for a caller whose `obs` is always its last `next_obs` unless it has called `begin_episodes`."""
-    return getattr(target, "_adder", lambda: target.add)()  # type: ignore[no-any-return]
+def writer_of(target: Any) -> Callable[[Block], None]:
+    """Return a function that stores a block of rows in `target`, or raises and stores none of them.
+
+    A `START` row cuts its lane's open episode, and is stored with the step that follows it. If anybody else cuts or
+    writes a lane meanwhile, this function's next step there starts an episode from its own last observation, with an
+    unknown start. In a lane where it has had no row, a step goes on with the episode that others left unfinished.
+    """
+    write: Callable[[Block], None] = target._row_writer()
+    if target._schema.info:
+        return functools.partial(_write_with_infos, write, target._schema)
+    return write
+
+
+def _write_with_infos(write: Callable[[Block], None], schema: Schema, block: Block) -> None:
+    if len(block.infos):
+        is_unread = block.rows_marked(SKIP if schema.info is True else SKIP | START)
+        infos = stored_infos.split(block.infos, len(block.lanes))
+        infos = [{} if unread else info for info, unread in zip(infos, is_unread.tolist(), strict=True)]
+        columns = block.columns | _info_columns(schema, stored_infos.encode(infos, schema.info))
+        block = Block(block.lanes, columns, (), block.marks, block.origins)
+    write(block)
+
+
+def _info_columns(schema: Schema, encoded: Sequence[Any]) -> Columns:
+    return {schema.fields[number].name: encoded[position] for position, number in enumerate(schema.info_fields)}
+
+
+def columns_of(schema: Schema, key: str, value: Any) -> Columns:
+    """Return the leaves of one key of some steps, by the names of their fields."""
+    tree = schema.tree["obs" if key == "next_obs" else key]
+    if type(tree) is int:
+        return {schema.fields[tree].name: value}
+    columns: Columns = {}
+
+    def take(name: str, number: int, leaf: Any) -> None:
+        columns[schema.fields[number].name] = leaf
+
+    matched(take, tree, value, key)
+    return columns
+
+
+def columns_after(schema: Schema, steps: Mapping[str, Any]) -> Columns:
+    """Return the columns of the rows that these steps end in."""
+    columns: Columns = {}
+    for key in (*STEP_KEYS[1:], *schema.extras):
+        if key in steps:
+            columns |= columns_of(schema, key, steps[key])
+    return columns
+
+
+def add_rollout(target: Any, envs: Sequence[int], batch: Mapping[str, Any], autoreset: str | None) -> None:
+    """Store arrays of shape (steps, envs, ...), as a call of `add` for each step would."""
+    schema: Schema = target._schema
+    shape = _rollout_shape(schema, batch, len(envs))
+    before = _by_rows(schema, columns_of(schema, "obs", batch["obs"]), shape, "")
+    columns = _by_rows(schema, columns_after(schema, batch), shape, "next_")
+    block = Transitions(np.tile(envs, shape[0]), columns, before=before, width=len(envs), autoreset=autoreset)
+    if "mask" in batch:
+        block.mark(~_flags("mask", batch["mask"], shape), SKIP)
+    if "is_first" in batch:
+        is_first = _flags("is_first", batch["is_first"], shape)
+        block.mark(is_first, FIRST)
+        block.mark(~is_first, UNKNOWN_START)
+    if "has_final_obs" in batch:
+        block.mark(~_flags("has_final_obs", batch["has_final_obs"], shape), NO_OBS)
+    if shape[0]:
+        target._write(None, block)
+
+
+def _rollout_shape(schema: Schema, batch: Mapping[str, Any], num_envs: int) -> tuple[int, ...]:
+    if not isinstance(batch, Mapping):
+        raise TypeError(f"batch: expected a dict, as rollout() returns, got {type(batch).__name__}")
+    keys, given = (*STEP_KEYS, *schema.extras), {*batch.keys()}
+    missing = [key for key in keys if key not in given]
+    if missing:
+        raise ValueError(f"batch: expected the keys {', '.join(keys)}, got none for {', '.join(missing)}")
+    if "cost" in given and "cost" not in keys:
+        raise ValueError("cost: the buffer has no such extra. Declare it in extras=, or leave it out of the batch")
+    shape = tuple(np.shape(batch["terminated"]))
+    if len(shape) != 2 or shape[1] != num_envs:
+        raise ValueError(f"terminated: expected the shape (steps, {num_envs}), for {num_envs} envs, got {shape}")
+    return shape
+
+
+def _by_rows(schema: Schema, columns: Columns, shape: tuple[int, ...], obs_prefix: str) -> Columns:
+    """Return a rollout's columns with their two leading axes as one."""
+    rows: Columns = {}
+    for field in schema.fields:
+        if field.name in columns:
+            name = obs_prefix + field.name if field.role == "obs" else field.name
+            rows[field.name] = _merged(name, columns[field.name], shape, () if field.variable else field.shape)
+    return rows
+
+
+def _merged(name: str, leaf: Any, shape: tuple[int, ...], own_shape: Sequence[int]) -> Any:
+    if not hasattr(leaf, "reshape"):
+        leaf = to_numpy(leaf)
+    expected = (*shape, *own_shape)
+    if tuple(np.shape(leaf)) != expected:
+        raise ValueError(f"{name}: expected shape {expected}, got {tuple(np.shape(leaf))}")
+    return leaf.reshape((shape[0] * shape[1], *own_shape))
+
+
+def _flags(name: str, leaf: Any, shape: tuple[int, ...]) -> NDArray[np.bool_]:
+    return checked_cast(name, to_numpy(_merged(name, leaf, shape, ())), np.bool_)[0]
 
 
 def add_steps(
@@ -54,111 +157,24 @@ def add_steps(
     """
     count, schema = len(steps["terminated"]), target._schema
     marks = np.zeros(count, np.uint8)
-    for bit, flags in ((1, first), (2, no_next_obs)):
+    for bit, flags in ((FIRST, first), (UNKNOWN_START, unknown_start), (NO_OBS, no_next_obs)):
         if flags is not None:
             marks |= np.asarray(flags, bool) * np.uint8(bit)
-    given = steps.get("infos", steps.get("info")) if schema.info else None
-    info = steps.get(ENCODED_INFO) if given is None else target._encode_info(given, count)
-    extras = {name: steps[name] for name in schema.extras if name in steps}
-    resets = _encode_resets(target, reset_infos)
-    tags = (None, seed, has_seed, task, policy, 0 if env is None else env, unknown_start, resets)
-    target._extend(target._lane(env), [*(steps[key] for key in STEP_KEYS), extras], info, marks, tags, is_one_episode)
+    origins = {"seed": seed, "has_seed": has_seed, "task": task, "policy": policy, "env": 0 if env is None else env}
+    before, columns = columns_of(schema, "obs", steps["obs"]), columns_after(schema, steps)
+    infos = steps.get("infos", steps.get("info")) if schema.info else None
+    encoded = steps.get(ENCODED_INFO) if infos is None else target._encode_info(infos, count)
+    if encoded is not None:
+        columns |= _info_columns(schema, encoded)
+    if reset_infos is not None and schema.info is True:
+        before |= _info_columns(schema, [_encode_resets(reset_infos, marks)])
+    lanes = np.full(count, target._lane(env))
+    target._write(None, Transitions(lanes, columns, (), marks, origins, before=before, is_whole=is_one_episode))
 
 
-def begin_episodes(
-    target: Any,
-    envs: ArrayLike,
-    *,
-    ids: ArrayLike | None = None,
-    seeds: ArrayLike | None = None,
-    tasks: ArrayLike | None = None,
-    policy: ArrayLike = 0,
-    infos: Any = None,
-    unknown_start: bool = False,
-) -> None:
-    """Cut the open episodes of `envs`, and say where their next ones come from. Buffers give their own ids."""
-    if infos is not None and target._schema.info is True:
-        infos = stored_infos.split(infos, np.size(envs))
-    target._tag(envs, (ids, seeds, None, tasks, policy, None, unknown_start, _encode_resets(target, infos)))
-
-
-def lack_next_obs(target: Any, envs: ArrayLike) -> None:
-    """The next step of each of `envs` ends its episode, and its `next_obs` is not known."""
-    target._mark(envs, True, False)
-
-
-def in_mid_episode(target: Any, envs: ArrayLike) -> None:
-    """The next step of each of `envs` is not an episode's first. If it does not follow on, its start is unknown."""
-    target._mark(envs, False, True)
-
-
-def _encode_resets(target: Any, infos: Sequence[Mapping[Any, Any] | str] | None) -> list[str]:
-    if infos is None or target._schema.info is not True:
-        return []
-    return [info if isinstance(info, str) else values.dumps(info, "info") for info in infos]
-
-
-def writer_of(target: Any) -> Callable[[Block], None]:
-    """Return the function that stores a block of rows in `target`."""
-    return _RowsThroughAdd(target)
-
-
-class _RowsThroughAdd:
-    def __init__(self, target: Any) -> None:
-        self._target, self._add, self._schema = target, adder(target), target._schema
-        self._count = max(getattr(target, "envs", [target.num_envs or 1])) + 1
-        self._obs: dict[str, Any] = {}
-
-    def __call__(self, block: Block) -> None:
-        start, seen, kinds = 0, set(), block.rows_marked(START) + 2 * block.rows_marked(SKIP)
-        if len(np.unique(block.lanes)) == len(kinds) and (kinds == kinds[0]).all():
-            self._write(block, np.arange(len(kinds)))
-            return
-        for row, lane in enumerate(block.lanes.tolist()):
-            if lane in seen or kinds[row] != kinds[start]:
-                self._write(block, np.arange(start, row))
-                start, seen = row, set()
-            seen.add(lane)
-        self._write(block, np.arange(start, len(kinds)))
-
-    def _nest(self, key: str, columns: Any) -> Any:
-        single = self._target.num_envs is None
-        fields = self._schema.fields
-        return map_leaves(
-            lambda n: columns[fields[n].name][0] if single else columns[fields[n].name], self._schema.tree[key]
-        )
-
-    def _write(self, block: Block, rows: Any) -> None:
-        target, lanes, single = self._target, block.lanes[rows], self._target.num_envs is None
-        cut = lanes[block.rows_marked(CUT)[rows]]
-        if not block.rows_marked(SKIP)[rows[0]]:
-            columns = take_columns(block.columns, rows)
-            infos = [block.infos[row] for row in rows] if self._schema.info and len(block.infos) else None
-            if block.rows_marked(START)[rows[0]]:
-                own = take_columns(block.origins or {}, rows)
-                unknown = block.rows_marked(UNKNOWN_START)[rows]
-                tags = own.get("id"), own.get("seed"), own.get("has_seed"), own.get("task"), own.get("policy"), None
-                target._tag(lanes, (*tags, unknown, _encode_resets(target, infos)))
-            else:
-                lack_next_obs(target, lanes[block.rows_marked(NO_OBS)[rows]])
-                before = take_columns(self._obs, lanes) if self._obs else _last_obs(target, lanes)
-                keys = "action", "reward", "obs", "terminated", "truncated"
-                values = [self._nest("obs", before), *(self._nest(key, columns) for key in keys)]
-                extras = {
-                    key: self._nest(key, columns) for key in self._schema.extras if key != "cost" or key in columns
-                }
-                more = {"info": infos[0] if single else infos} if infos else {}
-                add = target.add if more else self._add
-                add(*values, extras=extras or None, envs=None if single else lanes, **more)
-            for field in self._schema.fields:
-                if field.role == "obs":
-                    column = columns[field.name]
-                    table = self._obs.get(field.name)
-                    table = take_rows(column, np.zeros(self._count, int)) if table is None else table
-                    self._obs[field.name] = put_rows(table, lanes, column)
-        if len(cut):
-            target.cut(None if single else cut)
-
-
-def _last_obs(target: Any, lanes: Any) -> Any:
-    raise NotImplementedError("an adopted episode")
+def _encode_resets(infos: Sequence[Mapping[Any, Any] | str], marks: NDArray[np.uint8]) -> list[str]:
+    """Return the JSON of the info before each step that is marked `FIRST`, and nothing for the other steps."""
+    texts = [""] * len(marks)
+    for row, info in zip(np.flatnonzero(marks & FIRST).tolist(), infos, strict=False):
+        texts[row] = info if isinstance(info, str) else values.dumps(info, "info")
+    return texts

@@ -1,17 +1,17 @@
 """The values of a buffer that lives on a torch device. Importing this imports torch.
 
 The buffer's ring stays on the host, with each row's flags and the number of the slot that has its values. So the core
-finds episodes, orders and windows as it always does. A lane takes a slot for each observation that it is given, in a
-circle as long as its circle of rows, so a slot is overwritten only when no row names it any more. Slot 0 is zeros,
-which is what the core gives for padding.
+finds episodes, orders and windows as it always does. The core gives each row its slot (`ring/slots.rs`). Slot 0 is
+zeros, which is what the core gives for padding, and the last slot takes the values that are not to be stored.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,6 +24,7 @@ from rollstore.storage.schema import Schema
 from rollstore.tensors import Checks, put_rows, to_tensor, torch_dtype
 
 Fields = Mapping[int, torch.Tensor]  # By their numbers in the schema.
+FLAGS = ("terminated", "truncated")  # They stay in the ring.
 _PIECE_BYTES = 16 << 20
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -33,20 +34,31 @@ class DeviceValues:
 
     Attributes:
         counts: The slots that each lane has taken.
+        has_whole_episode: For each lane, whether `add_episode` has written its last row.
+        nowhere: The last slot.
     """
 
     def __init__(self, schema: Schema, capacity: int, lanes: int, device: torch.device) -> None:
         self.device, self._schema, self._lanes, self._length = device, schema, lanes, capacity // lanes
         self.counts = np.zeros(lanes, np.int64)
-        self.tables = {
-            number: torch.zeros((1 + self._length * lanes, *field.shape), dtype=torch_dtype(field.dtype), device=device)
-            for number, field in enumerate(schema.fields)
-            if number not in (schema.tree["terminated"], schema.tree["truncated"])
-        }
+        self.has_whole_episode = np.zeros(lanes, np.bool_)
+        self.nowhere = 1 + self._length * lanes
+        self.obs_fields = [number for number, field in enumerate(schema.fields) if field.role == "obs"]
+        numbers = [number for number, field in enumerate(schema.fields) if field.name not in FLAGS]
+        self.tables = self.new_tables(numbers, self.nowhere + 1)
         self._warned: set[int] = set()
         self._narrowed = {number for number, field in enumerate(schema.fields) if field.name in schema.about["dtypes"]}
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._stream: Any = None
+
+    def new_tables(self, numbers: Iterable[int], rows: int) -> dict[int, torch.Tensor]:
+        """Zeros for these fields, which can be written inside and outside `torch.inference_mode`."""
+        tables = {}
+        with torch.inference_mode(False):
+            for number in numbers:
+                field = self._schema.fields[number]
+                tables[number] = torch.zeros((rows, *field.shape), dtype=torch_dtype(field.dtype), device=self.device)
+        return tables
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -60,27 +72,35 @@ class DeviceValues:
                     self._stream.wait_stream(before)
             yield
 
-    def slots(self, lanes: Array, counts: Array) -> Array:
-        """The slot that each lane takes when it has taken so many."""
-        return 1 + counts % self._length * self._lanes + lanes  # type: ignore[no-any-return]
+    def newest(self, lanes: Array) -> Fields:
+        """The observation in each lane's last row."""
+        slots = self.upload((self.counts[lanes] - 1) % self._length * self._lanes + lanes + 1)
+        return {number: self.read(number, slots) for number in self.obs_fields}
 
     def later(self, slots: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
         """The slots so many steps after these, in the same episode."""
         return (slots - 1 + steps * self._lanes) % (self._length * self._lanes) + 1
 
-    def is_kept(self, counts: Array, last: int) -> Array:
-        """Whether the slots that a lane takes at these counts are not taken again up to the count `last`."""
-        return counts > last - self._length
-
     def upload(self, array: Array) -> torch.Tensor:
-        return to_tensor(array).to(self.device, non_blocking=self.device.type == "cuda")
+        return to_tensor(array, self.device)
 
-    def conform(self, name: str, number: int, value: Any, leading: tuple[int, ...], checks: Checks) -> torch.Tensor:
-        """A field's values with one leading axis, as they are stored."""
-        field = self._schema.fields[number]
+    def conform(
+        self, number: int, value: Any, leading: tuple[int, ...], checks: Checks, prefix: str = ""
+    ) -> torch.Tensor:
+        """A field's values with one leading axis, as they are stored. `prefix` comes before its name in messages."""
+        field, table = self._schema.fields[number], self.tables[number]
+        name, shape = prefix + field.name, (*leading, *field.shape)
         value = np.asarray(value) if kind_of(value) == "numpy" else to_tensor(value)
-        if tuple(value.shape) != (*leading, *field.shape):
-            raise ValueError(f"{name}: expected shape {(*leading, *field.shape)}, got {tuple(value.shape)}")
+        if value.shape != shape:
+            raise ValueError(f"{name}: expected shape {shape}, got {tuple(value.shape)}")
+        if value.dtype is not table.dtype or value.device != self.device:
+            value = to_tensor(self._cast(name, number, value, checks), self.device)
+        if len(leading) != 1:
+            value = value.reshape((math.prod(leading), *field.shape))
+        return value  # type: ignore[no-any-return]
+
+    def _cast(self, name: str, number: int, value: Array | torch.Tensor, checks: Checks) -> Array | torch.Tensor:
+        field = self._schema.fields[number]
         if_rounded: Callable[[], None] | None = None
         if number not in self._narrowed and number not in self._warned:
             if_rounded = functools.partial(self._warn_of_rounding, name, number)
@@ -92,7 +112,7 @@ class DeviceValues:
             value, is_rounded = checked_cast(name, value, field.dtype)
             if is_rounded and if_rounded is not None:
                 if_rounded()
-        return to_tensor(value, self.device).reshape(int(np.prod(leading)), *field.shape)
+        return value
 
     def _warn_of_rounding(self, name: str, number: int) -> None:
         dtype = self._schema.fields[number].dtype
@@ -132,11 +152,22 @@ def _refuse_rounded_integers(name: str, dtype: str) -> None:
     raise ValueError(f"{name}: expected values that {dtype} holds exactly, got larger integers")
 
 
-def differs(first: Fields, second: Fields, count: int, device: torch.device) -> torch.Tensor:
+def take_rows(fields: Fields, rows: torch.Tensor) -> Fields:
+    return {number: indexable(values).index_select(0, rows).view(values.dtype) for number, values in fields.items()}
+
+
+def differs(first: Fields, second: Fields, count: int) -> torch.Tensor | Array:
     """For each of `count` rows, whether any bit is different."""
-    found = torch.zeros(count, dtype=torch.bool, device=device)
+    found = None
     for number, values in first.items():
         if values.numel():
             bits = _INTEGERS[values.itemsize]
-            found |= (values.view(bits) != second[number].view(bits)).reshape(count, -1).any(dim=1)
-    return found
+            own = any_in_rows(values.view(bits) != second[number].view(bits))
+            found = own if found is None else found | own
+    return np.zeros(count, np.bool_) if found is None else found
+
+
+def any_in_rows(flags: torch.Tensor) -> torch.Tensor:
+    if flags.ndim > 2:
+        flags = flags.flatten(1)
+    return flags.any(1) if flags.ndim == 2 else flags

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from rollstore import _core
 from rollstore.arguments import whole_number
-from rollstore.storage.extending import extend
+from rollstore.storage.bulk import add_rollout
 from rollstore.storage.schema import Schema, slot_schema
 from rollstore.storage.spaces import Json
 from rollstore.storage.target import Target
@@ -65,7 +65,7 @@ class RingTarget(Target):
             autoreset: As for `add`, if the rollout is of your own making. Where `add` refuses a step, the earlier ones
                 stay.
         """
-        extend(self, self._schema, self._envs, batch, autoreset)
+        add_rollout(self, self._envs, batch, autoreset)
 
     def _env_for(self, env: Any, steps: int) -> int:
         preferred = None
@@ -75,8 +75,8 @@ class RingTarget(Target):
                 preferred = self._envs[preferred % len(self._envs)]
         return self._claim_for_episode(preferred, steps)
 
-    def _lane(self, env: Any) -> list[int]:
-        return [env]
+    def _lane(self, env: Any) -> int:
+        return int(env)
 
     def close(self) -> None:
         """Cut the open episodes and release the envs to other writers, until the next `add`.

@@ -1,7 +1,7 @@
 """What writers, buffers and handles share beyond the native `add` and `cut`."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,9 @@ import numpy as np
 from rollstore import _core
 from rollstore.arguments import whole_number
 from rollstore.storage import infos as stored_infos
-from rollstore.storage.autoreset import Evidence, Suspect
-from rollstore.storage.bulk import add_steps
+from rollstore.storage.autoreset import Evidence, Suspects
+from rollstore.storage.block import Block, Transitions
+from rollstore.storage.bulk import add_steps, columns_of
 from rollstore.storage.schema import STEP_KEYS, Described
 from rollstore.storage.source import LINE_KEYS
 
@@ -119,17 +120,28 @@ class Target(_core.Target, Described):
         """The env under which a whole episode is stored that came from `env`."""
         return env
 
-    def _lane(self, env: Any) -> list[int] | None:
-        """The env whose lane takes consecutive steps that came from `env`, or None for a lane of their own."""
-        return None
+    def _lane(self, env: Any) -> int:
+        """The lane of consecutive steps that came from `env`. A dataset gives them one of their own."""
+        return 0
+
+    def _row_writer(self) -> Callable[[Block], None]:
+        return partial(self._write, _core.Author())
 
     @cached_property
     def _evidence(self) -> Evidence:
-        return Evidence(self._schema.tree["obs"], self.num_envs is not None)
+        return Evidence(self.num_envs is not None)
 
-    def _weigh(self, suspects: Sequence[tuple[int, bool, bool, bool, bool]], obs: Any, next_obs: Any) -> bool:
+    def _weigh_step(self, suspects: Suspects, obs: Any, next_obs: Any) -> bool:
         """The native `add` calls this, before it stores steps that look as if the env had reset itself."""
-        return self._evidence.weigh([Suspect(*suspect) for suspect in suspects], obs, next_obs)
+        before, after = columns_of(self._schema, "obs", obs), columns_of(self._schema, "obs", next_obs)
+        if self.num_envs is None:
+            before = {name: [leaf] for name, leaf in before.items()}
+            after = {name: [leaf] for name, leaf in after.items()}
+        return self._evidence.weigh(suspects, before, after)
+
+    def _weigh_block(self, suspects: Suspects, block: Transitions) -> bool:
+        """As `_weigh_step`, for the native `_write`."""
+        return self._evidence.weigh(suspects, block.before, block.columns)
 
     def _encode_info(self, info: Any, count: int | None) -> list[list[str]]:
         keys = self._schema.info

@@ -41,28 +41,43 @@ impl Envs {
         envs.map_or(Ok(Cow::Borrowed(&self.own)), |envs| self.parse(envs).map(Cow::Owned))
     }
 
-    fn parse(&self, envs: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
-        let refuse = || {
-            let own = if self.own.len() == self.count {
-                format!("below {}", self.count)
-            } else {
-                format!("among {:?}", self.own)
-            };
-            PyValueError::new_err(format!(
-                "envs: expected a sequence of env numbers {own}, got {:.80}",
-                envs.to_string()
-            ))
-        };
-        let array = Array::of(envs).map_err(|cause| instead(envs.py(), cause, |_| refuse()))?;
+    /// A block's lanes, each of which must be one of its own envs.
+    #[inline]
+    pub fn lanes<'a>(&self, array: &'a Array) -> PyResult<Cow<'a, [usize]>> {
         // A mask would pass for the numbers 0 and 1.
-        let dtype =
-            array.dtype().filter(|&dtype| dtype != Dtype::Bool && array.shape().len() <= 1).ok_or_else(refuse)?;
-        let number = |bytes| match dtype.load(bytes) {
-            Number::Int(env) => usize::try_from(env).ok().filter(|&env| self.is_own.get(env) == Some(&true)),
-            Number::Float(_) => None,
+        let dtype = array.dtype().filter(|&dtype| dtype != Dtype::Bool && array.shape().len() <= 1);
+        let dtype = dtype.ok_or_else(|| self.refusal(array.object()))?;
+        let lanes = match bytemuck::try_cast_slice(array.bytes()) {
+            Ok(lanes) if dtype == Dtype::Int64 => Cow::Borrowed(lanes),
+            _ => array.bytes().chunks_exact(dtype.size()).map(|bytes| lane_of(dtype.load(bytes))).collect(),
         };
-        let chosen: Vec<usize> =
-            array.bytes().chunks_exact(dtype.size()).map(number).collect::<Option<_>>().ok_or_else(refuse)?;
-        if !self.batched && chosen.len() > 1 { Err(refuse()) } else { Ok(chosen) }
+        if lanes.iter().all(|&lane| self.is_own.get(lane) == Some(&true)) {
+            return Ok(lanes);
+        }
+        Err(self.refusal(array.object()))
+    }
+
+    fn parse(&self, envs: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
+        let array = Array::of(envs).map_err(|cause| instead(envs.py(), cause, |_| self.refusal(envs)))?;
+        let chosen = self.lanes(&array).map_err(|_| self.refusal(envs))?;
+        if !self.batched && chosen.len() > 1 { Err(self.refusal(envs)) } else { Ok(chosen.into_owned()) }
+    }
+
+    #[cold]
+    fn refusal(&self, envs: &Bound<'_, PyAny>) -> PyErr {
+        let own = if self.own.len() == self.count {
+            format!("below {}", self.count)
+        } else {
+            format!("among {:?}", self.own)
+        };
+        PyValueError::new_err(format!("envs: expected a sequence of env numbers {own}, got {:.80}", envs.to_string()))
+    }
+}
+
+/// What is no env's number becomes one that no target has.
+fn lane_of(number: Number) -> usize {
+    match number {
+        Number::Int(lane) => usize::try_from(lane).unwrap_or(usize::MAX),
+        Number::Float(_) => usize::MAX,
     }
 }

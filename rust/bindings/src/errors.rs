@@ -50,3 +50,10 @@ fn exception(error: Error) -> PyErr {
 pub fn instead(py: Python<'_>, cause: PyErr, explain: impl FnOnce(PyErr) -> PyErr) -> PyErr {
     if cause.is_instance_of::<PyException>(py) { explain(cause) } else { cause }
 }
+
+/// Gives the warning that is this member of `rollstore.notices.Notice`.
+#[cold]
+pub fn warn(py: Python<'_>, member: &str, message: &str) -> PyResult<()> {
+    py.import("rollstore.notices")?.getattr("Notice")?.getattr(member)?.call_method1("warn", (message,))?;
+    Ok(())
+}

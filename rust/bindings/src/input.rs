@@ -1,19 +1,18 @@
-//! Checks the arguments of `add` and brings each leaf into its stored dtype, before anything is stored.
+//! Checks the arguments of `add` or the columns of a block, and brings each leaf into its stored dtype, before anything is stored.
 
-use std::ffi::CString;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use pyo3::exceptions::{PyTypeError, PyUserWarning, PyValueError};
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyBytes, PyFloat, PyInt, PyList, PyString, PyTuple};
+use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use rollstore_core::block::Values;
 use rollstore_core::dtype::{self, Dtype, Loss, Number};
-use rollstore_core::layout::{Field, Layout};
-use rollstore_core::steps::{Steps, Values};
+use rollstore_core::layout::{Field, Layout, Role};
 use smallvec::SmallVec;
 
 use crate::array::Array;
-use crate::errors::instead;
+use crate::errors::{instead, warn};
 use crate::tree::{Tree, count_keys, unexpected_keys};
 
 /// How the Python layer describes the arguments: `Schema.arguments` in `storage/schema.py`.
@@ -29,6 +28,8 @@ pub struct Template<'py> {
 
 pub struct Arguments {
     pub layout: Arc<Layout>,
+    /// Each field's name.
+    names: Vec<Py<PyString>>,
     obs: Tree,
     next_obs: Tree,
     action: Tree,
@@ -53,6 +54,23 @@ pub struct Given<'a, 'py> {
     /// For each info field, a sequence with each step's JSON.
     pub info: Option<Bound<'py, PyAny>>,
 }
+
+/// The fields of some rows, and of the observations before them, in their stored dtypes.
+pub struct Converted<'a> {
+    pub columns: &'a [Values<'a>],
+    pub before: &'a [Values<'a>],
+    pub has_cost: bool,
+}
+
+/// Which columns a block must have.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Needs {
+    Nothing,
+    Observations,
+    Steps,
+}
+
+type Leaves<'py> = SmallVec<[Leaf<'py>; 12]>;
 
 /// One leaf in its stored dtype.
 #[derive(Default)]
@@ -82,7 +100,9 @@ impl Arguments {
         let Tree::Dict(_, extras) = Tree::new("extras", &template.extras, fields)? else {
             return Err(PyTypeError::new_err("extras: expected a dict"));
         };
+        let name = |field: &Field| PyString::intern(template.obs.py(), &field.name).unbind();
         Ok(Arguments {
+            names: layout.fields.iter().map(name).collect(),
             obs: Tree::new("obs", &template.obs, layout.obs_fields)?,
             next_obs: Tree::new("next_obs", &template.obs, layout.obs_fields)?,
             action: Tree::new("action", &template.action, fields)?,
@@ -95,16 +115,16 @@ impl Arguments {
         })
     }
 
-    /// Calls `store` with `count` steps, or one without a leading axis, and with whether they came with a cost.
+    /// Calls `store` with `count` steps, or with one that has no leading axis.
     #[inline]
     pub fn with_steps<'py, T>(
         &self,
         given: Given<'_, 'py>,
         count: Option<usize>,
-        store: impl FnOnce(Steps, bool) -> PyResult<T>,
+        store: impl FnOnce(Converted) -> PyResult<T>,
     ) -> PyResult<T> {
         let (layout, batched) = (&*self.layout, count.is_some());
-        let mut leaves: SmallVec<[Leaf; 12]> = SmallVec::new();
+        let mut leaves = Leaves::new();
         leaves.resize_with(layout.fields.len() + layout.obs_fields, Leaf::default);
         let (after, before) = leaves.split_at_mut(layout.fields.len());
         self.obs
@@ -127,11 +147,67 @@ impl Arguments {
                 after[field] = strings(&layout.fields[field], "", &info.get_item(position)?, count.or(Some(1)))?;
             }
         }
-        let cost_given = layout.cost.is_some_and(|cost| !matches!(after[cost], Leaf::Absent));
-        let mut columns: SmallVec<[Values; 12]> = SmallVec::from_elem(Values::default(), leaves.len());
-        columns.iter_mut().zip(&leaves).for_each(|(column, leaf)| *column = leaf.column());
-        let (after, before) = columns.split_at(layout.fields.len());
-        store(Steps { count: count.unwrap_or(1), before, after }, cost_given)
+        self.with_leaves(&leaves, store)
+    }
+
+    /// Calls `store` with a block's `count` rows, and with the observations `before` them if it has those.
+    #[inline]
+    pub fn with_columns<'py, T>(
+        &self,
+        columns: &Bound<'py, PyDict>,
+        before: Option<&Bound<'py, PyDict>>,
+        count: usize,
+        needs: Needs,
+        store: impl FnOnce(Converted) -> PyResult<T>,
+    ) -> PyResult<T> {
+        let (fields, mut leaves) = (self.layout.fields.len(), Leaves::new());
+        leaves.resize_with(fields, Leaf::default);
+        if let Some(before) = before {
+            leaves.resize_with(2 * fields, Leaf::default);
+            self.convert_columns(before, "", count, Needs::Observations, &mut leaves[fields..])?;
+        }
+        if needs != Needs::Nothing {
+            let obs_prefix = if before.is_some() { "next_" } else { "" };
+            self.convert_columns(columns, obs_prefix, count, needs, &mut leaves[..fields])?;
+        }
+        self.with_leaves(&leaves, store)
+    }
+
+    #[inline(always)]
+    fn with_leaves<T>(&self, leaves: &[Leaf], store: impl FnOnce(Converted) -> PyResult<T>) -> PyResult<T> {
+        let has_cost = self.layout.cost.is_some_and(|cost| !matches!(leaves[cost], Leaf::Absent));
+        let mut values: SmallVec<[Values; 12]> = SmallVec::from_elem(Values::default(), leaves.len());
+        values.iter_mut().zip(leaves).for_each(|(column, leaf)| *column = leaf.column());
+        let (columns, before) = values.split_at(self.layout.fields.len());
+        store(Converted { columns, before, has_cost })
+    }
+
+    fn convert_columns<'py>(
+        &self,
+        columns: &Bound<'py, PyDict>,
+        obs_prefix: &str,
+        count: usize,
+        needs: Needs,
+        leaves: &mut [Leaf<'py>],
+    ) -> PyResult<()> {
+        let mut found = 0;
+        for (index, (field, name)) in self.layout.fields.iter().zip(&self.names).enumerate() {
+            if field.role == Role::Step && needs != Needs::Steps {
+                continue;
+            }
+            let prefix = if field.role == Role::Obs { obs_prefix } else { "" };
+            if let Some(column) = columns.get_item(name)? {
+                self.convert(index, prefix, &column, Some(count), &mut leaves[index])?;
+                found += 1;
+            } else if !self.info.contains(&index) && !(self.optional_cost && self.layout.cost == Some(index)) {
+                let message = format!("{prefix}{}: expected a value for each step, got none", field.name);
+                return Err(PyValueError::new_err(message));
+            }
+        }
+        if needs == Needs::Steps && found < columns.len() {
+            return Err(unexpected_keys("columns", self.names.iter(), columns));
+        }
+        Ok(())
     }
 
     fn walk_extras<'py>(
@@ -225,8 +301,7 @@ impl Arguments {
         if !is_harmless {
             return Err(PyValueError::new_err(message));
         }
-        let message = CString::new(format!("{message}; such values are rounded"))?;
-        PyErr::warn(py, &py.get_type::<PyUserWarning>(), &message, 1)?;
+        warn(py, "ROUNDED", &format!("{message}; such values are rounded"))?;
         self.warned[index].store(true, Relaxed);
         Ok(())
     }

@@ -6,6 +6,7 @@ mod advantages;
 mod annotation;
 #[allow(unsafe_code)]
 mod array;
+mod block;
 mod encoding;
 mod envs;
 mod errors;
@@ -13,6 +14,7 @@ mod files;
 mod fingerprint;
 mod input;
 mod lock;
+mod origins;
 #[allow(unsafe_code)]
 mod output;
 mod recovery;
@@ -22,7 +24,6 @@ mod sampler;
 mod source;
 mod spec;
 mod system;
-mod tags;
 mod target;
 mod tree;
 mod video;
@@ -35,6 +36,8 @@ mod _core {
     use super::advantages::gae;
     #[pymodule_export]
     use super::annotation::{Annotation, AnnotationWriter};
+    #[pymodule_export]
+    use super::block::Author;
     #[pymodule_export]
     use super::encoding::{as_encoding, fork_hooks, is_encoding};
     #[pymodule_export]

@@ -3,23 +3,22 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use numpy::PyArray1;
-use pyo3::exceptions::{PyUserWarning, PyValueError};
+use numpy::PyReadwriteArray1;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
+use rollstore_core::block::Block;
 use rollstore_core::dataset::{self, Claim};
-use rollstore_core::episode::Tag;
-use rollstore_core::intake::{Autoreset, Flags, Intake, Sink, Suspect};
+use rollstore_core::intake::{Autoreset, Intake, Sink, Suspect};
 use rollstore_core::{ring, source};
 
-use crate::array::Array;
+use crate::block::{Author, GivenBlock, Kind, parse_autoreset};
 use crate::envs::Envs;
-use crate::errors::OrRaise;
+use crate::errors::{OrRaise, warn};
 use crate::files::Folder;
 use crate::input::{Arguments, Given, Template};
 use crate::lock::Lock;
 use crate::source::Source;
-use crate::tags::Tags;
 
 /// Storing less than this takes less time than handing the GIL to another thread and getting it back.
 const BRIEF_BYTES: usize = 256 << 10;
@@ -46,16 +45,11 @@ macro_rules! with_intake {
     };
 }
 
-fn ring_intake(writer: ring::Writer) -> Box<Intake<ring::Writer>> {
-    let (layout, lanes) = (writer.ring().layout().clone(), writer.ring().lanes());
-    Box::new(Intake::new(writer, layout, lanes))
-}
-
 /// In a forked child, a ring's lanes are claimed anew.
 #[inline]
-fn renew_if_forked(intake: &mut Box<Intake<ring::Writer>>) {
+fn renew_if_forked(intake: &mut Intake<ring::Writer>) {
     if intake.sink.is_forked() {
-        *intake = ring_intake(intake.sink.renewed());
+        intake.replace_sink(intake.sink.renewed());
     }
 }
 
@@ -72,24 +66,61 @@ pub struct Target {
     has_warned_of_breaks: AtomicBool,
 }
 
-fn parse_autoreset(given: &Bound<'_, PyAny>) -> PyResult<Autoreset> {
-    match given.extract::<&str>() {
-        Ok("next_step") => Ok(Autoreset::NextStep),
-        Ok("same_step") => Ok(Autoreset::SameStep),
-        Ok("disabled") => Ok(Autoreset::Disabled),
-        _ => Err(PyValueError::new_err(format!(
-            "autoreset: expected 'next_step', 'same_step', 'disabled' or None, got {:.80}",
-            given.repr()?.to_string()
-        ))),
+/// A suspect as the Python layer's `Suspect` takes it.
+type Fields = (usize, bool, bool, bool, bool);
+
+/// Has the Python layer weigh the suspects, which may raise. Returns whether it wants to see later ones.
+type Weigh<'a> = &'a dyn Fn(Vec<Fields>) -> PyResult<bool>;
+
+/// Transitions on their way in, in rounds that each have a lane at most once.
+struct Rounds<'a> {
+    /// Its rows are those of the next round.
+    block: Block<'a>,
+    autoreset: Option<Autoreset>,
+    /// The Python layer has seen the suspects of the next round.
+    is_weighed: bool,
+    may_warn: bool,
+}
+
+/// Why a round needs the Python layer before it is stored.
+enum Pause {
+    Suspects(Vec<Suspect>),
+    NeverFollows,
+}
+
+impl Rounds<'_> {
+    #[inline]
+    fn store<S: Sink>(&mut self, intake: &mut Intake<S>) -> rollstore_core::Result<Option<Pause>> {
+        loop {
+            if self.autoreset.is_none() && !std::mem::replace(&mut self.is_weighed, true) {
+                let suspects = intake.suspects(&self.block);
+                if !suspects.is_empty() {
+                    return Ok(Some(Pause::Suspects(suspects)));
+                }
+            }
+            if self.may_warn && intake.never_follows() {
+                return Ok(Some(Pause::NeverFollows));
+            }
+            intake.add(&self.block, self.autoreset.unwrap_or(Autoreset::Disabled))?;
+            let (end, width) = (self.block.rows.end, self.block.rows.len());
+            if end == self.block.lanes.len() {
+                return Ok(None);
+            }
+            (self.block.rows, self.is_weighed) = (end..end + width, false);
+        }
     }
 }
 
-/// Has the Python layer weigh the suspects, which may raise. Returns whether it wants to see later ones.
-#[cold]
-fn weigh(target: &Bound<'_, Target>, suspects: Vec<Suspect>, observations: [&Bound<'_, PyAny>; 2]) -> PyResult<bool> {
-    let as_tuple = |it: Suspect| (it.step, it.is_idle, it.follows_truncation, it.leaves_start, it.reaches_start);
-    let suspects: Vec<_> = suspects.into_iter().map(as_tuple).collect();
-    target.call_method1("_weigh", (suspects, observations[0], observations[1]))?.extract()
+/// Runs `job`, without the GIL if it may take long.
+#[inline]
+fn run<S: Sink + Send, T: Send>(
+    py: Python<'_>,
+    intake: &mut Intake<S>,
+    lanes: &[usize],
+    bytes: usize,
+    job: impl FnOnce(&mut Intake<S>) -> T + Send,
+) -> T {
+    if bytes < BRIEF_BYTES && !intake.sink.may_wait(lanes, bytes) { job(intake) } else { py.detach(|| job(intake)) }
 }
 
 impl Target {
@@ -100,12 +131,95 @@ impl Target {
 
     #[cold]
     fn warn_of_breaks(&self, py: Python<'_>) -> PyResult<()> {
-        let message = c"obs is never the last next_obs, so each step is an episode of its own with an unknown start, \
+        let message = "obs is never the last next_obs, so each step is an episode of its own with an unknown start, \
             and no n-step return, stack or slice spans two. Pass the same values as both, in the order of the steps, \
             with num_envs= for several";
-        PyErr::warn(py, &py.get_type::<PyUserWarning>(), message, 1)?;
+        warn(py, "STEPS_NOT_CONSECUTIVE", message)?;
         self.has_warned_of_breaks.store(true, Relaxed);
         Ok(())
+    }
+
+    /// Stores transitions in rounds as long as `block.rows`.
+    #[inline]
+    fn add_rounds(
+        &self,
+        py: Python<'_>,
+        block: Block,
+        has_cost: bool,
+        autoreset: Option<Autoreset>,
+        weigh: Weigh,
+    ) -> PyResult<()> {
+        let (lanes, bytes) = (block.lanes, block.lanes.len() * self.setup()?.row_bytes);
+        let mut rounds = Rounds { block, autoreset, is_weighed: false, may_warn: false };
+        loop {
+            rounds.may_warn = !self.has_warned_of_breaks.load(Relaxed);
+            let mut store = self.store.take(py)?;
+            store.note_cost(py, has_cost);
+            let pause = with_intake!(&mut *store, |intake| run(py, intake, lanes, bytes, |it| rounds.store(it)));
+            // Python code may do anything, so the store is not held while it runs.
+            drop(store);
+            match pause.or_raise()? {
+                None => return Ok(()),
+                Some(Pause::NeverFollows) => self.warn_of_breaks(py)?,
+                Some(Pause::Suspects(suspects)) => self.weigh(py, suspects, weigh)?,
+            }
+        }
+    }
+
+    #[cold]
+    fn weigh(&self, py: Python<'_>, suspects: Vec<Suspect>, weigh: Weigh) -> PyResult<()> {
+        let fields = |it: Suspect| (it.row, it.is_idle, it.follows_truncation, it.leaves_start, it.reaches_start);
+        if weigh(suspects.into_iter().map(fields).collect())? {
+            return Ok(());
+        }
+        with_intake!(&mut *self.store.take(py)?, |intake| {
+            intake.end_doubts();
+            Ok(())
+        })
+        .or_raise()
+    }
+
+    #[inline]
+    fn write(this: &Bound<'_, Self>, given: &GivenBlock, is_compared: bool) -> PyResult<()> {
+        let (py, target) = (this.py(), this.get());
+        let setup = target.setup()?;
+        given.with_block(&setup.arguments, &setup.envs, |block, has_cost| {
+            let block = Block { is_compared, ..block };
+            let (lanes, bytes) = (block.lanes, block.lanes.len() * setup.row_bytes);
+            if let Kind::Rounds { width, autoreset } = given.kind {
+                let weigh = |suspects| this.call_method1("_weigh_block", (suspects, given.object))?.extract();
+                return target.add_rounds(py, Block { rows: 0..width, ..block }, has_cost, autoreset, &weigh);
+            }
+            let store = &mut *target.store.take(py)?;
+            store.note_cost(py, has_cost);
+            // In a dataset, consecutive steps have a lane to themselves.
+            let own_lane: Vec<usize>;
+            let mut block = block;
+            if !matches!(store, Store::Ring(_)) && !matches!(given.kind, Kind::Rows(_)) {
+                own_lane = vec![setup.envs.count; lanes.len()];
+                block.lanes = &own_lane;
+            }
+            let kind = given.kind;
+            with_intake!(store, |intake| run(py, intake, lanes, bytes, |intake| match kind {
+                Kind::Rows(author) => intake.write(&block, author),
+                Kind::Episodes => intake.insert(&block),
+                _ => intake.append(&block),
+            }))
+            .or_raise()
+        })
+    }
+
+    /// Puts `slots` into a ring's writer, and returns those that it had.
+    fn replace_slots(
+        &self,
+        py: Python<'_>,
+        slots: impl FnOnce(u64) -> Option<ring::Slots>,
+    ) -> PyResult<Option<ring::Slots>> {
+        let Store::Ring(intake) = &mut *self.store.take(py)? else {
+            return Err(PyValueError::new_err("expected a replay buffer"));
+        };
+        let slots = slots(intake.sink.ring().lane_capacity());
+        Ok(std::mem::replace(&mut intake.sink.slots, slots))
     }
 
     fn open(&self, py: Python<'_>, store: Store, arguments: Arguments, envs: Envs) -> PyResult<()> {
@@ -201,56 +315,46 @@ impl Target {
         let autoreset = autoreset.map(parse_autoreset).transpose()?;
         let info = info.map(|info| this.call_method1("_encode_info", (info, count))).transpose()?;
         let given = Given { obs, action, reward, next_obs, terminated, truncated, extras, info };
-        setup.arguments.with_steps(given, count, |steps, cost_given| {
-            let envs = &*envs;
-            let mut store = target.store.take(py)?;
-            let (suspects, never_follows) = with_intake!(&mut *store, |intake| {
-                let suspects = if autoreset.is_none() { intake.suspects(envs, steps) } else { Vec::new() };
-                Ok((suspects, intake.never_follows()))
-            })
-            .or_raise()?;
-            // Python code may do anything, so the store is not held while it runs.
-            if !suspects.is_empty() {
-                drop(store);
-                let is_in_doubt = weigh(this, suspects, [obs, next_obs])?;
-                store = target.store.take(py)?;
-                if !is_in_doubt {
-                    with_intake!(&mut *store, |intake| {
-                        intake.end_doubts();
-                        Ok(())
-                    })
-                    .or_raise()?;
-                }
-            }
-            if never_follows && !target.has_warned_of_breaks.load(Relaxed) {
-                drop(store);
-                target.warn_of_breaks(py)?;
-                store = target.store.take(py)?;
-            }
-            store.note_cost(py, cost_given);
-            let bytes = steps.count * setup.row_bytes;
-            with_intake!(&mut *store, |intake| {
-                let brief = bytes < BRIEF_BYTES && !intake.sink.may_wait(envs, bytes);
-                let mut add = || match autoreset {
-                    Some(autoreset) => intake.add_raw(envs, steps, autoreset),
-                    None => intake.add(envs, steps),
-                };
-                if brief { add() } else { py.detach(add) }
-            })
-            .or_raise()
+        setup.arguments.with_steps(given, count, |steps| {
+            let block = Block::of_transitions(&envs, steps.before, steps.columns);
+            let weigh = |suspects| this.call_method1("_weigh_step", (suspects, obs, next_obs))?.extract();
+            target.add_rounds(py, block, steps.has_cost, autoreset, &weigh)
         })
+    }
+
+    /// Stores a `Block` of an author's, or without one some `Transitions`.
+    fn _write(this: &Bound<'_, Self>, author: Option<&Author>, block: &Bound<'_, PyAny>) -> PyResult<()> {
+        Target::write(this, &GivenBlock::new(block, author)?, false)
+    }
+
+    /// As `_write`, for a ring whose values live on a device, and whose transitions have been compared there.
+    ///
+    /// It adds to the `counts` of slots that the lanes have taken, and fills `slots` as `Slots::answer` says, also if it
+    /// raises. The caller keeps other threads out.
+    fn _write_slots(
+        this: &Bound<'_, Self>,
+        author: Option<&Author>,
+        block: &Bound<'_, PyAny>,
+        mut counts: PyReadwriteArray1<i64>,
+        mut slots: PyReadwriteArray1<i64>,
+    ) -> PyResult<()> {
+        let (py, given) = (this.py(), GivenBlock::new(block, author)?);
+        let (counts, slots) = (counts.as_slice_mut()?, slots.as_slice_mut()?);
+        this.get().replace_slots(py, |capacity| Some(ring::Slots::new(counts.to_vec(), capacity, slots.len() / 2)))?;
+        let outcome = Target::write(this, &given, true);
+        if let Some(taken) = this.get().replace_slots(py, |_| None)? {
+            counts.copy_from_slice(&taken.counts);
+            slots.copy_from_slice(&taken.answer());
+        }
+        outcome
     }
 
     /// End the open episodes of `envs`, or of all, as cut. The next step of each starts a new episode.
     #[pyo3(signature = (envs=None))]
     fn cut(&self, py: Python<'_>, envs: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
         let (envs, store) = (self.setup()?.envs.choose(envs)?, &mut *self.store.take(py)?);
-        with_intake!(store, |intake| {
-            let may_wait = intake.sink.may_wait(&envs, 0);
-            let mut cut = || envs.iter().try_for_each(|&env| intake.cut(env));
-            if may_wait { py.detach(cut) } else { cut() }
-        })
-        .or_raise()
+        with_intake!(store, |intake| run(py, intake, &envs, 0, |it| envs.iter().try_for_each(|&env| it.cut(env))))
+            .or_raise()
     }
 
     fn _open_ring(
@@ -265,7 +369,8 @@ impl Target {
         let writer = if envs.is_some() { ring::Writer::handle(ring.clone()) } else { ring::Writer::new(ring.clone()) };
         let all = Envs::all(ring.lanes(), batched);
         let envs = envs.map_or(Ok(all.clone()), |envs| all.only(envs))?;
-        self.open(py, Store::Ring(ring_intake(writer)), Arguments::new(ring.layout().clone(), template)?, envs)
+        let intake = Intake::new(writer, ring.layout().clone(), ring.lanes());
+        self.open(py, Store::Ring(Box::new(intake)), Arguments::new(ring.layout().clone(), template)?, envs)
     }
 
     /// Takes the next attempt at a (series, share), or else a new series. Returns the series.
@@ -297,17 +402,6 @@ impl Target {
         self.open(py, store, Arguments::new(layout, template)?, envs).map(|()| series)
     }
 
-    /// The lanes that `envs` stands for.
-    fn _choose<'py>(&self, py: Python<'py>, envs: Option<&Bound<'_, PyAny>>) -> PyResult<Bound<'py, PyArray1<i64>>> {
-        Ok(PyArray1::from_iter(py, self.setup()?.envs.choose(envs)?.iter().map(|&env| env as i64)))
-    }
-
-    /// For each of `envs`, whether its last step ended an episode with a flag.
-    fn _just_ended(&self, py: Python<'_>, envs: &Bound<'_, PyAny>) -> PyResult<Vec<bool>> {
-        let envs = self.setup()?.envs.choose(Some(envs))?;
-        with_intake!(&mut *self.store.take(py)?, |intake| py.detach(|| intake.just_ended(&envs))).or_raise()
-    }
-
     /// Chooses and claims a ring's lane for a whole episode of `steps` steps.
     fn _claim_for_episode(&self, py: Python<'_>, preferred: Option<usize>, steps: u64) -> PyResult<usize> {
         let lanes = self.setup()?.envs.choose(None)?;
@@ -317,68 +411,6 @@ impl Target {
         };
         renew_if_forked(intake);
         py.detach(|| intake.sink.claim_for_episode(&lanes, preferred, steps + 1)).or_raise()
-    }
-
-    fn _tag(&self, py: Python<'_>, envs: &Bound<'_, PyAny>, tags: Tags) -> PyResult<()> {
-        let envs = self.setup()?.envs.choose(Some(envs))?;
-        let tags = tags.checked(envs.len())?;
-        with_intake!(&mut *self.store.take(py)?, |intake| {
-            let may_wait = intake.sink.may_wait(&envs, 0);
-            let mut begin = || intake.begin(&envs, |index| tags.get(index, index));
-            if may_wait { py.detach(begin) } else { begin() }
-        })
-        .or_raise()
-    }
-
-    /// Stores consecutive steps in one lane. Each byte of `flags` has `FIRST` = 1 and `NO_NEXT_OBS` = 2.
-    ///
-    /// With `is_one_episode` they must follow on from each other, and the last one ends its episode.
-    fn _extend<'py>(
-        &self,
-        lane: Option<&Bound<'py, PyAny>>,
-        fields: [Bound<'py, PyAny>; 7],
-        info: Option<Bound<'py, PyAny>>,
-        flags: &Bound<'py, PyAny>,
-        tags: Tags<'py>,
-        is_one_episode: bool,
-    ) -> PyResult<()> {
-        let (py, setup, flags) = (flags.py(), self.setup()?, Array::of(flags)?);
-        let (flags, [obs, action, reward, next_obs, terminated, truncated, extras]) = (flags.bytes(), &fields);
-        let lane = match lane {
-            Some(lane) => setup.envs.choose(Some(lane))?.first().copied(),
-            None => (!matches!(*self.store.take(py)?, Store::Ring(_))).then_some(setup.envs.count),
-        };
-        let (lane, tags) =
-            (lane.ok_or_else(|| PyValueError::new_err("envs: expected one"))?, tags.checked(flags.len())?);
-        let firsts: Vec<usize> = (0..flags.len()).filter(|&step| flags[step] & 1 != 0).collect();
-        let mark =
-            |step: usize| Flags { first: flags[step] & 1 != 0, no_next_obs: flags[step] & 2 != 0, ..Flags::default() };
-        let tag = |step: usize| -> Tag { tags.get(step, firsts.binary_search(&step).unwrap_or(usize::MAX)) };
-        let given = Given { obs, action, reward, next_obs, terminated, truncated, extras: Some(extras), info };
-        setup.arguments.with_steps(given, Some(flags.len()), |steps, cost_given| {
-            let store = &mut *self.store.take(py)?;
-            store.note_cost(py, cost_given);
-            py.detach(|| {
-                with_intake!(store, |intake| {
-                    if is_one_episode {
-                        intake.insert(lane, steps, mark, tag)
-                    } else {
-                        intake.extend(lane, steps, mark, tag)
-                    }
-                })
-            })
-            .or_raise()
-        })
-    }
-
-    /// Says something of the next step of each of `envs`.
-    fn _mark(&self, py: Python<'_>, envs: &Bound<'_, PyAny>, no_next_obs: bool, mid_episode: bool) -> PyResult<()> {
-        let envs = self.setup()?.envs.choose(Some(envs))?;
-        with_intake!(&mut *self.store.take(py)?, |intake| {
-            intake.mark(&envs, Flags { no_next_obs, mid_episode, ..Flags::default() });
-            Ok(())
-        })
-        .or_raise()
     }
 
     /// Shortens episodes that are no longer open from their `lengths` to `keep` steps, or drops them with 0.
@@ -402,8 +434,10 @@ impl Target {
             Store::Files(mut intake) if !intake.sink.is_forked() => intake.sink.flush(),
             Store::Encoding(mut intake) if !intake.sink.is_forked() => intake.sink.with(dataset::Writer::flush),
             Store::Ring(mut intake) => {
-                *store = Store::Ring(ring_intake(intake.sink.renewed()));
-                intake.sink.release()
+                let mut writer = intake.replace_sink(intake.sink.renewed());
+                intake.sink.slots = writer.slots.take();
+                *store = Store::Ring(intake);
+                writer.release()
             }
             _ => Ok(()),
         };

@@ -6,15 +6,15 @@ use std::sync::Arc;
 use criterion::{Criterion, criterion_group, criterion_main};
 use rand::{RngExt, SeedableRng};
 use rand_xoshiro::Xoshiro256PlusPlus;
+use rollstore_core::block::{Block, Values};
 use rollstore_core::dtype::Dtype;
-use rollstore_core::intake::Intake;
+use rollstore_core::intake::{Autoreset, Intake};
 use rollstore_core::layout::{Field, Layout, Medium, Role};
 use rollstore_core::racy;
 use rollstore_core::ring::{Home, Ring, Writer};
 use rollstore_core::sample::order::sum_tree::SumTree;
 use rollstore_core::sample::{Anchor, Column, Input, OrderKind, Reads, Sampler, Shape, Spec, Stream, Value};
 use rollstore_core::source::Source;
-use rollstore_core::steps::{Steps, Values};
 
 const ROWS: usize = 1_000_000;
 
@@ -36,7 +36,8 @@ fn ring(envs: usize) -> (Arc<Ring>, impl FnMut()) {
         step += 1;
         let column = |data| Values { data, ends: &[] };
         let (zero, truncated) = (column(&zeros), column(if step % 1000 == 0 { &ones } else { &zeros }));
-        intake.add(&all, Steps { count: envs, before: &[zero], after: &[zero, zero, zero, zero, truncated] }).unwrap();
+        let columns = [zero, zero, zero, zero, truncated];
+        intake.add(&Block::of_transitions(&all, &[zero], &columns), Autoreset::Disabled).unwrap();
     };
     (ring, add)
 }

@@ -32,8 +32,6 @@ pub struct Tag {
     /// `None` is the env that the episode was written for.
     pub env: Option<u32>,
     pub unknown_start: bool,
-    /// The reset's info, encoded.
-    pub info: Vec<u8>,
 }
 
 /// One line of a source's episode table.

@@ -335,16 +335,29 @@ impl Layout {
 }
 
 /// The first word of a row: a byte each for `terminated`, `truncated` and the marks, then the timestep.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(transparent)]
 pub struct Header(pub u64);
 
 impl Header {
     const NO_OBS: u64 = 1 << 16;
     const UNKNOWN_START: u64 = 2 << 16;
 
+    /// That of an episode's first row.
     #[inline]
-    pub fn new(timestep: u64, no_obs: bool, unknown_start: bool) -> Header {
-        Header((timestep << 24) | (u64::from(no_obs) * Self::NO_OBS) | (u64::from(unknown_start) * Self::UNKNOWN_START))
+    pub fn first(unknown_start: bool) -> Header {
+        Header(u64::from(unknown_start) * Self::UNKNOWN_START)
+    }
+
+    /// That of the next row, after one that does not end its episode.
+    #[inline]
+    pub fn next(self) -> Header {
+        Header(self.0 + (1 << 24))
+    }
+
+    #[inline]
+    pub fn without_obs(self) -> Header {
+        Header(self.0 | Self::NO_OBS)
     }
 
     #[inline]

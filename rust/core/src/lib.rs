@@ -1,7 +1,7 @@
 //! Everything that rollstore does per row: the row layout, the ring, the dataset files and the samplers.
 //!
-//! Steps come in through [`intake`], rest in a [`ring`] or a [`dataset`], and leave through [`sample`], which sees
-//! either of them as a [`view::View`].
+//! A [`block`] of rows comes in through [`intake`], rests in a [`ring`] or a [`dataset`], and leaves through
+//! [`sample`], which sees either of them as a [`view::View`].
 
 #![deny(unsafe_code)]
 
@@ -9,8 +9,8 @@
 compile_error!("rollstore needs a 64-bit little-endian Unix or Windows");
 
 pub mod advantages;
+pub mod block;
 pub mod codec;
-mod continuity;
 pub mod dataset;
 pub mod dtype;
 pub mod episode;
@@ -29,7 +29,6 @@ pub mod sample;
 #[allow(unsafe_code)]
 mod simd;
 pub mod source;
-pub mod steps;
 pub mod view;
 
 pub use error::{Error, Result};

@@ -11,9 +11,9 @@ use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
 use std::thread::JoinHandle;
 
 use super::Writer;
-use crate::episode::{End, Tag};
+use crate::episode::Tag;
 use crate::error::{At, fail};
-use crate::intake::Sink;
+use crate::intake::{Run, Sink};
 use crate::layout::Layout;
 use crate::os::Owned;
 use crate::{Error, Result};
@@ -127,7 +127,7 @@ impl Background {
     /// `layout` is that of what the writer is given.
     pub fn start(writer: Writer, layout: Arc<Layout>) -> Result<Background> {
         let row: usize = layout.fields.iter().filter(|field| !field.variable).map(|field| field.size()).sum();
-        let (places, their_places) = sync_channel(2 * (BACKLOG_BYTES / row).clamp(1, BACKLOG_STEPS));
+        let (places, their_places) = sync_channel((BACKLOG_BYTES / row).clamp(1, BACKLOG_STEPS));
         let (calls, their_calls) = channel();
         let has_error = Arc::<AtomicBool>::default();
         let changes = VecDeque::new();
@@ -201,22 +201,18 @@ impl Sink for Background {
         });
     }
 
-    fn push<'a>(&mut self, env: usize, row: &[u8], value: impl Fn(usize) -> &'a [u8]) {
-        let row = row.to_vec();
-        let values: Vec<_> = (0..self.layout.fields.len()).map(|index| value(index).to_vec()).collect();
-        self.later(move |writer| {
-            writer.push(env, &row, |index| &values[index]);
+    /// The next step is admitted after each, so that the writer stalls only between whole steps.
+    fn store(&mut self, run: Run) -> Result<()> {
+        run.each_packed(&self.layout, &mut Vec::new(), |index, row| {
+            let (env, row, is_step) = (run.lanes[index], row.to_vec(), run.headers[index].timestep() > 0);
+            let fields = 0..self.layout.fields.len();
+            let values: Vec<_> = fields.map(|field| run.value(&self.layout, field, index).to_vec()).collect();
+            self.later(move |writer| {
+                writer.store_row(env, &row, |field| &values[field])?;
+                if is_step { writer.admit(&[env]) } else { Ok(()) }
+            });
             Ok(())
-        });
-    }
-
-    /// The next step is admitted here, so that the writer stalls only between whole steps.
-    fn stepped(&mut self, env: usize, end: Option<End>) -> Result<()> {
-        self.later(move |writer| {
-            writer.stepped(env, end)?;
-            writer.admit(&[env])
-        });
-        Ok(())
+        })
     }
 
     /// The caller has ended the episode already, so the cut is taken even while the writer is stalled.

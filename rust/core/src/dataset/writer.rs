@@ -12,8 +12,8 @@ use super::{Dataset, Description, Snapshot, roster};
 use crate::codec::{self, Encoder, FURTHEST_BASE};
 use crate::episode::{End, Tag};
 use crate::error::fail;
-use crate::intake::Sink;
-use crate::layout::{Field, HEAP_REF_BYTES, Header, Layout, Place};
+use crate::intake::{Run, Sink};
+use crate::layout::{Field, HEADER_BYTES, HEAP_REF_BYTES, Header, Layout, Place};
 use crate::os::{self, Owned};
 use crate::{Error, Result, racy};
 
@@ -43,6 +43,8 @@ struct Stage {
 pub struct Writer {
     folder: PathBuf,
     description: Description,
+    /// The layout of what it is given.
+    given: Arc<Layout>,
     name: Name,
     inherited: Vec<(Name, Commit)>,
     committer: Owned<Committer>,
@@ -60,6 +62,8 @@ pub struct Writer {
     budget: usize,
     extent: usize,
     extent_row_bytes: usize,
+    /// Room for rows that are being packed.
+    packed: Vec<u8>,
 }
 
 impl Writer {
@@ -91,6 +95,7 @@ impl Writer {
         let ids = Ids::new(earlier.episodes().map(|episode| (episode.id, episode.length)).collect(), next_id);
         let mut writer = Writer {
             folder: folder.to_owned(),
+            given: description.layout.clone(),
             description,
             name,
             ids,
@@ -106,6 +111,7 @@ impl Writer {
             budget: BUDGET,
             extent: EXTENT,
             extent_row_bytes: usize::MAX,
+            packed: Vec::new(),
         };
         writer.expect_encoded(&[])?;
         Ok(writer)
@@ -125,7 +131,8 @@ impl Writer {
             } else {
                 (BUDGET, EXTENT, usize::MAX)
             };
-        layout.given().map(Arc::new)
+        self.given = Arc::new(layout.given()?);
+        Ok(self.given.clone())
     }
 
     pub fn layout(&self) -> &Arc<Layout> {
@@ -171,6 +178,81 @@ impl Writer {
     /// Whether this is a forked child's copy, which must leave the files alone.
     pub fn is_forked(&self) -> bool {
         self.committer.get().is_none()
+    }
+
+    /// Takes a packed row. `value` gives each field by its index, and may give nothing for zeros.
+    #[inline(always)]
+    pub(super) fn store_row<'a>(&mut self, env: usize, row: &[u8], value: impl Fn(usize) -> &'a [u8]) -> Result<()> {
+        let header: Header = bytemuck::pod_read_unaligned(&row[..HEADER_BYTES]);
+        self.push(env, header, row, value);
+        if header.timestep() == 0 {
+            return Ok(());
+        }
+        self.stepped(env, header.ends_episode().then(|| End::from_flags(header.terminated(), header.truncated())))
+    }
+
+    #[inline(always)]
+    fn push<'a>(&mut self, env: usize, header: Header, row: &[u8], value: impl Fn(usize) -> &'a [u8]) {
+        let (layout, stage) = (&*self.description.layout, &mut self.stages[env]);
+        if !stage.is_open {
+            return;
+        }
+        let (rows, outside) = stage.parts.split_first_mut().expect("there is a file of rows");
+        let (start, mut size) = (rows.len(), layout.row_size);
+        rows.extend_from_slice(row);
+        racy::prefetch_after(rows.as_ptr_range().end, row.len());
+        let row = &mut rows[start..];
+        let fields = if outside.is_empty() { &[] } else { layout.fields.as_slice() };
+        let mut encoders = stage.encoders.iter_mut();
+        for (index, field) in fields.iter().enumerate() {
+            match field.place {
+                Place::Plane { plane } => {
+                    let end = outside[plane].len() + field.stride();
+                    outside[plane].extend_from_slice(value(index));
+                    outside[plane].resize(end, 0);
+                    size += field.stride();
+                }
+                Place::Heap { offset, .. } => {
+                    let heap = &mut outside[layout.planes.len()];
+                    let (_, encoder) = encoders.next().expect("each has an encoder");
+                    let before = heap.len() + encoder.held();
+                    let reference = encoder.append(heap, value(index), self.commit.heap);
+                    row[offset..offset + HEAP_REF_BYTES].copy_from_slice(bytemuck::bytes_of(&reference));
+                    size += heap.len() + encoder.held() - before;
+                }
+                _ => {}
+            }
+        }
+        let sum = |index: usize| layout.fields[index].dtype.sum(value(index));
+        stage.record.reward += sum(layout.reward);
+        stage.record.cost += layout.cost.map_or(0.0, sum);
+        stage.record.flags |= u16::from(header.no_obs()) * Record::NO_FINAL_OBS;
+        stage.size += size;
+        self.staged += size;
+    }
+
+    /// The last row has completed a step, and perhaps its episode.
+    #[inline]
+    fn stepped(&mut self, env: usize, end: Option<End>) -> Result<()> {
+        let stage = &self.stages[env];
+        if !stage.is_open {
+            return self.refuse();
+        }
+        if end.is_some() || stage.size >= self.extent || stage.parts[0].len() >= self.extent_row_bytes {
+            self.stages[env].record.end = end.unwrap_or(End::Cut) as u8;
+            self.emit(env)?;
+        }
+        if self.commit.heap - self.emptied_at > FURTHEST_BASE / 2 {
+            self.emit_all()?;
+        }
+        if self.staged > self.budget {
+            let least = self.staged / self.stages.len() / 2;
+            (0..self.stages.len())
+                .try_for_each(|env| if self.stages[env].size >= least { self.emit(env) } else { Ok(()) })?;
+        }
+        // Last, so that a call whose encoder has failed can be made again.
+        self.stages[env].is_open = end.is_none();
+        Ok(())
     }
 
     /// Refuses a step that has no open episode. The rest of its call is not stored either, so no episode may go on.
@@ -281,67 +363,14 @@ impl Sink for Writer {
         };
     }
 
-    #[inline(always)]
-    fn push<'a>(&mut self, env: usize, row: &[u8], value: impl Fn(usize) -> &'a [u8]) {
-        let (layout, stage) = (&*self.description.layout, &mut self.stages[env]);
-        if !stage.is_open {
-            return;
-        }
-        let (rows, outside) = stage.parts.split_first_mut().expect("there is a file of rows");
-        let (start, mut size) = (rows.len(), layout.row_size);
-        rows.extend_from_slice(row);
-        racy::prefetch_after(rows.as_ptr_range().end, row.len());
-        let (header, row) = (Header(bytemuck::pod_read_unaligned(&row[..8])), &mut rows[start..]);
-        let fields = if outside.is_empty() { &[] } else { layout.fields.as_slice() };
-        let mut encoders = stage.encoders.iter_mut();
-        for (index, field) in fields.iter().enumerate() {
-            match field.place {
-                Place::Plane { plane } => {
-                    let end = outside[plane].len() + field.stride();
-                    outside[plane].extend_from_slice(value(index));
-                    outside[plane].resize(end, 0);
-                    size += field.stride();
-                }
-                Place::Heap { offset, .. } => {
-                    let heap = &mut outside[layout.planes.len()];
-                    let (_, encoder) = encoders.next().expect("each has an encoder");
-                    let before = heap.len() + encoder.held();
-                    let reference = encoder.append(heap, value(index), self.commit.heap);
-                    row[offset..offset + HEAP_REF_BYTES].copy_from_slice(bytemuck::bytes_of(&reference));
-                    size += heap.len() + encoder.held() - before;
-                }
-                _ => {}
-            }
-        }
-        let sum = |index: usize| layout.fields[index].dtype.sum(value(index));
-        stage.record.reward += sum(layout.reward);
-        stage.record.cost += layout.cost.map_or(0.0, sum);
-        stage.record.flags |= u16::from(header.no_obs()) * Record::NO_FINAL_OBS;
-        stage.size += size;
-        self.staged += size;
-    }
-
     #[inline]
-    fn stepped(&mut self, env: usize, end: Option<End>) -> Result<()> {
-        let stage = &self.stages[env];
-        if !stage.is_open {
-            return self.refuse();
-        }
-        if end.is_some() || stage.size >= self.extent || stage.parts[0].len() >= self.extent_row_bytes {
-            self.stages[env].record.end = end.unwrap_or(End::Cut) as u8;
-            self.emit(env)?;
-        }
-        if self.commit.heap - self.emptied_at > FURTHEST_BASE / 2 {
-            self.emit_all()?;
-        }
-        if self.staged > self.budget {
-            let least = self.staged / self.stages.len() / 2;
-            (0..self.stages.len())
-                .try_for_each(|env| if self.stages[env].size >= least { self.emit(env) } else { Ok(()) })?;
-        }
-        // Last, so that a call whose encoder has failed can be made again.
-        self.stages[env].is_open = end.is_none();
-        Ok(())
+    fn store(&mut self, run: Run) -> Result<()> {
+        let (layout, mut packed) = (self.given.clone(), std::mem::take(&mut self.packed));
+        let outcome = run.each_packed(&layout, &mut packed, |index, row| {
+            self.store_row(run.lanes[index], row, |field| run.value(&layout, field, index))
+        });
+        self.packed = packed;
+        outcome
     }
 
     fn cut(&mut self, env: usize) -> Result<()> {

@@ -9,6 +9,7 @@ mod mutable;
 pub mod protocol;
 mod recovery;
 mod saved;
+mod slots;
 #[allow(unsafe_code)]
 mod view;
 mod writer;
@@ -28,6 +29,7 @@ use self::geometry::{CONTROL_WORDS, Geometry, RECORD_WORDS};
 use self::protocol::Lane;
 pub use self::recovery::recover;
 pub use self::saved::Saved;
+pub use self::slots::Slots;
 pub use self::view::{LaneState, LaneView, RingView};
 pub use self::writer::Writer;
 use crate::Result;
@@ -134,6 +136,21 @@ impl Ring {
         let words = self.backing.words(self.geometry.control + lane * CONTROL_WORDS * 8, 6);
         let lane = Lane { announced: &words[0], head: &words[1], capacity: self.geometry.capacity };
         Control { lane, floor: &words[2], episodes: &words[3], cut_at: &words[4], loaded_at: &words[5] }
+    }
+
+    /// The rows of all lanes.
+    #[inline]
+    fn rows(&self) -> &[AtomicU64] {
+        let Geometry { rows, lanes, capacity, .. } = self.geometry;
+        self.backing.words(rows, lanes * capacity as usize * (self.layout.row_size / 8))
+    }
+
+    /// What gives `control(lane).lane`, with less work for each lane.
+    #[inline]
+    fn protocols<'a>(&'a self) -> impl Fn(usize) -> Lane<'a, AtomicU64> {
+        let Geometry { control, lanes, capacity, .. } = self.geometry;
+        let (controls, _) = self.backing.words(control, lanes * CONTROL_WORDS).as_chunks::<CONTROL_WORDS>();
+        move |lane| Lane { announced: &controls[lane][0], head: &controls[lane][1], capacity }
     }
 
     /// The id of the last episode that was begun in a lane.

@@ -288,10 +288,10 @@ impl<'a> RingView<'a> {
         });
     }
 
-    /// The observation in a lane's newest row, field by field.
-    pub(super) fn last_observation(&self, track: usize) -> Result<Vec<Vec<u8>>> {
+    /// The observation in a lane's row `at`, field by field.
+    pub(super) fn observation(&self, track: usize, at: u64) -> Result<Vec<Vec<u8>>> {
         let (layout, lane) = (&self.ring.layout, self.lane(track));
-        let start = self.ring.address_of(track as u64 * self.ring.lane_capacity() + lane.slot(lane.state.head - 1));
+        let start = self.ring.address_of(track as u64 * self.ring.lane_capacity() + lane.slot(at));
         // SAFETY: the slot is in the ring, which this borrows.
         let row = unsafe { Row::at(start) };
         let read = |field: &Field| {

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use super::Ring;
 use super::heap::{Appender, Usage};
 use super::ids::Ids;
-use crate::episode::{End, Tag};
+use super::{Ring, Slots};
+use crate::episode::Tag;
 use crate::error::{At, fail};
-use crate::intake::{Adopted, Sink};
-use crate::layout::Place;
+use crate::intake::{Adopted, Observation, Run, Sink};
+use crate::layout::{HEADER_BYTES, Place};
 use crate::os::{self, ByteLocks};
 use crate::view::Spot;
 use crate::{Error, Result, racy};
@@ -28,8 +28,14 @@ const HUGE_PAGE_INTERVAL: usize = 64 << 10;
 
 /// Up to so many lanes, the next row of each stays in the cache from one step until the next.
 const CACHED_LANES: usize = 256;
-/// With more, the row of the lane that comes so many later is asked for.
-const LANES_AHEAD: usize = 8;
+/// The most rows that are announced, copied and published together, with plain stores and with streaming ones.
+const PLAIN_ROWS: usize = 64;
+const STREAMED_ROWS: usize = 512;
+/// Streaming stores pay for their fences from this many rows on, and only if rows have whole cache lines.
+const LEAST_STREAMED_ROWS: usize = 16;
+const LEAST_STREAMED_BYTES: usize = 128;
+/// An announced row hides an old one from readers, so a lane announces at most this part of its capacity at once.
+const ANNOUNCED_PART: u64 = 16;
 
 const UNCLAIMED: &str = "a lane is claimed before it is written";
 
@@ -56,6 +62,15 @@ pub struct Writer {
     /// The highest position that it has published.
     furthest: u64,
     generation: u64,
+    /// For each announced row, its index among the slots of all lanes and its position in its lane.
+    indices: Box<[usize; STREAMED_ROWS]>,
+    positions: Box<[u64; STREAMED_ROWS]>,
+    /// The indices of the announced rows around which to ask for huge pages, once they are written.
+    growing: Vec<usize>,
+    /// Room for rows that are being packed.
+    packed: Vec<u8>,
+    /// It is there while a block is written whose values live on a device.
+    pub slots: Option<Slots>,
 }
 
 impl Writer {
@@ -73,6 +88,11 @@ impl Writer {
             adopted: Vec::new(),
             furthest: 0,
             generation: os::generation(),
+            indices: Box::new([0; STREAMED_ROWS]),
+            positions: Box::new([0; STREAMED_ROWS]),
+            growing: Vec::new(),
+            packed: Vec::new(),
+            slots: None,
         }
     }
 
@@ -126,7 +146,9 @@ impl Writer {
             Some(locks) => locks,
             none => none.insert(backing.locks()?),
         };
-        let wanted: Vec<usize> = lanes.iter().copied().filter(|&lane| self.cursors[lane].is_none()).collect();
+        let mut wanted: Vec<usize> = lanes.iter().copied().filter(|&lane| self.cursors[lane].is_none()).collect();
+        wanted.sort_unstable();
+        wanted.dedup();
         let byte = |lane: usize| lane as u64..lane as u64 + 1;
         let lock_all = || -> io::Result<Option<usize>> {
             for (taken, &lane) in wanted.iter().enumerate() {
@@ -159,9 +181,9 @@ impl Writer {
             let state = view.lane(lane).state;
             let mut goes_on = false;
             if state.oldest < position {
-                let (header, obs) = (view.lane(lane).header(position - 1), view.last_observation(lane)?);
+                let (header, obs) = (view.lane(lane).header(position - 1), view.observation(lane, position - 1)?);
                 goes_on = loaded_at == position && !state.cut && !header.ends_episode();
-                self.adopted.push(Adopted { env: lane, header, obs, goes_on });
+                self.adopted.push(Adopted { lane, header, obs, goes_on });
             }
             if !goes_on {
                 // Whatever episode an earlier writer left open is over.
@@ -213,6 +235,125 @@ impl Writer {
     fn cursor(&self, lane: usize) -> Cursor {
         self.cursors[lane].expect(UNCLAIMED)
     }
+
+    #[inline(never)]
+    fn store_slots(&mut self, run: Run) -> Result<()> {
+        let mut slots = self.slots.take().expect("the caller has looked");
+        let outcome = self.store_rows(Run { columns: &slots.take(run), ..run });
+        self.slots = Some(slots);
+        outcome
+    }
+
+    /// Takes the rows in groups. Each group is announced, copied and then published.
+    #[inline(always)]
+    fn store_rows(&mut self, run: Run) -> Result<()> {
+        let is_cold = self.ring.lanes() > CACHED_LANES;
+        let may_stream = racy::HAS_STREAMING && is_cold && self.ring.layout.row_size >= LEAST_STREAMED_BYTES;
+        let mut rest = run;
+        while !rest.lanes.is_empty() {
+            let most = if may_stream { STREAMED_ROWS } else { PLAIN_ROWS };
+            let count = self.announce(&rest.lanes[..most.min(rest.lanes.len())]);
+            let group;
+            (group, rest) = rest.split_at(count);
+            if may_stream && count >= LEAST_STREAMED_ROWS {
+                self.stream(group)?;
+            } else {
+                self.copy(group, is_cold);
+            }
+            if !self.ring.geometry.planes.is_empty() || !self.ring.geometry.heaps.is_empty() {
+                self.copy_large(group);
+            }
+            self.publish(group);
+            while let Some(index) = self.growing.pop() {
+                grow(&self.ring, index);
+            }
+        }
+        Ok(())
+    }
+
+    /// Announces a row for each of the first of `lanes`, and returns for how many.
+    #[inline(always)]
+    fn announce(&mut self, lanes: &[usize]) -> usize {
+        let (ring, cursors) = (&*self.ring, &mut self.cursors[..]);
+        let (protocol, capacity) = (ring.protocols(), ring.lane_capacity());
+        // A lane can come again only after the lanes have stopped rising.
+        let (mut rounds_left, mut previous) = (capacity.div_ceil(ANNOUNCED_PART), usize::MAX);
+        let places = self.indices.iter_mut().zip(self.positions.iter_mut());
+        for (count, (&lane, (index, position))) in lanes.iter().zip(places).enumerate() {
+            if lane <= previous {
+                if rounds_left == 0 {
+                    return count;
+                }
+                rounds_left -= 1;
+            }
+            previous = lane;
+            let cursor = cursors[lane].as_mut().expect(UNCLAIMED);
+            (*index, *position) = ((lane as u64 * capacity + cursor.slot) as usize, cursor.position);
+            cursor.position += 1;
+            cursor.slot = if cursor.slot + 1 == capacity { 0 } else { cursor.slot + 1 };
+            if *position == cursor.next_growth {
+                cursor.next_growth = growth_after(ring, *position);
+                self.growing.push(*index);
+            }
+            protocol(lane).announce(*position + 1);
+        }
+        lanes.len()
+    }
+
+    /// Copies what lives in the announced rows, a column at a time.
+    #[inline(always)]
+    fn copy(&mut self, run: Run, is_cold: bool) {
+        let rows = racy::Rows::new(self.ring.rows(), self.ring.layout.row_size, &self.indices[..run.lanes.len()]);
+        if is_cold {
+            rows.touch();
+        }
+        rows.scatter(0, HEADER_BYTES, bytemuck::cast_slice(run.headers));
+        run.each_in_row(&self.ring.layout, |field, offset, values| rows.scatter(offset, field.size(), values));
+        if !is_cold {
+            rows.prefetch_next();
+        }
+    }
+
+    /// As `copy`, around the cache. With this many lanes it would hold no row until the lane's next one.
+    #[inline(never)]
+    fn stream(&mut self, run: Run) -> Result<()> {
+        let (layout, words) = (&*self.ring.layout, self.ring.rows());
+        racy::streaming(|stream| {
+            run.each_packed(layout, &mut self.packed, |index, row| {
+                stream.write(&words[self.indices[index] * (row.len() / 8)..][..row.len() / 8], row);
+                Ok(())
+            })
+        })
+    }
+
+    /// Copies what lives in planes and heaps.
+    #[inline(never)]
+    fn copy_large(&mut self, run: Run) {
+        let (ring, row_words) = (&*self.ring, self.ring.layout.row_size / 8);
+        for (row, &lane) in run.lanes.iter().enumerate() {
+            let value = |field| run.value(&ring.layout, field, row);
+            write_planes(ring, self.indices[row], value);
+            if !ring.geometry.heaps.is_empty() {
+                let spot = Spot { track: lane, at: self.positions[row] };
+                let words = &ring.rows()[self.indices[row] * row_words..][..row_words];
+                self.usage.count_row(write_heaps(ring, &mut self.appenders[lane], spot, words, value));
+            }
+        }
+    }
+
+    /// An episode's first row is published only with its second, so every episode has a step.
+    #[inline(always)]
+    fn publish(&mut self, run: Run) {
+        if run.headers[0].timestep() == 0 {
+            return;
+        }
+        let (protocol, mut furthest) = (self.ring.protocols(), self.furthest);
+        for (&lane, position) in run.lanes.iter().zip(self.positions.iter()) {
+            protocol(lane).publish(position + 1);
+            furthest = furthest.max(position + 1);
+        }
+        self.furthest = furthest;
+    }
 }
 
 fn growth_after(ring: &Ring, position: u64) -> u64 {
@@ -233,7 +374,6 @@ fn grow(Ring { layout, geometry, backing, .. }: &Ring, index: usize) {
     }
 }
 
-#[inline(never)]
 fn write_planes<'a>(Ring { layout, geometry, backing, .. }: &Ring, index: usize, value: impl Fn(usize) -> &'a [u8]) {
     for (&start, &number) in geometry.planes.iter().zip(&layout.planes) {
         let (field, bytes) = (&layout.fields[number], value(number));
@@ -248,7 +388,6 @@ fn write_planes<'a>(Ring { layout, geometry, backing, .. }: &Ring, index: usize,
 }
 
 /// Returns the bytes that the values took.
-#[inline(never)]
 fn write_heaps<'a>(
     ring: &Ring,
     appenders: &mut [Appender],
@@ -267,6 +406,8 @@ fn write_heaps<'a>(
 }
 
 impl Sink for Writer {
+    const RECALLS: bool = true;
+
     #[inline]
     fn adopted(&mut self) -> Option<Adopted> {
         self.adopted.pop()
@@ -287,7 +428,17 @@ impl Sink for Writer {
             fail!(Busy, "this writer's envs were claimed by the process that it was forked from");
         }
         self.usage.check(&self.ring, self.claimed_lanes)?;
-        if lanes.iter().all(|&lane| self.cursors[lane].is_some()) { Ok(()) } else { self.claim(lanes) }
+        if self.claimed_lanes == self.cursors.len() || lanes.iter().all(|&lane| self.cursors[lane].is_some()) {
+            return Ok(());
+        }
+        self.claim(lanes)
+    }
+
+    /// In a forked child, the parent may have overwritten the row.
+    fn recall(&self, lane: usize) -> Option<Observation> {
+        let at = self.cursors[lane]?.position.checked_sub(1)?;
+        let obs = self.ring.view().observation(lane, at).ok()?;
+        (self.ring.control(lane).lane.intact_from() <= at).then_some(obs)
     }
 
     fn begin(&mut self, lane: usize, tag: &Tag) {
@@ -308,42 +459,12 @@ impl Sink for Writer {
         control.episodes.store(ordinal + 1, Release);
     }
 
-    #[inline(always)]
-    fn push<'a>(&mut self, lane: usize, row: &[u8], value: impl Fn(usize) -> &'a [u8]) {
-        let later = self.cursors.get(lane + LANES_AHEAD).copied();
-        let (ring, cursor) = (&*self.ring, self.cursors[lane].as_mut().expect(UNCLAIMED));
-        let (Cursor { position, slot, .. }, capacity) = (*cursor, ring.geometry.capacity);
-        let index = (lane as u64 * capacity + slot) as usize;
-        let words = ring.backing.words(ring.geometry.rows + index * row.len(), row.len() / 8);
-        ring.control(lane).lane.announce(position + 1);
-        racy::write(words, row);
-        if ring.geometry.lanes <= CACHED_LANES {
-            racy::prefetch_after(words.as_ptr_range().end.cast(), row.len());
-        } else if let Some(Some(ahead)) = later {
-            let index = (lane + LANES_AHEAD) * capacity as usize + ahead.slot as usize;
-            racy::prefetch(ring.backing.words(ring.geometry.rows + index * row.len(), row.len() / 8));
-        }
-        if !ring.geometry.planes.is_empty() {
-            write_planes(ring, index, &value);
-        }
-        if !ring.geometry.heaps.is_empty() {
-            let bytes = write_heaps(ring, &mut self.appenders[lane], Spot { track: lane, at: position }, words, value);
-            self.usage.count_row(bytes);
-        }
-        (cursor.position, cursor.slot) = (position + 1, if slot + 1 == capacity { 0 } else { slot + 1 });
-        if position == cursor.next_growth {
-            grow(ring, index);
-            cursor.next_growth = growth_after(ring, position);
-        }
-    }
-
-    /// An episode's first row is published only here, with its second, so every episode has a step.
     #[inline]
-    fn stepped(&mut self, lane: usize, _end: Option<End>) -> Result<()> {
-        let position = self.cursor(lane).position;
-        self.ring.control(lane).lane.publish(position);
-        self.furthest = self.furthest.max(position);
-        Ok(())
+    fn store(&mut self, run: Run) -> Result<()> {
+        if self.slots.is_none() {
+            return self.store_rows(run);
+        }
+        self.store_slots(run)
     }
 
     #[inline]

@@ -5,13 +5,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rollstore_core::Result;
+use rollstore_core::block::{Block, Values};
 use rollstore_core::dataset::{Dataset, Description, Snapshot, Writer};
 use rollstore_core::dtype::Dtype;
-use rollstore_core::intake::Intake;
+use rollstore_core::intake::{Autoreset, Intake};
 use rollstore_core::layout::{Codec, Field, Layout, Medium, Place, Role};
 use rollstore_core::sample::{self, Anchor, Batch, Reads, Value};
 use rollstore_core::source::Source;
-use rollstore_core::steps::{Steps, Values};
 use rollstore_core::view::View;
 
 const IMAGE: usize = 1024;
@@ -50,7 +50,7 @@ pub fn add(intake: &mut Intake<Writer>, number: u8) -> Result<()> {
     let column = |data| Values { data, ends: &[] };
     let text = Values { data: text.as_bytes(), ends: &[text.len()] };
     let after = [column(&next_obs), column(&reward), column(&terminated), column(&[0]), text];
-    intake.add(&[0], Steps { count: 1, before: &[column(&obs)], after: &after })
+    intake.add(&Block::of_transitions(&[0], &[column(&obs)], &after), Autoreset::Disabled)
 }
 
 /// Opens the dataset and reads every field of every step.

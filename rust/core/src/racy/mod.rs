@@ -1,12 +1,18 @@
 //! Copies to and from memory that another thread or process may be overwriting.
 //!
-//! A racing plain copy is undefined behaviour in Rust even if its result is thrown away. So writers store relaxed
-//! atomic words, and readers load them, or use assembly loads, which act like relaxed loads of each byte and are
-//! wider. Either way a reader may get a mix of old and new bytes, which the ring's protocol then detects.
+//! A racing plain copy is undefined behaviour in Rust even if its result is thrown away. So both sides use relaxed
+//! atomic words, or loads and stores in assembly, which act like relaxed ones of each byte and are wider.
+//! Either way a reader may get a mix of old and new bytes, which the ring's protocol then detects.
 //!
 //! All the memory that is passed here lies in regions that start and end on a multiple of 8 bytes.
 
+mod rows;
+mod streaming;
+
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+pub use self::rows::Rows;
+pub use self::streaming::{HAS_STREAMING, streaming};
 
 /// Stores `bytes` and then zeros, to fill `words`.
 #[inline]
@@ -243,17 +249,6 @@ pub fn prefetch_after(end: *const u8, size: usize) {
     (1..3).for_each(|line| ask(end.wrapping_add(line * 64)));
     if size > 128 {
         (3..5).for_each(|line| ask(end.wrapping_add(line * 64)));
-    }
-}
-
-/// Asks, without waiting, for some words that are about to be written.
-#[inline(always)]
-pub fn prefetch(words: &[AtomicU64]) {
-    let (start, size) = (words.as_ptr().cast::<u8>(), size_of_val(words));
-    let mut offset = 0;
-    while offset < size + start.addr() % 64 {
-        ask(start.wrapping_add(offset));
-        offset += 64;
     }
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import math
 import mmap
 import os
@@ -42,8 +43,13 @@ def limit_waits(end: socket.socket, seconds: float | None) -> None:
     """Have a blocking socket give up each read and write after so long."""
     whole = math.ceil(min(seconds or 0, 1e6))
     limit = struct.pack("L", 1000 * whole) if sys.platform == "win32" else struct.pack("ll", whole, 0)
-    for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
-        end.setsockopt(socket.SOL_SOCKET, option, limit)
+    try:
+        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+            end.setsockopt(socket.SOL_SOCKET, option, limit)
+    except OSError as error:
+        # macOS and the BSDs refuse once the other end has closed. Then no read or write waits anyway.
+        if error.errno not in (errno.EINVAL, errno.ECONNRESET):
+            raise
 
 
 if sys.platform == "win32":

@@ -57,6 +57,37 @@ def upload(values: Any, device: Any) -> Any:
     return tensor.to(device, non_blocking=device.type != "mps")
 
 
+def download(tensors: Sequence[Any]) -> list[Array]:
+    """New arrays of tensors of any dtypes on one device. They travel as one, so the host waits once."""
+    if not tensors:
+        return []
+    torch = sys.modules["torch"]
+    plain = [tensor.detach().to(getattr(torch, numpy_dtype(tensor).name)) for tensor in tensors]
+    parts = [_bytes_of(tensor) for tensor in plain if tensor.numel()]
+    rest = to_numpy(torch.cat(parts)) if parts else np.zeros(0, np.uint8)
+    arrays = []
+    for tensor in plain:
+        size = tensor.numel() * tensor.element_size()
+        arrays.append(rest[:size].copy().view(numpy_dtype(tensor)).reshape(tuple(tensor.shape)))
+        rest = rest[size:]
+    return arrays
+
+
+def _bytes_of(tensor: Any) -> Any:
+    torch, flat = sys.modules["torch"], tensor.reshape(-1)
+    if flat.stride(0) != 1:  # `contiguous` would leave the stride of a single element as it is.
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8)
+
+
+def numpy_dtype(values: Any) -> np.dtype[Any]:
+    """The dtype of what `to_numpy` gives for an array or a tensor."""
+    name = str(values.dtype).removeprefix("torch.")
+    if name.startswith(("bfloat", "float8")):
+        return np.dtype(np.float32)
+    return np.dtype(name)
+
+
 def indexable(tensor: Any) -> Any:
     """torch cannot index wide unsigned integers, so they are moved as signed ones of the same bits."""
     signed = _SIGNED.get(str(tensor.dtype))

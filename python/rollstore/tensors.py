@@ -75,6 +75,11 @@ class Checks:
     def when(self, flag: torch.Tensor, react: Callable[[], object]) -> None:
         self._pending.append((flag, react))
 
+    def take_pending(self) -> list[tuple[torch.Tensor, Callable[[], object]]]:
+        """Return each flag with its reaction, and leave them to the caller."""
+        pending, self._pending = self._pending, []
+        return pending
+
     def cast(
         self, name: str, values: torch.Tensor, dtype: DTypeLike, if_rounded: Callable[[], object] | None
     ) -> torch.Tensor:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.wrappers import TransformObservation
 
 import rollstore as rs
 from helpers.optional import need
@@ -121,3 +122,14 @@ def test_a_module_that_works_in_place_leaves_the_envs_arrays_alone():
 def test_actions_may_be_bfloat16():
     collector = rs.Collector(gymnax_pendulums(8), lambda obs: jnp.full((8, 1), 0.5, jnp.bfloat16), arrays="jax")
     assert np.asarray(collector.rollout(2)["action"]).tolist() == [[[0.5]] * 8] * 2
+
+
+@pytest.mark.parametrize("scale", [1, 2])
+def test_a_single_env_of_gymnax_resets_within_its_step_too(tmp_path, scale):
+    def make():
+        env, params = need("gymnax").make("Pendulum-v1")
+        env = need("gymnax.wrappers").GymnaxToGymWrapper(env, params.replace(max_steps_in_episode=3))
+        return env if scale == 1 else TransformObservation(env, lambda obs: scale * obs, None)
+
+    steps = rs.collect(make, None, tmp_path / "data", episodes=8, seed=0)[:]
+    check_pendulum_steps(steps | {key: steps[key] / scale for key in ("obs", "next_obs")})

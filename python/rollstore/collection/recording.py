@@ -46,6 +46,7 @@ class Recording:
     def __init__(self, envs: Envs, wanted: Wanted) -> None:
         self._envs, self._wanted = envs, wanted
         Uncreated().check_spaces(envs, are_stored=True)
+        envs.expect_infos(wanted.info or getattr(wanted.into, "info", ()))
         self._is_open = np.zeros(envs.num_envs, np.bool_)
         self._to_start = self._to_end = math.inf if wanted.episodes is None else wanted.episodes
         self._spaces = StepSpaces(envs.observation_space, envs.action_space, describe(envs.spec))

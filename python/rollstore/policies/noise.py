@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import ArrayLike
 
-from rollstore.arrays import beside
+from rollstore.arrays import beside, copy_of, put_rows
 from rollstore.nested import leaves, map_leaves
 from rollstore.policies.base import Context
 from rollstore.policies.uniform import legal, uniform
@@ -123,9 +123,7 @@ class EpsilonGreedy(Noise):
             return action, None
 
         def replace(greedy: Any, drawn: Any) -> Any:
-            mixed = greedy.copy() if type(greedy) is np.ndarray else greedy.clone()
-            mixed[rows] = beside(greedy, drawn)
-            return mixed
+            return put_rows(copy_of(greedy), rows, beside(greedy, drawn))
 
         rng, mask = context.rng, context.action_mask
         drawn = uniform(space)(rng, len(rows)) if mask is None else legal(space, rng, mask[rows])

@@ -6,13 +6,13 @@ an accelerator, it has torch tensors there for all values, and only the end flag
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstore.arrays import ArrayKind, kind_of, to_numpy
+from rollstore.arrays import ArrayKind, download, kind_of, to_numpy
 from rollstore.nested import map_leaves
 
 if TYPE_CHECKING:
@@ -29,6 +29,8 @@ class Arrays:
         own: What the envs returned at their last reset.
         device: Where the loop's values are, or None for NumPy arrays.
         checks: What is pending on that device.
+        wanted: Tensors there that the next `fetch` is to bring along.
+        brought: The arrays of those that the last one brought, by the tensors' `id`.
     """
 
     checks: Checks
@@ -38,13 +40,15 @@ class Arrays:
         self.own: ArrayKind = "numpy"
         self.device: torch.device | None = None
         self._env_device: torch.device | None = None
+        self.wanted: list[Any] = []
+        self.brought: dict[int, NDArray[Any]] = {}
 
     def observe(self, obs: Any) -> None:
         """Learn from a reset where the envs have their arrays."""
         if type(obs) is np.ndarray or not (found := [leaf for leaf in _leaves(obs) if kind_of(leaf) != "numpy"]):
             return
         self.own = kind_of(found[0])
-        if (there := next(filter(_is_on_accelerator, found), None)) is not None and self._env_device is None:
+        if (there := next(filter(is_on_accelerator, found), None)) is not None and self._env_device is None:
             from rollstore.tensors import to_tensor
 
             self._use_device(to_tensor(there).device)
@@ -105,7 +109,30 @@ class Arrays:
 
     def fetch(self, *flags: Any) -> list[Any]:
         """Flags as NumPy arrays. Those on the device come in one copy, which also settles the `checks`."""
-        return [_new_array(flag) for flag in flags] if self.device is None else self.checks.fetch(*flags)
+        if self.device is None:
+            return [_new_array(flag) for flag in flags]
+        if not self.wanted:
+            return self.checks.fetch(*flags)
+
+        wanted, self.wanted = self.wanted, []
+        pending = self.checks.take_pending()
+        values = [*wanted, *flags, *(flag for flag, _ in pending)]
+        there = {id(value): self.take_in(value) for value in values if is_on_accelerator(value)}
+        self.brought = dict(zip(there, download(list(there.values())), strict=True))
+        for flag, react in pending:
+            if self.brought.get(id(flag), flag):
+                react()
+        return [np.asarray(to_numpy(self.brought.get(id(flag), flag)), np.bool_) for flag in flags]
+
+    def doubting(self, conform: Callable[[], Any]) -> tuple[Any, list[Any]]:
+        """Return the result of `conform`, and the flags of its checks, which no `fetch` will act on."""
+        from rollstore.tensors import Checks
+
+        checks, self.checks = self.checks, Checks()
+        try:
+            return conform(), [flag for flag, _ in self.checks.take_pending()]
+        finally:
+            self.checks = checks
 
     def stay_on_device(self) -> None:
         """Keep the values of an env on an accelerator there, whatever `kind` is."""
@@ -128,9 +155,10 @@ def _leaves(values: Any) -> Iterator[Any]:
         yield from _leaves(part)
 
 
-def _is_on_accelerator(leaf: Any) -> bool:
-    if kind_of(leaf) == "torch":
-        return not leaf.is_cpu
+def is_on_accelerator(leaf: Any) -> bool:
+    kind = kind_of(leaf)
+    if kind != "jax":
+        return kind == "torch" and not leaf.is_cpu
     return [device.platform for device in leaf.devices()] == ["gpu"]  # torch has no view of a TPU, or of shards.
 
 

@@ -17,6 +17,7 @@ from rollstore.collection.envs.arrays import Arrays
 from rollstore.collection.envs.status import new_status
 from rollstore.collection.envs.trees import take
 from rollstore.collection.envs.values import values_of
+from rollstore.collection.options import InfoKeys
 from rollstore.policies.agents import AgentLayout
 from rollstore.storage.block import START, Block, Columns, Indices, take_columns
 
@@ -160,6 +161,23 @@ class Envs(ABC):
         """The greatest length of an episode, if it is known."""
         return time_limit(self.spec)
 
+    @property
+    def resets_in_step(self) -> bool:
+        """Whether an env has begun its next episode by the time that the last step of one arrives."""
+        return False
+
+    def fits_space(self, stored: Space[Any]) -> bool:
+        """Whether a dataset that was made for these envs could have this observation space."""
+        return stored == self.observation_space
+
+    def expect_infos(self, keys: InfoKeys) -> None:
+        """Learn that these keys of the infos will be read on the host."""
+        return
+
+    def expect_masks(self) -> None:
+        """Learn that `action_masks` will be asked after each step."""
+        return
+
     def action_masks(self, lanes: Indices) -> Any:
         """Return what these envs' own `action_masks` do, or None if they have no such method."""
         return None
@@ -174,6 +192,10 @@ class Envs(ABC):
     def render(self, lanes: Indices) -> list[Any]:
         """Render `lanes`, and return their frames if the render mode makes any."""
         raise ValueError(f"render: {type(self).__name__} cannot render")
+
+    def pictures(self, lanes: Indices) -> list[Any]:
+        """Return each of these lanes' own frame, or raise if there is none for a single lane."""
+        return self.render(lanes)
 
     # For a collector's state.
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from copy import deepcopy
 from functools import cached_property
 from typing import Any, overload
@@ -10,14 +10,16 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstore.arrays import kind_of, to_numpy
+from rollstore.arrays import download, kind_of, to_numpy
 from rollstore.batched_infos import InfoColumns, unbatch
+from rollstore.collection.envs.arrays import is_on_accelerator
 from rollstore.collection.envs.trees import take
 from rollstore.collection.options import InfoKeys
 from rollstore.storage.block import Block, Indices
 
 Infos = Sequence[Mapping[str, Any]]
 FINAL_OBS = ("final_obs", "final_observation", "terminal_observation")
+MASK_KEY = "action_mask"
 _FINAL_OBS_KEYS = frozenset(prefix + key for key in FINAL_OBS for prefix in ("", "_"))
 _FINAL_KEYS = _FINAL_OBS_KEYS | {"final_info", "_final_info"}
 
@@ -93,15 +95,53 @@ class VectorInfos(Sequence[dict[str, Any]]):
 
 def _chosen(info: Mapping[Any, Any], keys: InfoKeys, otherwise: Callable[[Any], Any]) -> dict[Any, Any]:
     """The columns and masks of these keys, with copies on the host for tensors. Other values go through `otherwise`."""
+    there: list[tuple[dict[Any, Any], Any]] = []
 
-    def convert(key: Any, column: Any) -> Any:
-        if isinstance(column, Mapping):
-            return _chosen(column, keys if key == "final_info" else True, otherwise)
-        return otherwise(column) if kind_of(column) == "numpy" else np.array(to_numpy(column))
+    def choose(info: Mapping[Any, Any], keys: InfoKeys) -> dict[Any, Any]:
+        chosen = {}
+        for key, column, inner_keys in _columns_of(info, keys):
+            if isinstance(column, Mapping):
+                column = choose(column, inner_keys)
+            elif kind_of(column) == "numpy":
+                column = otherwise(column)
+            elif getattr(column, "is_cuda", False):
+                there.append((chosen, key))
+            else:
+                column = np.array(to_numpy(column))
+            chosen[key] = column
+        return chosen
 
+    found = choose(info, keys)
+    for (holder, key), array in zip(there, download([holder[key] for holder, key in there]), strict=True):
+        holder[key] = array
+    return found
+
+
+def _columns_of(info: Mapping[Any, Any], keys: InfoKeys) -> Iterator[tuple[Any, Any, InfoKeys]]:
+    """The columns and masks of these keys, each with its own key and with those that are wanted inside it."""
     wanted = None if keys is True else {p + key for key in (*(keys or ()), "final_info") for p in ("", "_")}
-    kept = [key for key in info.keys() if key not in _FINAL_OBS_KEYS and (wanted is None or key in wanted)]  # noqa: SIM118
-    return {key: convert(key, info[key]) for key in kept}
+    for key in info.keys():  # noqa: SIM118
+        if key not in _FINAL_OBS_KEYS and (wanted is None or key in wanted):
+            yield key, info[key], keys if key == "final_info" else True
+
+
+def on_accelerator(info: Mapping[Any, Any], keys: InfoKeys) -> list[Any]:
+    """The tensors under these keys that are not on the host."""
+    found = []
+    for _, column, inner_keys in _columns_of(info, keys):
+        if isinstance(column, Mapping):
+            found += on_accelerator(column, inner_keys)
+        elif is_on_accelerator(column):
+            found.append(column)
+    return found
+
+
+def with_arrays(info: Mapping[Any, Any], arrays: Mapping[int, Any]) -> dict[Any, Any]:
+    """The info with an array in place of each tensor whose `id` has one."""
+    replaced = dict(info)
+    for key, column, _ in _columns_of(info, True):
+        replaced[key] = with_arrays(column, arrays) if isinstance(column, Mapping) else arrays.get(id(column), column)
+    return replaced
 
 
 def _copied(value: Any) -> Any:

@@ -11,8 +11,8 @@ from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
 from rollstore import _core
-from rollstore.arrays import checked_cast, kind_of, to_numpy
-from rollstore.collection.envs.arrays import Arrays, stacked
+from rollstore.arrays import checked_cast, concatenate, kind_of, to_numpy
+from rollstore.collection.envs.arrays import Arrays, is_on_accelerator, stacked
 from rollstore.notices import Notice
 from rollstore.storage.spaces import bounds_of
 
@@ -63,6 +63,9 @@ class ArrayLeaf(Leaf):
         self._bounds_on_device: Any = None
 
     def stack(self, values: Sequence[Any]) -> Any:
+        if self._arrays.device is not None and all(map(self._is_row_on_device, values)):
+            rows = [self._arrays.take_in(value)[None] for value in values]
+            return self._conform_on_device(concatenate(rows), len(values))
         try:
             column = stacked(values)
         except ValueError:
@@ -73,6 +76,9 @@ class ArrayLeaf(Leaf):
         if column.dtype != self.dtype:
             return self._cast(column)
         return column
+
+    def _is_row_on_device(self, value: Any) -> bool:
+        return is_on_accelerator(value) and tuple(value.shape) == self.shape
 
     def conform(self, column: Any, count: int) -> Any:
         if self._arrays.device is not None:
@@ -124,15 +130,22 @@ class ArrayLeaf(Leaf):
 
     def _confine_on_device(self, column: Any, clip: bool) -> Any:
         if self._bounds_on_device is None:
-            self._bounds_on_device = self._arrays.take_in(self._bounds)
+            self._bounds_on_device = [self._comparable(bound) for bound in self._arrays.take_in(self._bounds)]
         low, high = self._bounds_on_device
+        values = self._comparable(column)
         if clip and self._is_box and self.dtype != bool:
-            confined = column.clamp(low, high)
+            confined = values.clamp(low, high).to(column.dtype)
         else:
             confined = column.clone()
-        is_odd = confined.isnan() if self._is_box else (confined < low) | (confined > high)
+        is_odd = values.isnan() if self._is_box else (values < low) | (values > high)
         self._arrays.checks.when(is_odd.any(), functools.partial(self._raise_on_host, confined, clip))
         return confined
+
+    def _comparable(self, tensor: Any) -> Any:
+        """torch neither compares nor clamps wide unsigned integers."""
+        if self.dtype.kind == "u" and self.dtype.itemsize > 1:
+            return tensor.long()
+        return tensor
 
     def _raise_on_host(self, column: Any, clip: bool) -> None:
         self.confine(to_numpy(column), clip)

@@ -17,15 +17,16 @@ from numpy.typing import NDArray
 
 from rollstore.arrays import ArrayKind, to_numpy
 from rollstore.collection.envs import attributes
-from rollstore.collection.envs.arrays import Arrays
+from rollstore.collection.envs.arrays import Arrays, is_on_accelerator
 from rollstore.collection.envs.base import Arrived, Envs, seed_origins
-from rollstore.collection.envs.infos import VectorInfos, per_env
+from rollstore.collection.envs.infos import MASK_KEY, VectorInfos, on_accelerator, per_env, with_arrays
 from rollstore.collection.envs.status import STORING, VECTOR_ENV, WHERE
 from rollstore.collection.envs.supply import Supply
 from rollstore.collection.envs.trees import copy, put
-from rollstore.collection.envs.vector_spaces import single_space
+from rollstore.collection.envs.vector_spaces import is_unbatched, single_space
 from rollstore.collection.envs.vector_step import VectorStep
-from rollstore.collection.options import Autoreset
+from rollstore.collection.envs.wrappers import FinalObsWrappers
+from rollstore.collection.options import Autoreset, InfoKeys
 from rollstore.interrupts import interruptible
 from rollstore.notices import Notice
 from rollstore.policies.uniform import uniform
@@ -47,6 +48,8 @@ class VectorEnvs(Envs):
     pausable = False
     usual_autoreset: Autoreset | None = None
     """The family's mode, for an env that states none."""
+    wrapper_packages: tuple[str, ...] = ("gymnasium.",)
+    """The packages whose wrappers pass on the final observations as they get them."""
 
     def __init__(self, supply: Supply, arrays: ArrayKind, autoreset: Autoreset | None = None) -> None:
         self._supply, self.originals, self.env = supply, supply.envs, supply.envs[0]
@@ -63,15 +66,19 @@ class VectorEnvs(Envs):
         self._obs: Columns | None = None
         self._info: Any = None
         self._attributes: dict[str, Any] = {}
+        self._wrappers = FinalObsWrappers(self.env, self.wrapper_packages)
+        self._info_keys: InfoKeys = ()
+        self._wants_masks = False
+        self._masks: Any = None  # The action masks, if they came from the device with the last step's flags.
 
     # What a family says.
 
     @staticmethod
     def recognises(env: Any) -> bool:
         """It does not touch the attributes that wrappers of single envs warn about."""
-        if any(type(layer).__name__ == "CPUGymWrapper" for layer in attributes.layers(env)):
-            return False  # ManiSkill's wrapper makes a plain single env of a batch of one.
         if isinstance(env, gymnasium.Wrapper):
+            if is_unbatched(env):
+                return False
             env = env.unwrapped
         is_batched = hasattr(env, "single_observation_space") or hasattr(type(env), "step_wait")
         return isinstance(env, gymnasium.vector.VectorEnv) or (is_batched and hasattr(env, "num_envs"))
@@ -125,6 +132,16 @@ class VectorEnvs(Envs):
         """Return the observations and the info in what `reset` returned."""
         obs, info = result
         return obs, info
+
+    def read_step(self, result: Sequence[Any]) -> Sequence[Any]:
+        """Return what `step` returned in a form that `VectorStep` takes, with the info that describes that step."""
+        if self._wrappers.change_obs:
+            return *result[:-1], self._wrappers.applied_to(result[-1])
+        return result
+
+    def learn_from(self, obs: Any) -> None:
+        """See observations before they are checked: those of a reset, or of a saved state."""
+        return
 
     def has_final_obs(self, step: VectorStep) -> NDArray[np.bool_]:
         """Return the lanes whose true final observation is in the info, under same-step autoreset."""
@@ -182,7 +199,7 @@ class VectorEnvs(Envs):
         return Arrived.of_starts(lanes, take_columns(self._obs, lanes), VectorInfos(self._info, lanes))
 
     def _reset_chosen(self, lanes: Indices, seeds: list[int] | None, task: dict[str, Any] | None = None) -> None:
-        keywords: dict[str, Any] = {"options": None}
+        keywords: dict[str, Any] = {}
         if len(lanes) < self.num_envs and self._obs is not None:  # The very first reset must be of all lanes.
             keywords = self.choosing(lanes)
         if task is not None:
@@ -206,13 +223,18 @@ class VectorEnvs(Envs):
     def _note_reset(self, lanes: Indices, result: Any) -> None:
         obs, info = self.read_reset(result)
         self.arrays.observe(obs)
+        self.learn_from(obs)
         self._note(obs, self.observations.conform(obs, self.num_envs), per_env(info, self.num_envs))
+        self._masks = None
+        if len(lanes) < self.num_envs:
+            self.own_obs = None  # The env may have observed the other lanes again, with other noise than was stored.
         self._is_first[lanes], self._is_last[lanes] = True, False
 
     def _replace_if_dead(self) -> bool:
         if not self._supply.replace_if_dead(0):
             return False
         self.env, self._was_seeded = self.originals[0], False
+        self._wrappers = FinalObsWrappers(self.env, self.wrapper_packages)
         for name, value in self._attributes.items():
             self.set_attr(name, value)
         return True
@@ -256,15 +278,45 @@ class VectorEnvs(Envs):
         return self._read_step(result)
 
     def _read_step(self, result: Sequence[Any]) -> VectorStep:
-        step = VectorStep(result, self.num_envs, self.observations, self.arrays)
+        read = self.read_step(result)
+        if self.arrays.device is not None and (self._info_keys or self._wants_masks):
+            step, info = self._fetched_with_more(read, result[-1])
+        else:
+            step = VectorStep(read, self.num_envs, self.observations, self.arrays)
+            info = step.info if read is result else per_env(result[-1], self.num_envs)
         if self.autoreset is None and step.done.any():
             self.autoreset = self._shown_autoreset(step)
         if self.autoreset == "same_step":
             self._is_first = step.done.copy()
-        else:
-            self._is_first, self._is_last = self._is_last, step.done.copy()
-        self._note(step.own_obs, step.obs, step.info)
+        else:  # An agent that has left stays done until its env restarts.
+            self._is_first, self._is_last = self._is_last & ~step.done, step.done.copy()
+        self._note(step.own_obs, step.obs, info)
         return step
+
+    def _fetched_with_more(self, read: Sequence[Any], own_info: Any) -> tuple[VectorStep, Any]:
+        """Return the step and the env's own info. The infos and masks that will be read come with the step's flags."""
+        arrays = self.arrays
+        masks = self._masks_on_device(read[0], own_info) if self._wants_masks else None
+        arrays.wanted = [] if masks is None else [masks]
+        is_batched = isinstance(read[-1], Mapping) and isinstance(own_info, Mapping)
+        if self._info_keys and is_batched:
+            arrays.wanted += on_accelerator(read[-1], self._info_keys) + on_accelerator(own_info, self._info_keys)
+        step = VectorStep(read, self.num_envs, self.observations, arrays)
+        brought, arrays.brought = arrays.brought, {}
+        self._masks = brought.get(id(masks))
+        if not is_batched:
+            return step, per_env(own_info, self.num_envs)
+        step.info = with_arrays(step.info, brought)
+        return step, with_arrays(own_info, brought)
+
+    def _masks_on_device(self, obs: Any, info: Any) -> Any:
+        masks = self._in_env(self.all_action_masks)
+        for holder in (info, obs):
+            if masks is None and isinstance(holder, Mapping) and MASK_KEY in holder:
+                if f"_{MASK_KEY}" in holder:
+                    return None
+                masks = holder[MASK_KEY]
+        return masks if is_on_accelerator(masks) else None
 
     def _shown_autoreset(self, step: VectorStep) -> Autoreset:
         """The modes do not differ until an episode ends. Then only a final observation shows which one it is."""
@@ -281,10 +333,7 @@ class VectorEnvs(Envs):
         block = step.rows(lanes, sent, self.has_final_obs(step))
         if block.marks is not None and not self._has_warned:
             self._has_warned = True
-            name = type(self.env).__name__
-            Notice.NO_FINAL_OBS.warn(
-                f"env: {name} gives no final observations, so its episodes have has_final_obs false"
-            )
+            warn_of_no_final_obs(self.env)
         return block
 
     # Following a user who drives the env.
@@ -333,9 +382,19 @@ class VectorEnvs(Envs):
 
     # Reaching into the env.
 
+    @property
+    def resets_in_step(self) -> bool:
+        return self.autoreset == "same_step"
+
+    def expect_infos(self, keys: InfoKeys) -> None:
+        self._info_keys = keys
+
+    def expect_masks(self) -> None:
+        self._wants_masks = True
+
     @interruptible
     def action_masks(self, lanes: Indices) -> Any:
-        masks = self.all_action_masks()
+        masks = self.all_action_masks() if self._masks is None else self._masks
         if masks is None:
             return None
         if hasattr(masks, "ndim"):
@@ -347,7 +406,7 @@ class VectorEnvs(Envs):
 
     @interruptible
     def call(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
-        self.status[WHERE] = VECTOR_ENV
+        self.status[WHERE], self._masks = VECTOR_ENV, None
         return self.call_envs(name, arguments, keywords)
 
     def call_envs(self, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
@@ -355,17 +414,37 @@ class VectorEnvs(Envs):
 
     def set_attr(self, name: str, value: Any) -> None:
         self.set_in_envs(name, value)
-        self._attributes[name] = value
+        self._attributes[name], self._masks = value, None
 
     def set_in_envs(self, name: str, value: Any) -> None:
         setattr(attributes.holder_to_set(self.env, name), name, value)
 
     @interruptible
     def render(self, lanes: Indices) -> list[Any]:
-        frames = self.env.render()
-        if frames is None:
-            return [None] * len(lanes)
-        return [to_numpy(frames[lane]) for lane in lanes]
+        self.env.render()
+        return []
+
+    @interruptible
+    def pictures(self, lanes: Indices) -> list[Any]:
+        frames = self.all_pictures()
+        if hasattr(frames, "ndim"):
+            frames = to_numpy(frames)
+            frames = frames if frames.ndim > 3 else frames[None]
+        elif not isinstance(frames, list | tuple):
+            return [frames] * len(lanes)
+        if len(frames) == self.num_envs:
+            return [frames[lane] for lane in lanes.tolist()]
+        count = "one picture" if len(frames) == 1 else f"{len(frames)} pictures"
+        raise ValueError(
+            f"video: render() gives {count} for all {self.num_envs} envs, and each episode needs its own. "
+            "Make the env with num_envs=1, or use the simulator's own way to record videos"
+        )
+
+    def all_pictures(self) -> Any:
+        """Return a picture of each env, or else what the env renders."""
+        if not hasattr(self.env, "render"):
+            raise ValueError(f"video: {type(self.env).__name__} has no render(), so its envs give no pictures")
+        return self.env.render()
 
     def over(self, copies: Sequence[Any]) -> Envs:
         return type(self)(Supply(copies), self.arrays.kind, self.autoreset)
@@ -389,11 +468,18 @@ class VectorEnvs(Envs):
         self._is_first, self._is_last = state["is_first"], state["is_last"]
         self._resets_by_hand, self.seeded = state["resets_by_hand"], state["seeds_episodes"]
         self._was_seeded, self._action, self._info = state["was_seeded"], state["action"], state["info"]
-        self._obs = None if state["obs"] is None else self.observations.conform(state["obs"], self.num_envs)
-        self.own_obs = None
+        self._obs = self.own_obs = self._masks = None
+        if state["obs"] is not None:
+            self.learn_from(state["obs"])
+            self._obs = self.observations.conform(state["obs"], self.num_envs)
 
     def close(self) -> None:
         self._supply.close()
+
+
+def warn_of_no_final_obs(env: Any) -> None:
+    name = type(env).__name__
+    Notice.NO_FINAL_OBS.warn(f"env: {name} gives no final observations, so its episodes have has_final_obs false")
 
 
 def check_steps_all(env: Any, count: int) -> int:

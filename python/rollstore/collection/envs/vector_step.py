@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rollstore.arrays import copy_of, kind_of, new_zeros, put_rows, take_rows, to_numpy
+from rollstore.arrays import copy_of, kind_of, new_zeros, put_rows, take_rows
 from rollstore.collection.envs.arrays import Arrays, flags, reals
 from rollstore.collection.envs.base import Arrived
 from rollstore.collection.envs.infos import FINAL_OBS, VectorInfos, per_env
@@ -19,6 +19,7 @@ from rollstore.storage.block import NO_OBS, Columns, Indices, take_columns
 
 # Where an env with one flag says which of its ends are truncations: Gym, Isaac Lab and Brax.
 _TIME_OUTS = ("TimeLimit.truncated", "time_outs", "truncation")
+_MASKS = tuple(f"_{key}" for key in (*FINAL_OBS, "cost"))
 
 
 class VectorStep:
@@ -45,8 +46,13 @@ class VectorStep:
         self.obs = observations.conform(self.own_obs, count)
         self._columns = {"reward": arrays.reals("reward", reward)}
 
+        self._all_final_obs: Columns | None = None
+        doubts = [] if arrays.device is None else self._conform_final_obs(count)
+
         # This is the step's one wait for a device.
-        terminated, truncated, *self._masks = arrays.fetch(terminated, truncated, *self._final_masks())
+        terminated, truncated, *self._masks = arrays.fetch(terminated, truncated, *self._final_masks(), *doubts)
+        if doubts and any(self._masks[-len(doubts) :]):
+            self._all_final_obs = None
         if len(result) == 4:
             terminated, truncated = np.logical_and(terminated, truncated == 0), np.logical_and(terminated, truncated)
         if terminated.size != count and terminated.shape[:1] == (count,):
@@ -55,12 +61,27 @@ class VectorStep:
         self._columns["truncated"] = flags("truncated", truncated, count)
         self.done: NDArray[np.bool_] = self._columns["terminated"] | self._columns["truncated"]
 
+    def _conform_final_obs(self, count: int) -> list[Any]:
+        """Cast all envs' final observations before the wait, and return the flags that say a value has changed.
+
+        Such a value may be of an env that has not ended, so a flag only means that `final_obs` must look again.
+        """
+        key = self.final_key() if isinstance(self.info, Mapping) else None
+        if key is None or _is_list(self.info[key]):
+            return []
+        self._all_final_obs, doubts = self._arrays.doubting(lambda: self._observations.conform(self.info[key], count))
+        return doubts
+
     def _final_masks(self) -> list[Any]:
-        """The mask of the envs that have a final observation in the info, and that of those with a cost, if given."""
-        self._mask_names = []
-        if type(self.info) is dict:
-            self._mask_names = [f"_{key}" for key in (*FINAL_OBS, "cost") if f"_{key}" in self.info]
-        return [self.info[name] for name in self._mask_names]
+        """The mask of the envs that have a final observation in the info, and those of the envs with a cost."""
+        masks = {}
+        if isinstance(self.info, Mapping):
+            masks = {name: self.info[name] for name in _MASKS if name in self.info}
+            set_aside = self.info.get("final_info")
+            if isinstance(set_aside, Mapping) and "_cost" in set_aside:
+                masks["_final_cost"] = set_aside["_cost"]
+        self._mask_names = list(masks)
+        return list(masks.values())
 
     def _mask(self, key: str) -> NDArray[np.bool_] | None:
         if f"_{key}" not in self._mask_names:
@@ -95,7 +116,7 @@ class VectorStep:
 
         rows = (was_reset & has_final_obs[lanes]).nonzero()[0]
         if len(rows):
-            for name, final in self._final_obs(lanes[rows]).items():
+            for name, final in self.final_obs(lanes[rows]).items():
                 block.columns[name] = put_rows(block.columns[name], rows, final)
         if len(rows) < np.count_nonzero(was_reset):
             block.mark(was_reset & ~has_final_obs[lanes], NO_OBS)
@@ -124,14 +145,17 @@ class VectorStep:
             given[:] = True if mask is None else mask
         return given
 
-    def _final_obs(self, lanes: Indices) -> Columns:
+    def final_obs(self, lanes: Indices) -> Columns:
+        """Return the final observations of envs that have one."""
+        if self._all_final_obs is not None:
+            return take_columns(self._all_final_obs, lanes)
         key = self.final_key()
         if not isinstance(self.info, Mapping):
-            return self._observations.stack([self.info[lane][key] for lane in lanes])
-        column = self.info[key]
-        if _is_list(column):
-            return self._observations.stack([column[lane] for lane in lanes])
-        found = self._observations.conform(take(self._arrays.take_in(column), lanes), len(lanes))
+            found = self._observations.stack([self.info[lane][key] for lane in lanes])
+        elif _is_list(self.info[key]):
+            found = self._observations.stack([self.info[key][lane] for lane in lanes])
+        else:
+            found = self._observations.conform(take(self._arrays.take_in(self.info[key]), lanes), len(lanes))
         self._arrays.fetch()  # It waits only if they had to be cast.
         return found
 
@@ -148,8 +172,7 @@ class VectorStep:
         costs = self._batched_costs(self.info, self._mask("cost"), lanes)
         if set_aside is None or was_reset is None:
             return costs
-        mask = to_numpy(set_aside["_cost"]).astype(bool) if "_cost" in set_aside else None
-        last = self._batched_costs(set_aside, mask, lanes)
+        last = self._batched_costs(set_aside, self._mask("final_cost"), lanes)
         if costs is None and last is None:
             return None
         like = last if costs is None else costs

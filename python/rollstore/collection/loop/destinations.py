@@ -91,7 +91,7 @@ class Series(_Storing):
         schema = folder.given_schema(self.path)
         found = from_json(schema.about["observation_space"]), from_json(schema.about["action_space"])
         ours = envs.observation_space, envs.action_space
-        if self.is_inferred and are_stored and found != ours:
+        if self.is_inferred and are_stored and not (envs.fits_space(found[0]) and found[1] == ours[1]):
             raise ValueError(f"env: expected the dataset's spaces, {found}, got {ours}")
 
     def fields(self, exclude: Set[str]) -> StoredFields:

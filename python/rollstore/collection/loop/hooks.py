@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rollstore.collection.envs.arrays import flags
+from rollstore.arrays import kind_of
+from rollstore.collection.envs.arrays import flags, is_on_accelerator
 from rollstore.collection.envs.base import Arrived, Envs
 from rollstore.collection.envs.status import HOOK, WHERE
 from rollstore.collection.envs.trees import Nesting, check_rows, copy, is_under
@@ -18,6 +19,7 @@ from rollstore.interrupts import interruptible
 from rollstore.storage.block import CUT, Indices
 
 _READ_ONLY = ("obs", "env", "episode_id", "task", "info")
+_FLAGS = ("terminated", "truncated")
 
 
 class HookFields:
@@ -65,14 +67,17 @@ class Preprocess(Stage):
 
     def stepped(self, block: Arrived) -> None:
         raw = Nesting(self._nesting, obs=self._envs.observations, action=self._envs.actions)
-        changes = self._changes(self._fields.of_steps(block, raw) | {"info": block.infos})
+        changes = self._changes_of_steps(self._fields.of_steps(block, raw) | {"info": block.infos})
         columns = block.columns
         ended_by_env = columns["terminated"] | columns["truncated"]
         obs_names = self._nesting["obs"].column_names()
         self._nesting["action"] = self._envs.actions
 
         for key, value in changes.items():
-            if key not in _READ_ONLY:
+            if key in _FLAGS:
+                check_rows(f"preprocess's {key}", value, len(block.lanes))
+                columns[key] = flags(key, value, len(block.lanes))
+            elif key not in _READ_ONLY:
                 self._replace(block, key, self._taken_in(key, value, block))
         found = [name for name in columns if is_under(name, "obs")]
         if sorted(found) != sorted(obs_names):
@@ -83,6 +88,18 @@ class Preprocess(Stage):
         is_cut = ended_by_env & ~(columns["terminated"] | columns["truncated"])
         if is_cut.any():
             block.mark(is_cut, CUT)
+
+    def _changes_of_steps(self, fields: Fields) -> Mapping[str, Any]:
+        """The flags among them are on the host. That takes a wait for a device, unless the hook has left them alone."""
+        given = {key: (fields[key], _version(fields[key])) for key in _FLAGS}
+        changes = dict(self._changes(fields))
+        for key, (flag, version) in given.items():
+            if version is not None and changes.get(key) is flag and _version(flag) == version:
+                del changes[key]
+        keys = [key for key in _FLAGS if key in changes]
+        if keys:
+            changes.update(zip(keys, self._envs.arrays.fetch(*(changes[key] for key in keys)), strict=True))
+        return changes
 
     def _changes(self, fields: Fields) -> Mapping[str, Any]:
         changes = self._fields.call(self.function, fields)
@@ -101,10 +118,17 @@ class Preprocess(Stage):
             block.env_reward = columns[key]
         if key in ("reward", "cost"):
             columns[key] = self._envs.arrays.reals(key, value)
-        elif key in ("terminated", "truncated"):
-            columns[key] = flags(key, value, len(block.lanes))
         else:
             own_key = "obs" if key == "next_obs" else key
             for name in [name for name in columns if is_under(name, own_key)]:
                 del columns[name]
             columns.update(self._nesting.flatten(own_key, value))
+
+
+def _version(flag: Any) -> int | None:
+    """What counts the changes to a flag on a device, or None if nothing does."""
+    if not is_on_accelerator(flag):
+        return None
+    if kind_of(flag) == "jax":
+        return 0
+    return None if flag.is_inference() else int(flag._version)

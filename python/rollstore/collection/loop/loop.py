@@ -39,6 +39,7 @@ class Loop:
         self, envs: Envs, actor: Actor, output: Output, options: Options, seeds: Seeds, log: EpisodeLog | None
     ) -> None:
         self.envs, self.actor, self.output = envs, actor, output
+        envs.expect_infos(options.info)
         self.episodes = OpenEpisodes(envs, options.info, log)
         self.schedule = Schedule(envs, self.episodes, seeds, seeds_every_episode=options.seed_episodes)
         self.features = Features(envs, actor, self.episodes, options)

@@ -9,11 +9,9 @@ from gymnasium import spaces
 
 from rollstore.arrays import to_numpy
 from rollstore.collection.envs.base import Arrived, Envs
-from rollstore.collection.envs.infos import VectorInfos
+from rollstore.collection.envs.infos import MASK_KEY, VectorInfos
 from rollstore.collection.loop.stage import Stage
 from rollstore.storage.block import Indices
-
-KEY = "action_mask"
 
 
 class ActionMasks(Stage):
@@ -24,6 +22,7 @@ class ActionMasks(Stage):
     """
 
     def __init__(self, envs: Envs, *, stored: bool) -> None:
+        envs.expect_masks()
         self._envs, self._stored = envs, stored
         self.flags = np.ones((envs.num_envs, _count_actions(envs.action_space)), np.bool_)
 
@@ -32,7 +31,7 @@ class ActionMasks(Stage):
 
     def stepped(self, block: Arrived) -> None:
         if self._stored:
-            block.columns[KEY] = self.flags[block.lanes]
+            block.columns[MASK_KEY] = self.flags[block.lanes]
         rows = np.flatnonzero(~(block.columns["terminated"] | block.columns["truncated"]))
         if len(rows):
             self._read(block, rows)
@@ -50,11 +49,11 @@ class ActionMasks(Stage):
         found = self._envs.action_masks(block.lanes[rows])
         if found is None:
             found = _in_infos(block.infos, rows)
-        if found is None and f"obs/{KEY}" in block.columns:
-            found = to_numpy(block.columns[f"obs/{KEY}"])[rows]
+        if found is None and f"obs/{MASK_KEY}" in block.columns:
+            found = to_numpy(block.columns[f"obs/{MASK_KEY}"])[rows]
         if found is not None:
             return found
-        problem = f"action_mask: expected env.action_masks(), or {KEY!r} in the info or the observation, got none"
+        problem = f"action_mask: expected env.action_masks(), or {MASK_KEY!r} in the info or the observation, got none"
         if not self._stored:
             problem += (
                 ". The policy was trained with masks. If all actions are legal, wrap the env in sb3-contrib's "
@@ -74,12 +73,12 @@ def _count_actions(space: Any) -> int:
 
 
 def _in_infos(infos: Any, rows: Indices) -> Any:
-    batched = infos.take(rows).columns([KEY]) if isinstance(infos, VectorInfos) else None
+    batched = infos.take(rows).columns([MASK_KEY]) if isinstance(infos, VectorInfos) else None
     if batched is not None:
-        values, given = batched.columns.get(KEY, (None, np.False_))
+        values, given = batched.columns.get(MASK_KEY, (None, np.False_))
         return values if given.all() else None
-    if all(KEY in infos[row] for row in rows.tolist()):
-        return [infos[row][KEY] for row in rows.tolist()]
+    if all(MASK_KEY in infos[row] for row in rows.tolist()):
+        return [infos[row][MASK_KEY] for row in rows.tolist()]
     return None
 
 

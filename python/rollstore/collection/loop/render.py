@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from rollstore.arrays import to_numpy
 from rollstore.collection.envs.base import Arrived, Envs
+from rollstore.collection.envs.wrappers import all_layers
 from rollstore.collection.loop.stage import Stage
 from rollstore.extras import require
 from rollstore.interrupts import interruptible
@@ -28,7 +30,7 @@ class Screen(Stage):
 
 
 class Video(Stage):
-    """An episode of T steps gets T + 1 frames."""
+    """An episode of T steps gets T + 1 frames, or T if the env resets within the step and never shows the last."""
 
     def __init__(self, envs: Envs, folder: Path) -> None:
         self._imageio = require("imageio.v2", "video")
@@ -46,7 +48,10 @@ class Video(Stage):
             self._files[lane].append_data(frame)
 
     def written(self, block: Arrived, ended: Indices | None) -> None:
-        for lane, frame in zip(block.lanes.tolist(), self._frames(block.lanes), strict=True):
+        lanes = block.lanes
+        if ended is not None and self._envs.resets_in_step:
+            lanes = lanes[~(block.columns["terminated"] | block.columns["truncated"])]
+        for lane, frame in zip(lanes.tolist(), self._frames(lanes), strict=True):
             self._files[lane].append_data(frame)
         if ended is not None:
             for lane in ended.tolist():
@@ -58,12 +63,20 @@ class Video(Stage):
             self._files.popitem()[1].close()
 
     def _frames(self, lanes: Indices) -> list[Any]:
-        frames = self._envs.render(lanes)
-        for frame in frames:
-            if not (isinstance(frame, np.ndarray) and frame.ndim == 3):
-                raise ValueError(
-                    f"video: expected an image from render(), got {type(frame).__name__}; "
-                    'make the env with render_mode="rgb_array"'
-                )
+        if not len(lanes):
+            return []
+        frames = [self._checked(frame) for frame in self._envs.pictures(lanes)]
         # H.264 needs even sides.
         return [np.pad(frame, [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)], "edge") for frame in frames]
+
+    def _checked(self, frame: Any) -> Any:
+        got = type(frame).__name__
+        if hasattr(frame, "shape"):
+            frame = to_numpy(frame)
+            if frame.ndim == 3 and frame.shape[2] in (1, 3, 4):
+                return frame
+            got = f"shape {frame.shape}"
+        advice = 'make the env with render_mode="rgb_array"'
+        if any(getattr(layer, "render_mode", None) == "rgb_array" for layer in all_layers(self._envs.originals[0])):
+            advice = 'this env gives none though its render_mode is "rgb_array", so use its own way to record videos'
+        raise ValueError(f"video: expected an image from render(), got {got}; {advice}")

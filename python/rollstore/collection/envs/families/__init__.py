@@ -6,14 +6,16 @@ from typing import Any
 
 from rollstore.arrays import ArrayKind
 from rollstore.collection.envs.base import Envs
-from rollstore.collection.envs.families.batched import BraxEnvs, GymnaxEnvs, IsaacEnvs, ManiSkillEnvs
 from rollstore.collection.envs.families.dm_env import DmEnvs
 from rollstore.collection.envs.families.envpool import EnvPoolEnvs
 from rollstore.collection.envs.families.gymnasium import GymnasiumEnvs
 from rollstore.collection.envs.families.gymnasium_vector import GymnasiumVectorEnvs, SuperSuitEnvs
+from rollstore.collection.envs.families.isaac import IsaacEnvs, RlGamesEnvs, SkrlEnvs
+from rollstore.collection.envs.families.jax_envs import BraxEnvs, GymnaxEnvs, SingleJaxEnvs
+from rollstore.collection.envs.families.maniskill import ManiSkillEnvs
 from rollstore.collection.envs.families.pettingzoo import ParallelEnvs
 from rollstore.collection.envs.families.pufferlib import PufferEnvs
-from rollstore.collection.envs.families.sb3 import Sb3Envs
+from rollstore.collection.envs.families.sb3 import Sb3Envs, SimulatorSb3Envs
 from rollstore.collection.envs.serial import SerialEnvs
 from rollstore.collection.envs.supply import Supply
 from rollstore.collection.envs.vector import VectorEnvs
@@ -22,11 +24,14 @@ from rollstore.collection.options import Autoreset
 # The first that recognises an env drives it. So a wrapper's family comes before those that it may wrap, and the last
 # of each kind takes whatever has the usual methods.
 FAMILIES: tuple[type[VectorEnvs] | type[SerialEnvs], ...] = (
+    SimulatorSb3Envs,
     Sb3Envs,
     EnvPoolEnvs,
     GymnasiumVectorEnvs,
     SuperSuitEnvs,
     PufferEnvs,
+    SkrlEnvs,
+    RlGamesEnvs,
     IsaacEnvs,
     ManiSkillEnvs,
     BraxEnvs,
@@ -34,6 +39,7 @@ FAMILIES: tuple[type[VectorEnvs] | type[SerialEnvs], ...] = (
     VectorEnvs,
     ParallelEnvs,
     DmEnvs,
+    SingleJaxEnvs,
     GymnasiumEnvs,
 )
 

@@ -56,6 +56,9 @@ class EnvPoolEnvs(VectorEnvs):
     def render(self, lanes: Indices) -> list[Any]:
         return [self.env.render(lane)[0] for lane in lanes.tolist()]
 
+    def pictures(self, lanes: Indices) -> list[Any]:
+        return self.render(lanes)
+
 
 def _config(env: Any) -> Mapping[str, Any]:
     config: Mapping[str, Any] = getattr(env, "unwrapped", env).config

@@ -91,3 +91,16 @@ class SuperSuitEnvs(VectorEnvs):
     @staticmethod
     def recognises(env: Any) -> bool:
         return is_from("supersuit", env) and VectorEnvs.recognises(env)
+
+    def all_pictures(self) -> Any:
+        return _pictures_of_games(self.env)
+
+
+def _pictures_of_games(env: Any) -> Any:
+    """Each agent gets the picture of its game. SuperSuit itself renders only the first game."""
+    if hasattr(env, "vec_envs"):
+        return [frame for part in env.vec_envs for frame in _pictures_of_games(part)]
+    frame = env.render()
+    if hasattr(env, "par_env") or env.num_envs == 1:
+        return [frame] * env.num_envs
+    return [frame]

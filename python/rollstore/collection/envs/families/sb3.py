@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium import Space
 from numpy.typing import NDArray
 
+from rollstore.arrays import ArrayKind
 from rollstore.collection.envs import attributes
 from rollstore.collection.envs.base import is_from
 from rollstore.collection.envs.legacy_gym import current_space
+from rollstore.collection.envs.supply import Supply
 from rollstore.collection.envs.vector import VectorEnvs
 from rollstore.collection.envs.vector_step import VectorStep
+from rollstore.collection.envs.wrappers import all_layers
 from rollstore.collection.options import Autoreset
 
 
@@ -36,11 +40,9 @@ class Sb3Envs(VectorEnvs):
     def read_reset(self, result: Any) -> tuple[Any, Any]:
         return result, getattr(self.env, "reset_infos", {})
 
-    def has_final_obs(self, step: VectorStep) -> NDArray[np.bool_]:
-        """Isaac Lab's wrapper gives the next episode's first observation as the final one, if it has no other."""
-        if is_from("isaaclab", self.env) and not getattr(self.env.unwrapped.cfg, "compute_final_obs", False):
-            return np.zeros(self.num_envs, np.bool_)
-        return step.has_final_obs()
+    def all_pictures(self) -> Any:
+        """Its own `render` tiles them."""
+        return self.env.get_images()
 
     def all_action_masks(self) -> Any:
         masks = super().all_action_masks()
@@ -57,6 +59,41 @@ class Sb3Envs(VectorEnvs):
         if not all(self.env.env_method("has_wrapper_attr", name)):
             raise attributes.unknown_attribute(self.env, name)
         self.env.env_method("set_wrapper_attr", name, value)
+
+
+class SimulatorSb3Envs(Sb3Envs):
+    """Isaac Lab's and ManiSkill's wrappers, which may give the next episode's first observation as the final one.
+
+    Isaac Lab's does so if the env has no other. ManiSkill's gives a view of the array that its reset overwrites.
+    """
+
+    @staticmethod
+    def recognises(env: Any) -> bool:
+        return Sb3Envs.recognises(env) and (is_from("isaaclab", env) or is_from("mani_skill", env))
+
+    def __init__(self, supply: Supply, arrays: ArrayKind, autoreset: Autoreset | None = None) -> None:
+        super().__init__(supply, arrays, autoreset)
+        layers = list(all_layers(self.env))
+        if is_from("isaaclab", self.env):
+            is_wrapped = any(isinstance(layer, gymnasium.ObservationWrapper) for layer in layers)
+            self._has_none = is_wrapped or not getattr(self.env.unwrapped.cfg, "compute_final_obs", False)
+        else:  # In a stack, the false observation would not show.
+            self._has_none = any("stacked_obs" in dir(layer) for layer in layers)
+
+    def has_final_obs(self, step: VectorStep) -> NDArray[np.bool_]:
+        if self._has_none:
+            return np.zeros(self.num_envs, np.bool_)
+        given = step.has_final_obs()
+        lanes = (given & step.done).nonzero()[0]
+        if len(lanes):
+            final = step.final_obs(lanes)
+            differs = [(final[name] != step.obs[name][lanes]).reshape(len(lanes), -1).any(axis=1) for name in final]
+            given[lanes] = np.any(differs, axis=0)
+        return given
+
+    def all_pictures(self) -> Any:
+        *_, simulator = all_layers(self.env)
+        return simulator.render()
 
 
 def to_drive(env: Any) -> Any:

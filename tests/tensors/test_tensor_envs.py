@@ -263,7 +263,7 @@ def test_the_python_lines_that_run_do_not_grow_with_the_envs(tmp_path, kind):
         return str(collector.collect(steps=10 * n + 1))
 
     run(6)
-    assert calls(lambda: run(6000)) < 1.1 * calls(lambda: run(1200))
+    assert calls(lambda: run(18000)) < 1.1 * calls(lambda: run(6000))
 
 
 def test_a_step_is_written_while_the_next_is_taken(tmp_path, monkeypatch):

@@ -152,6 +152,15 @@ def test_a_step_waits_once(counting, case):
     assert len(waits) == 20, waits
 
 
+def test_thousands_of_ended_episodes_add_no_wait(counting):
+    with rs.Collector(sims.Isaac(4096, "cuda"), None, arrays="torch") as collector:
+        collector.collect(steps=4096)
+        with counting() as waits:
+            for _ in range(10):
+                collector.collect(steps=4096)
+    assert len(waits) == 10, waits
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_a_device_gives_the_hosts_steps_also_after_inference_mode(device, case):
     results = []

@@ -14,6 +14,8 @@ from rollstore.collection.stats import Ended, joined, per_episode
 
 # Episodes are summed in groups of exactly this many, so that rounding does not depend on how calls divided them.
 _GROUP = 1024
+# Summing brings returns from their device, so it waits for a reader, or until so many episodes have gathered.
+_MOST_WAITING = 64 * _GROUP
 _Values = dict[str, NDArray[Any]]
 
 
@@ -25,11 +27,13 @@ class RunningSums:
         self._count = 0  # Of the episodes that wait.
 
     def add(self, ended: Ended) -> None:
-        self._waiting.append(ended)
+        self._waiting.append(ended._replace(infos=None))
         self._count += len(ended.lengths)
-        if self._count < _GROUP:
-            return
-        waiting = joined(self._waiting)._replace(infos=None)
+        if self._count >= _MOST_WAITING or len(self._waiting) >= _GROUP:
+            self._sum_whole_groups()
+
+    def _sum_whole_groups(self) -> None:
+        waiting = joined(self._waiting)
         whole = self._count - self._count % _GROUP
         for start in range(0, whole, _GROUP):
             self._summed = _with_more(self._summed, _values_of(_part(waiting, start, start + _GROUP), self._metric))
@@ -40,8 +44,9 @@ class RunningSums:
 
     def summaries(self) -> Mapping[str, Summary]:
         """Return those of the episodes until now, by column. They are worked out when they are first read."""
-        if len(self._waiting) > 8:  # So that reading them after every call joins each episode only a few times.
-            self._waiting = [joined(self._waiting)._replace(infos=None)]
+        # Reading them after every call joins each episode only a few times.
+        if self._count >= _GROUP or len(self._waiting) > 8:
+            self._sum_whole_groups()
         return _Summaries(self._summed, list(self._waiting), self._metric)
 
 

@@ -265,3 +265,19 @@ class Puffer:
         terminated, truncated = (terminated | self.done) & ~is_over, truncated & ~is_over
         self.done = terminated | truncated
         return self.clocks.state().numpy(), reward.numpy(), terminated.numpy(), truncated.numpy(), []
+
+
+class BraxForGym:
+    """Brax's `GymWrapper` around one env with its `AutoResetWrapper`. Its episodes are those of env 1."""
+
+    __module__ = "brax.envs.wrappers.gym"
+    observation_space, action_space = STATE, PUSH
+
+    def reset(self):
+        self.time = 0
+        return np.zeros(3, np.float32)
+
+    def step(self, action):
+        self.time = (self.time + 1) % 3
+        done = np.float32(self.time == 0)
+        return np.full(3, self.time, np.float32), 1.0, done, {"truncation": done, "first_obs": np.zeros(3)}

@@ -175,3 +175,26 @@ def test_stable_baselines3_films_each_env_and_not_their_tiles(tmp_path):
     env = vec_env.DummyVecEnv([lambda: gym.make("CartPole-v1", render_mode="rgb_array", max_episode_steps=2)] * 2)
     rs.evaluate(env, None, episodes=2, video=tmp_path)
     assert np.shape(imageio.mimread(tmp_path / "episode-1.mp4")) == (2, 400, 600, 3)
+
+
+def test_supersuit_films_each_agents_own_game(tmp_path):
+    imageio, suit = need("imageio.v2"), need("supersuit")
+    game = need("mpe2.simple_spread_v4").parallel_env(N=2, max_cycles=1, render_mode="rgb_array")
+    rs.evaluate(suit.concat_vec_envs_v1(suit.pettingzoo_env_to_vec_env_v1(game), 2), None, episodes=4, video=tmp_path)
+    first, same, other = (imageio.mimread(tmp_path / f"episode-{episode}.mp4") for episode in range(3))
+    assert np.array_equal(first, same) and not np.array_equal(first, other)
+
+
+def test_pufferlib_never_gets_its_default_seed():
+    env = sims.Puffer()
+    with rs.Collector(env, None, seed=0) as collector:
+        collector.collect(steps=4)
+        collector.reset()
+        collector.collect(steps=4)
+    assert len({42, *env.seeds}) == 3
+
+
+def test_a_single_env_of_brax_times_out_without_a_final_observation(tmp_path):
+    with pytest.warns(UserWarning, match="no final observations"):
+        episodes = rs.collect(sims.BraxForGym, None, tmp_path / "data", episodes=2).episodes
+    assert episodes["end"].tolist() == ["truncated"] * 2 and not episodes["has_final_obs"].any()

@@ -98,7 +98,7 @@ def _chosen(info: Mapping[Any, Any], keys: InfoKeys, otherwise: Callable[[Any], 
     there: list[tuple[dict[Any, Any], Any]] = []
 
     def choose(info: Mapping[Any, Any], keys: InfoKeys) -> dict[Any, Any]:
-        chosen = {}
+        chosen: dict[Any, Any] = {}
         for key, column, inner_keys in _columns_of(info, keys):
             if isinstance(column, Mapping):
                 column = choose(column, inner_keys)

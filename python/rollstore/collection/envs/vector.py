@@ -85,7 +85,7 @@ class VectorEnvs(Envs):
 
     @classmethod
     def count_envs(cls, env: Any) -> int:
-        holder = env.unwrapped if isinstance(env, gymnasium.Wrapper) else env
+        holder: Any = env.unwrapped if isinstance(env, gymnasium.Wrapper) else env
         return check_steps_all(env, int(holder.num_envs))
 
     def single_spaces(self) -> tuple[Space[Any], Space[Any]]:
@@ -99,7 +99,7 @@ class VectorEnvs(Envs):
             mode = (self.metadata or {}).get("autoreset_mode")
         name = getattr(mode, "value", mode)
         if name is None or name in get_args(Autoreset):
-            return name  # type: ignore[no-any-return]
+            return name
         if name not in _GYMNASIUMS_MODES:
             raise ValueError(f"env: expected an autoreset_mode among {get_args(Autoreset)}, got {mode!r}")
         return _GYMNASIUMS_MODES[name]

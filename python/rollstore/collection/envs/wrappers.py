@@ -39,7 +39,7 @@ class FinalObsWrappers:
     """
 
     def __init__(self, env: Any, packages: tuple[str, ...]) -> None:
-        self._wrappers = []
+        self._wrappers: list[Any] = []
         for layer in all_layers(env):
             step = getattr(type(layer), "step", None)
             if step is gymnasium.ObservationWrapper.step:

@@ -9,6 +9,10 @@ use memmap2::{MmapOptions, MmapRaw};
 use super::system::WritableView;
 
 static MAPS: AtomicUsize = AtomicUsize::new(0);
+/// The bytes of all maps that copy on write.
+static PRIVATE_BYTES: AtomicUsize = AtomicUsize::new(0);
+/// Windows charges such a map whole to the commit limit that all programs share, even if nothing is ever written.
+const MOST_PRIVATE_BYTES: usize = if cfg!(windows) { 1 << 30 } else { usize::MAX };
 
 /// Whether `count` more maps leave room for others. Linux allows a process 65,530.
 pub fn may_map_more(count: usize) -> bool {
@@ -16,32 +20,42 @@ pub fn may_map_more(count: usize) -> bool {
 }
 
 /// Bytes of a file that never change. The file must have them all: touching a page beyond its end is a bus error.
-pub struct Map(MmapRaw);
+pub struct Map {
+    raw: MmapRaw,
+    private_bytes: usize,
+}
 
 impl Map {
     pub fn new(file: &File, size: usize) -> io::Result<Map> {
-        MmapOptions::new().len(size).map_raw_read_only(file).map(Map::counted)
+        MmapOptions::new().len(size).map_raw_read_only(file).map(|raw| Map::counted(raw, 0))
     }
 
-    /// A map that can be written through [`Map::start`], which changes neither the file nor any other map.
+    /// A map for others to read. A stray write through [`Map::start`] changes neither the file nor any other map.
+    ///
+    /// Such a write gets its own copy of the page. On Windows it faults instead, once there are many of these maps.
     pub fn private(file: &File, offset: u64, size: usize) -> io::Result<Map> {
+        let mut options = MmapOptions::new();
+        options.offset(offset).len(size);
+        if size > MOST_PRIVATE_BYTES.saturating_sub(PRIVATE_BYTES.load(Relaxed)) {
+            return options.map_raw_read_only(file).map(|raw| Map::counted(raw, 0));
+        }
         // SAFETY: the bytes never change in the file.
-        unsafe { MmapOptions::new().offset(offset).len(size).no_reserve_swap().map_copy(file) }
-            .map(|map| Map::counted(map.into()))
+        unsafe { options.no_reserve_swap().map_copy(file) }.map(|map| Map::counted(map.into(), size))
     }
 
-    fn counted(map: MmapRaw) -> Map {
+    fn counted(raw: MmapRaw, private_bytes: usize) -> Map {
         MAPS.fetch_add(1, Relaxed);
-        Map(map)
+        PRIVATE_BYTES.fetch_add(private_bytes, Relaxed);
+        Map { raw, private_bytes }
     }
 
     pub fn start(&self) -> *mut u8 {
-        self.0.as_mut_ptr()
+        self.raw.as_mut_ptr()
     }
 
     /// Has a fault read one page, not its neighbours too.
     pub fn expect_random_access(&self) {
-        super::expect_random_access(self.0.as_ptr(), self.0.len());
+        super::expect_random_access(self.raw.as_ptr(), self.raw.len());
     }
 }
 
@@ -51,13 +65,14 @@ impl std::ops::Deref for Map {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: committed bytes never change, but for the commit in an index's header, which is not read from here.
-        unsafe { std::slice::from_raw_parts(self.0.as_ptr(), self.0.len()) }
+        unsafe { std::slice::from_raw_parts(self.raw.as_ptr(), self.raw.len()) }
     }
 }
 
 impl Drop for Map {
     fn drop(&mut self) {
         MAPS.fetch_sub(1, Relaxed);
+        PRIVATE_BYTES.fetch_sub(self.private_bytes, Relaxed);
     }
 }
 

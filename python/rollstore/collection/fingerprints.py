@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import dis
 import enum
 import functools
+import gc
 import hashlib
 import inspect
 import json
@@ -13,7 +15,7 @@ import math
 import os
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -70,10 +72,9 @@ def describe_spec(spec: Any) -> dict[str, Any] | None:
 
 
 def _layers(env: Any) -> Iterator[Any]:
-    """Attributes are read from `vars`, since a wrapper passes on the names that it lacks."""
     for _ in range(100):
         yield env
-        attributes = getattr(env, "__dict__", {})
+        attributes = _own_attributes(env, ("env", "venv", "_env", "envs", "_task"))
         inner = [attributes.get(name) for name in ("env", "venv", "_env")]
         if isinstance(attributes.get("envs"), list):
             inner += attributes["envs"][:1]
@@ -86,7 +87,7 @@ def _layers(env: Any) -> Iterator[Any]:
 
 
 def _layer_settings(layer: Any) -> Mapping[str, Any]:
-    declared = getattr(layer, "__dict__", {}).get("_saved_kwargs")  # Gymnasium's RecordConstructorArgs
+    declared = _own_attributes(layer, ["_saved_kwargs"]).get("_saved_kwargs")  # Gymnasium's RecordConstructorArgs
     if isinstance(declared, Mapping):
         return declared
     settings = _settings(layer)
@@ -168,15 +169,37 @@ def _settings(thing: Any) -> dict[str, Any]:
     A list or a dict in an object of the user's may as well be a log, and a function a hook, so those are left out.
     """
     is_ours = type(thing).__module__.startswith("rollstore.")
-    parameters = _parameters(type(thing))
+    kind: Any = type(thing)
+    parameters = _parameters(kind)
     settings = {}
-    for attribute, value in getattr(thing, "__dict__", {}).items():
+    for attribute, value in _possible_settings(thing, parameters).items():
         name = str(attribute).lstrip("_")
         if name in _INCIDENTAL or (is_ours and name == "name"):
             continue
         if is_module(value) or (name in parameters and (is_ours or _is_constant(value))):
             settings[name] = value
     return settings
+
+
+def _possible_settings(thing: Any, parameters: frozenset[str]) -> Mapping[str, Any]:
+    """An object's attributes, or of an env without networks only those that are named like its parameters."""
+    held = gc.get_referents(thing)
+    held += [value for each in held if type(each) is dict for value in each.values()]
+    if not hasattr(type(thing), "step") or any(map(is_module, held)):
+        return getattr(thing, "__dict__", {})
+    return _own_attributes(thing, [prefix + name for name in parameters - _INCIDENTAL for prefix in ("", "_")])
+
+
+def _own_attributes(thing: Any, names: Iterable[str]) -> dict[str, Any]:
+    """Those of these names that are in `vars(thing)`. A look at that would slow an env's steps by 4% on Python 3.11."""
+    found = {}
+    for name in names:
+        if not any(name in vars(kind) for kind in type(thing).__mro__):
+            with contextlib.suppress(AttributeError):
+                found[name] = object.__getattribute__(thing, name)
+        elif name in getattr(thing, "__dict__", {}):
+            found[name] = vars(thing)[name]
+    return found
 
 
 @functools.lru_cache(maxsize=256)

@@ -4,7 +4,6 @@ A function that runs an env, a policy or a hook, or that waits, is marked `inter
 it at any moment anyway. All other code under a `Hold` runs to its end, so it is never left half done.
 """
 
-import os
 import signal
 import sys
 import threading
@@ -12,6 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any, TypeVar
+
+from rollstore import system
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -37,13 +38,13 @@ class Hold:
         held: The signals that wait, each with its frame.
     """
 
-    __slots__ = ("_frame", "_pid", "_usual", "held")
+    __slots__ = ("_frame", "_usual", "held")
     _frame: FrameType | None
 
     def __enter__(self) -> "Hold":
         self.held: dict[int, FrameType | None] = {}
         self._usual: dict[int, Any] = {}
-        self._frame, self._pid = sys._getframe(1), os.getpid()
+        self._frame = sys._getframe(1)
         try:
             for number in _SIGNALS:
                 usual = _get_handler(number)
@@ -60,7 +61,7 @@ class Hold:
         return self
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if self._frame is None or self._pid != os.getpid() or self._is_interruptible(frame):
+        if self._frame is None or self._is_interruptible(frame):
             self._usual[number](number, frame)
         else:
             self.held[number] = frame
@@ -91,6 +92,15 @@ class Hold:
 
 
 _HOLDS: list[Hold] = []  # Those of the main thread, from the outermost.
+
+
+def _end_in_child() -> None:
+    """A forked child never leaves its parent's ``with`` blocks."""
+    while _HOLDS:
+        _HOLDS.pop()._frame = None
+
+
+system.register_at_fork(after_in_child=_end_in_child)
 
 
 def deliver() -> None:

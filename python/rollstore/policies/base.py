@@ -52,9 +52,6 @@ class Policy:
             raise TypeError(f"name: expected a string, got {name!r:.80}")
         vars(self)["name"] = name
 
-    def _may_draw_from_torch(self) -> bool:
-        return True
-
     def bind(self, observation_space: Space[Any], action_space: Space[Any]) -> None:
         """Receive the env's spaces. It is called before the first step, where the envs run, and may be called again.
 

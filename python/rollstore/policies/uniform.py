@@ -21,9 +21,6 @@ class RandomPolicy(Policy):
     def __init__(self) -> None:
         self.name = "random"
 
-    def _may_draw_from_torch(self) -> bool:
-        return False
-
     def bind(self, observation_space: Space[Any], action_space: Space[Any]) -> None:
         self._space, self._draw = action_space, uniform(action_space)
 

@@ -26,7 +26,7 @@ from rollstore.policies.uniform import RandomPolicy, legal, uniform
 from rollstore.storage.block import Columns, Indices
 from rollstore.storage.schema import STEP_KEYS
 
-_NO_STREAM = contextlib.nullcontext()
+NO_STREAM = contextlib.nullcontext()
 
 
 class Memory(Stage):
@@ -55,12 +55,18 @@ def initial_state(policy: Policy, count: int) -> Any:
     return state
 
 
+def _no_result(result: Any) -> TypeError:
+    got = f"{len(result)} values" if isinstance(result, tuple) else type(result).__name__
+    return TypeError(f"policy.act: expected (action, state, extras), got {got}")
+
+
 class Actor:
     """Acts for the lanes of one worker.
 
     Attributes:
         nesting: How the observations, the actions and the extras nest, as they are stored.
         memory: The policy's state, if it has one.
+        torch_stream: The context in which torch's draws follow the seed.
         masks: The legal actions, if the user or the policy wants them.
         is_random: The policy is that of random actions.
         takes_loops_arrays: The policy can be given the loop's own observations, since it leaves them as they are.
@@ -85,7 +91,7 @@ class Actor:
     def _take_generator(self, rng: np.random.Generator) -> None:
         self.rng = rng
         self._torch_seed: int | None = int(rng.integers(1 << 62))
-        self._torch_stream: Any = _NO_STREAM
+        self.torch_stream: Any = NO_STREAM
 
     def reseed(self, rng: np.random.Generator) -> None:
         """Draw from another generator, as if the actor had been made with it."""
@@ -123,7 +129,7 @@ class Actor:
         from rollstore.policies import modules
 
         if self._torch_seed is not None:
-            self._torch_stream, self._torch_seed = modules.TorchStream(self._torch_seed), None
+            self.torch_stream, self._torch_seed = modules.TorchStream(self._torch_seed), None
         if isinstance(policy, modules.ModulePolicy):
             return policy.act
         module: Any = policy
@@ -131,21 +137,19 @@ class Actor:
             return modules.acting(module, policy.act)
         return modules.without_gradients(policy.act)
 
-    def torch_stream(self, is_random: bool) -> contextlib.AbstractContextManager[None]:
-        """Return the context in which the policy's torch draws follow the seed."""
-        if is_random or not self.policy._may_draw_from_torch():
-            return _NO_STREAM
-        return self._torch_stream  # type: ignore[no-any-return]
-
     def share_torch_stream(self) -> None:
         """Leave torch's global generators alone, as a thread beside the user's own must."""
-        self._torch_seed, self._torch_stream = None, _NO_STREAM
+        self._torch_seed, self.torch_stream = None, NO_STREAM
 
+    @interruptible
     def act(self, lanes: Indices, obs: Any, stages: Sequence[Callable[..., Columns]]) -> Columns:
         """Return the columns of the actions and of the policy's extras. `stages` are the run's `Stage.chosen`."""
         actions, memory = self._envs.actions, self.memory
-        context = Context(self._numbers.take(lanes), self.rng, self._deterministic, self._mask_of(lanes))
-        action, state, extras = self._call(self._act, obs, memory and memory.of(lanes), context)
+        context = Context(self._numbers[lanes], self.rng, self._deterministic, self.masks and self.masks.flags[lanes])
+        result = self._act(obs, memory and memory.of(lanes), context)
+        if not isinstance(result, tuple) or len(result) != 3:
+            raise _no_result(result)
+        action, state, extras = result
         if (state is None) != (memory is None):
             raise ValueError("state: expected act() to return a state exactly when initial_state() does")
         if memory is not None:
@@ -167,15 +171,6 @@ class Actor:
     def _mask_of(self, lanes: Indices) -> Any:
         return None if self.masks is None else self.masks.flags[lanes]
 
-    @staticmethod
-    @interruptible
-    def _call(act: Callable[..., Any], obs: Any, state: Any, context: Context) -> tuple[Any, Any, Any]:
-        result = act(obs, state, context)
-        if not isinstance(result, tuple) or len(result) != 3:
-            got = f"{len(result)} values" if isinstance(result, tuple) else type(result).__name__
-            raise TypeError(f"policy.act: expected (action, state, extras), got {got}")
-        return result
-
     def copy_for_policy(self, obs: Any, policy: Policy | None = None) -> Any:
         if self._is_numpy or (policy or self.policy)._needs_numpy:
             return copy(to_numpy(obs))
@@ -194,6 +189,7 @@ class Actor:
             columns |= self.nesting.flatten(key, value if self._is_numpy else copy(value))
         return columns
 
+    @interruptible
     def extras_of(self, policy: Policy, obs: Any, lanes: Indices) -> Columns:
         """Return the extras that a policy which is not acting yet would give, so that they get their fields."""
         if not policy._may_give_extras:
@@ -205,25 +201,27 @@ class Actor:
             self._numbers.take(lanes), np.random.default_rng(0), self._deterministic, self._mask_of(lanes)
         )
         shown, state = self.copy_for_policy(obs, policy), initial_state(policy, len(lanes))
-        _, _, extras = self._call(self._guarded(policy), shown, state, context)
-        return to_numpy(self._extra_columns(extras or {}, len(lanes)))  # type: ignore[no-any-return]
+        result = self._guarded(policy)(shown, state, context)
+        if not isinstance(result, tuple) or len(result) != 3:
+            raise _no_result(result)
+        return to_numpy(self._extra_columns(result[2] or {}, len(lanes)))  # type: ignore[no-any-return]
 
     def state(self) -> dict[str, Any]:
         return {
             "generator": self.rng,
             "torch_seed": self._torch_seed,
-            "torch_stream": None if self._torch_stream is _NO_STREAM else self._torch_stream.state(),
+            "torch_stream": None if self.torch_stream is NO_STREAM else self.torch_stream.state(),
             "policy_state": None if self.memory is None else self.memory.state,
             "action_mask": None if self.masks is None else self.masks.flags,
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.rng = state["generator"]
-        self._torch_seed, self._torch_stream = state["torch_seed"], _NO_STREAM
+        self._torch_seed, self.torch_stream = state["torch_seed"], NO_STREAM
         if state["torch_stream"] is not None:
             from rollstore.policies.modules import TorchStream
 
-            self._torch_stream = TorchStream.restored(*state["torch_stream"])
+            self.torch_stream = TorchStream.restored(*state["torch_stream"])
         self._act = self._guarded(self.policy)  # If the saved run had not imported torch, its stream begins now.
         if self.memory is not None:
             self.memory.state = state["policy_state"]

@@ -54,14 +54,13 @@ class Features:
             self.exploration = Exploration(options.noise, envs)
         if isinstance(options.info, tuple) and options.info:
             self.unseen = UnseenInfos(options.info)
-        self._run_stages: Sequence[Stage] = ()
+        self.run_stages: Sequence[Stage] = ()
         self._compose()
 
     def begin_run(self, stages: Sequence[Stage]) -> None:
-        """Add stages for one run."""
-        if stages or self._run_stages:
-            self._run_stages = stages
-            self._compose()
+        """Add these stages, in place of the last run's."""
+        self.run_stages = stages
+        self._compose()
 
     def apply(self, settings: Mapping[str, Any]) -> None:
         """Go on with other hooks or another noise, and with whatever the actor's policy now needs."""
@@ -75,7 +74,7 @@ class Features:
     def _compose(self) -> None:
         actor = self._actor
         # The run's own stages see the actions before the noise, and the steps before the observations move on.
-        stages = [actor.masks, actor.memory, self.preprocess, *self._run_stages, self.exploration]
+        stages = [actor.masks, actor.memory, self.preprocess, *self.run_stages, self.exploration]
         stages += [self.unseen, self.on_step, self.newest]
         if self.seen is not self.newest:
             stages.append(self.seen)

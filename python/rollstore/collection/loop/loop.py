@@ -10,7 +10,7 @@ from rollstore import interrupts
 from rollstore.collection.envs.base import Arrived, Envs
 from rollstore.collection.envs.status import IDLE, KEPT_EPISODES, POLICY, STEPS, STORING, WHERE, place
 from rollstore.collection.episode_log import EpisodeLog
-from rollstore.collection.loop.actor import Actor
+from rollstore.collection.loop.actor import NO_STREAM, Actor
 from rollstore.collection.loop.episodes import OpenEpisodes
 from rollstore.collection.loop.features import Features
 from rollstore.collection.loop.output import Output
@@ -54,9 +54,11 @@ class Loop:
         An exception may leave envs stepped and their steps unwritten, so it cuts the open episodes.
         """
         try:
-            self.features.begin_run(stages)
+            if stages or self.features.run_stages:
+                self.features.begin_run(stages)
             self.schedule.begin_run(quota)
-            with self.actor.torch_stream(quota.is_random):
+            is_random = quota.is_random or self.actor.is_random
+            with NO_STREAM if is_random else self.actor.torch_stream:
                 self._run(quota, pause)
             self._status[WHERE] = STORING
             self.output.wait()
@@ -70,35 +72,27 @@ class Loop:
     def _run(self, quota: Quota, pause: Pause | None) -> None:
         envs = self.envs
         while quota.steps > 0:
-            if envs.arrived or self.held is not None:
-                block = self._receive(quota)
+            if self.held is not None:
+                block, self.held = self.held, None
+            elif envs.arrived:
+                block = envs.receive()
                 if not block.has_steps:
                     self._write_starts(block)
                     continue
-                self._write_steps(block, quota)
-                if pause is not None and pause():
+                block.is_random = quota.is_random or self.actor.is_random
+                for stepped in self.features.calls.stepped:
+                    stepped(block)
+            else:
+                interrupts.deliver()
+                lanes = self.schedule.next_lanes(quota, self.actor.rng)
+                if len(lanes):
+                    self._act_and_send(lanes, quota)
+                elif not envs.wait():
                     return
                 continue
-            interrupts.deliver()
-            lanes = self.schedule.next_lanes(quota, self.actor.rng)
-            if len(lanes):
-                self._act_and_send(lanes, quota)
-            elif not envs.wait():
+            self._write_steps(block, quota)
+            if pause is not None and pause():
                 return
-
-    def _receive(self, quota: Quota) -> Arrived:
-        """Return the next rows as they are to be stored, with no more steps than the quota has room for."""
-        block, self.held = self.held, None
-        if block is None:
-            block = self.envs.receive()
-            if not block.has_steps:
-                return block
-            block.is_random = quota.is_random or self.actor.is_random
-            for stepped in self.features.calls.stepped:
-                stepped(block)
-        if len(block.lanes) > quota.steps:
-            block, self.held = block.split(int(quota.steps))
-        return block
 
     def _write_starts(self, block: Arrived) -> None:
         block.origins = self.episodes.origins(block.lanes)
@@ -109,17 +103,20 @@ class Loop:
         self.episodes.open(block.lanes)
 
     def _write_steps(self, block: Arrived, quota: Quota) -> None:
-        status = self._status
+        status, count = self._status, len(block.lanes)
         status[WHERE] = STORING
+        if count > quota.steps:
+            count = int(quota.steps)
+            block, self.held = block.split(count)
         self.output.write(block)
-        status[STEPS] += len(block.lanes)
+        status[STEPS] += count
         ended = self.episodes.add(block)
         if ended is not None:
             status[KEPT_EPISODES] += len(ended)
         for written in self.features.calls.written:
             written(block, ended)
         status[WHERE] = STORING
-        surplus = quota.count(len(block.lanes), ended, self.episodes)
+        surplus = quota.count(count, ended, self.episodes)
         if surplus is not None:
             self.cut(surplus.lanes)
             self.output.trim(surplus.trims)

@@ -18,18 +18,18 @@ def to_numpy(value: Any) -> Any:
     """Arrays for tensors on any device and for lists, in dicts and tuples. They may share memory."""
     if type(value) is np.ndarray:
         return value
+    if hasattr(type(value), "detach") and not hasattr(value, "items"):
+        try:
+            return value.numpy()
+        except (TypeError, RuntimeError):  # It is on another device, needs gradients, or has a dtype that NumPy lacks.
+            narrow = value.is_floating_point() and str(value.dtype) not in ("torch.float16", "torch.float64")
+            return (value.float() if narrow else value).numpy(force=True)
     if isinstance(value, Mapping):
         return {key: to_numpy(part) for key, part in value.items()}
     if isinstance(value, tuple):
         return map_leaves(to_numpy, value)
-    if not hasattr(value, "detach"):
-        array = np.asarray(value)
-        return array.astype(np.float32) if array.dtype.kind == "V" and array.dtype.name == "bfloat16" else array
-    try:
-        return value.numpy()
-    except (TypeError, RuntimeError):  # It is on another device, needs gradients, or has a dtype that NumPy lacks.
-        narrow = value.is_floating_point() and str(value.dtype) not in ("torch.float16", "torch.float64")
-        return (value.float() if narrow else value).numpy(force=True)
+    array = np.asarray(value)
+    return array.astype(np.float32) if array.dtype.kind == "V" and array.dtype.name == "bfloat16" else array
 
 
 def kind_of(value: Any) -> ArrayKind:

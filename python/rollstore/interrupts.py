@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import compress
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
@@ -46,11 +47,9 @@ class Hold:
         self._usual: dict[int, Any] = {}
         self._frame = sys._getframe(1)
         try:
-            for number in _SIGNALS:
-                usual = _get_handler(number)
-                if callable(usual):
-                    self._usual[number] = usual
-                    _set_handler(number, self)
+            for number in compress(_SIGNALS, map(callable, map(_get_handler, _SIGNALS))):
+                self._usual[number] = _get_handler(number)
+                _set_handler(number, self)
         except ValueError:  # Only the main thread has handlers.
             self._usual.clear()
         except BaseException:  # From a handler that was not replaced yet.

@@ -121,11 +121,11 @@ class Totals:
     """The sum of many calls' counters."""
 
     def __init__(self, keep: int | None, reward_metric: Callable[[Any], Any]) -> None:
-        self.counters = Counters()
+        self._counters = Counters()
         self._log, self._sums = EpisodeLog(keep), RunningSums(reward_metric)
 
     def add(self, counters: Counters) -> None:
-        self.counters.add(counters)
+        self._counters.add(counters)
         for ended in counters.ended:
             self._log.add(ended)
             self._sums.add(ended)
@@ -137,4 +137,4 @@ class Totals:
             self._sums.restore(counters.summaries)  # Only the newest episodes were kept.
 
     def snapshot(self) -> Counters:
-        return replace(self.counters, ended=self._log.snapshot(), summaries=self._sums.summaries())
+        return replace(self._counters, ended=self._log.snapshot(), summaries=self._sums.summaries())

@@ -97,13 +97,13 @@ class Counters:
     ended: Iterable[Ended] = ()
     summaries: Mapping[str, Summary] | None = None
 
-    def add(self, other: Counters, *, among: int = 1) -> None:
-        """Add the steps and times of a later run, or of one `among` several workers that ran side by side."""
+    def add(self, other: Counters) -> None:
+        """Add the steps and times of another run."""
         self.steps += other.steps
-        self.total += other.total / among
-        self.env += other.env / among
-        self.policy += other.policy / among
-        self.reset += other.reset / among
+        self.total += other.total
+        self.env += other.env
+        self.policy += other.policy
+        self.reset += other.reset
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,8 @@ _RANDOM_DRAWS = frozenset(
     ["rand", "rand_like", "randint", "randn", "randn_like", "normal", "normal_", "multinomial", "sample", "rsample"]
 )
 _TORCH_REGULARIZERS = (torch.nn.modules.batchnorm._NormBase, torch.nn.modules.dropout._DropoutNd)
-_CPU = torch.device("cpu")
+_PLAIN_LAYERS = {f"torch.nn.modules.{name}" for name in ("activation", "container", "conv", "flatten", "linear")}
+_FLOAT32 = torch.float32, torch.float32
 _HOST_DTYPES: dict[torch.dtype, Any] = {torch.float64: np.float64, torch.int64: np.int64}
 
 
@@ -65,13 +66,16 @@ class Forward:
     def call(self, obs: Any) -> Any:
         if self._dtypes is None:
             return self._find_dtypes(obs)
-        device = None if self._weight is None else _CPU if self._weight.is_cpu else self._weight.device
-        return self._function(_tensors(obs, device, self._dtypes))
+        is_on_host = self._weight is None or self._weight.is_cpu
+        if is_on_host and self._dtypes is _FLOAT32 and type(obs) is np.ndarray and obs.dtype.kind in "biuf":
+            return self._function(torch.from_numpy(obs.astype(np.float32)))
+        return self._function(_tensors(obs, None if self._weight is None else self._weight.device, self._dtypes))
 
     def _find_dtypes(self, obs: Any) -> Any:
         floats = dict.fromkeys([torch.float32, *(w.dtype for w in self._module.parameters() if w.is_floating_point())])
+        alike = dict.fromkeys([_FLOAT32, *((each, each) for each in floats)])
         errors = []
-        for self._dtypes in [*((each, each) for each in floats), *((each, torch.int64) for each in floats)]:
+        for self._dtypes in [*alike, *((each, torch.int64) for each in floats)]:
             try:
                 return self.call(obs)
             except (RuntimeError, IndexError) as error:
@@ -88,8 +92,6 @@ def _tensors(obs: Any, device: torch.device | None, dtypes: tuple[torch.dtype, t
     if (kind := obs.dtype.kind) in "OU":
         return obs.tolist()
     dtype = dtypes[kind != "f"]
-    if (device is _CPU or device is None) and dtype is torch.float32:
-        return torch.from_numpy(obs.astype(np.float32))
     # Pixels travel as bytes.
     host = np.uint8 if obs.dtype == np.uint8 else _HOST_DTYPES.get(dtype, np.float32)
     return torch.from_numpy(obs.astype(host)).to(device).to(dtype)
@@ -180,6 +182,14 @@ def _keeps_its_mode(part: torch.nn.Module) -> bool:
     return is_own and (has_state or draws or not list(part.children()))
 
 
+def _ignores_its_mode(part: torch.nn.Module) -> bool:
+    """Whether it is one of torch's own layers that never look at `training`."""
+    has_hooks = bool(part._forward_hooks or part._forward_pre_hooks)
+    if type(part).__module__ not in _PLAIN_LAYERS or has_hooks or "forward" in vars(part):
+        return False
+    return "training" not in type(part).forward.__code__.co_names
+
+
 def _in_exploring_mode(module: torch.nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
     return _in_eval_mode(module, function, {part for part in module.modules() if _keeps_its_mode(part)})
 
@@ -195,7 +205,8 @@ def _in_eval_mode(
     parts = list(module.modules())
     # Module.eval() takes longer than a small network does. Where it would only set flags, set them directly.
     if all(type(part).train is torch.nn.Module.train and "training" in vars(part) for part in parts):
-        return _with_flags_off([part for part in parts if part not in kept], function)
+        flagged = [part for part in parts if part not in kept and not _ignores_its_mode(part)]
+        return _with_flags_off(flagged, function) if flagged else without_gradients(function)
 
     def call(*args: Any) -> Any:
         modes = [getattr(part, "training", False) for part in parts]
@@ -263,13 +274,15 @@ class TorchStream:
         self._always = [torch.default_generator]
         if torch.backends.mps.is_available():
             self._always.append(torch.mps._get_default_mps_generator())
-        self._others: list[tuple[torch.Generator, torch.Tensor]] = []  # Each generator's state that is not in use.
+        self._on_gpus: Sequence[torch.Generator] | None = None
+        self._others: list[list[Any]] = []  # Each generator, with its state that is not in use.
 
     def __enter__(self) -> None:
-        if len(self._others) < len(self._always) + len(torch.cuda.default_generators):  # None until CUDA is in use.
+        if torch.cuda.default_generators is not self._on_gpus:  # There are none until CUDA is in use.
+            self._on_gpus = torch.cuda.default_generators
             for generator in (*self._always, *torch.cuda.default_generators)[len(self._others) :]:
                 own = torch.Generator(generator.device).manual_seed(self._seed + len(self._others))
-                self._others.append((generator, own.get_state()))
+                self._others.append([generator, own.get_state()])
         self.__exit__()
 
     def state(self) -> tuple[int, list[Any]]:
@@ -282,11 +295,11 @@ class TorchStream:
         if len(states) > len(stream._always) and torch.cuda.is_available():
             torch.cuda.init()
         generators = *stream._always, *torch.cuda.default_generators
-        stream._others = [(own, torch.tensor(state)) for own, state in zip(generators, states, strict=False)]
+        stream._others = [[own, torch.tensor(state)] for own, state in zip(generators, states, strict=False)]
         return stream
 
     def __exit__(self, *exception: object) -> None:
-        others = self._others
-        for number, (generator, state) in enumerate(others):
-            others[number] = generator, generator.get_state()
+        for pair in self._others:
+            generator, state = pair
+            pair[1] = generator.get_state()
             generator.set_state(state)

@@ -161,5 +161,7 @@ def combined(parts: Sequence[Counters]) -> Counters:
     ended = [block for part in parts for block in part.ended]
     total = Counters(ended=[in_order_of_ending(ended)] if ended else [])
     for part in parts:
-        total.add(part, among=len(parts))
+        total.add(part)
+    times = total.total, total.env, total.policy, total.reset
+    total.total, total.env, total.policy, total.reset = (time / len(parts) for time in times)
     return total

@@ -63,7 +63,9 @@ class Collect(Job):
     def run(self, worker: Worker, pause: Pause | None) -> None:
         loop = worker.loop
         stages = () if self.render is None else (Screen(loop.envs, self.render),)
-        loop.run(self.quota(worker), either(self.until, pause), stages)
+        if self.until is not None:
+            pause = either(self.until, pause)
+        loop.run(self.quota(worker), pause, stages)
         # A flush waits for the disk, which a call between two gradient steps should not.
         if self.steps is None or self.steps > loop.envs.num_envs:
             loop.envs.status[WHERE] = STORING
@@ -77,7 +79,9 @@ class Collect(Job):
             workers = worker.config.workers
             steps = math.inf if self.steps is None else self.steps
             episodes = math.inf if self.episodes is None else len(range(worker.number, self.episodes, workers))
-            draw = worker.host.draw_tasks if self.asks_for_tasks else drawer_of(self.tasks)
+            draw = worker.host.draw_tasks if self.asks_for_tasks else None
+            if self.tasks is not None:
+                draw = drawer_of(self.tasks)
             quota = Quota(self.first_id + worker.number, workers, steps, episodes, draw)
         quota.is_random = self.random
         return quota

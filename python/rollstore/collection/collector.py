@@ -78,7 +78,7 @@ class Collector:
         frame_stack (int): The policy sees this many of each env's newest observations, stacked as a `Sampler` stacks
             them. Single frames are stored. 1 by default.
         seed_episodes (bool): By default each episode gets a reset seed. False seeds only each env's first reset, for
-            envs that are slow to reseed: ALE reloads the game at every seeded reset.
+            envs that are slow to reseed.
         arrays (str): "numpy" (the default), or "torch" or "jax" for [tensor envs](collecting.md#tensor-envs).
         autoreset (str): "next_step", "same_step" or "disabled": how a vector env resets. By default it is
             [detected](collecting.md#autoreset).

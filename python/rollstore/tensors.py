@@ -38,7 +38,7 @@ def to_tensor(value: Any, device: torch.device | None = None) -> torch.Tensor:
         tensor = torch.from_numpy(value)
     if device is None or tensor.device == device:
         return tensor
-    return upload(tensor, device) if tensor.is_cpu else tensor.to(device)  # type: ignore[no-any-return]
+    return upload(tensor, device) if tensor.is_cpu else tensor.to(device)
 
 
 def torch_dtype(dtype: DTypeLike) -> torch.dtype:
@@ -60,7 +60,7 @@ def changes(values: torch.Tensor, cast: torch.Tensor) -> torch.Tensor:
     """A flag, on the device, for whether a cast has changed a value by more than rounding."""
     if cast.is_floating_point():
         return (cast.isinf() & values.isfinite() if values.is_floating_point() else cast.isinf()).any()
-    differs = indexable(cast.to(values.dtype)) != indexable(values)
+    differs: torch.Tensor = indexable(cast.to(values.dtype)) != indexable(values)
     if values.dtype.is_signed != cast.dtype.is_signed:
         differs |= (values if values.dtype.is_signed else cast) < 0
     return differs.any()

@@ -60,7 +60,7 @@ class Block:
     def rows_marked(self, bits: int) -> NDArray[np.bool_]:
         if self.marks is None:
             return np.zeros(len(self.lanes), np.bool_)
-        return np.not_equal(self.marks & bits, 0)
+        return (self.marks & bits).astype(np.bool_)
 
     def mark(self, rows: NDArray[np.bool_], bits: int) -> None:
         """Set these bits in the rows where `rows` is true."""

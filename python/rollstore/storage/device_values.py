@@ -121,7 +121,7 @@ class DeviceValues:
 
     def read(self, number: int, slots: torch.Tensor) -> torch.Tensor:
         table = self.tables[number]
-        found = indexable(table).index_select(0, slots.reshape(-1))
+        found: torch.Tensor = indexable(table).index_select(0, slots.reshape(-1))
         return (
             found.view(table.dtype).view(*slots.shape, *table.shape[1:]) if slots.ndim > 1 else found.view(table.dtype)
         )

@@ -80,10 +80,9 @@ def test_an_index_counts_from_the_spaces_start(tmp_path, deterministic):
     ("space", "value"),
     [(spaces.Discrete(3), 7), (spaces.MultiDiscrete([2]), [2]), (spaces.MultiBinary(1), [3]), (None, [np.nan])],
 )
-def test_an_action_outside_its_space_draws_one_warning(tmp_path, space, value):
-    with pytest.warns(UserWarning, match="action: expected values in") as caught:
+def test_an_action_outside_its_space_is_refused(tmp_path, space, value):
+    with pytest.raises(ValueError, match=r"action: expected (values in|numbers from the policy)"):
         actions(tmp_path, Count(actions=space), lambda obs: np.array([value] * len(obs)))
-    assert len(caught) == 1
 
 
 class OnDevice(rs.Policy):

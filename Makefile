@@ -15,7 +15,7 @@ UV := $(MAIN)/bin/uv
 INSTALL = $(UV) pip install --quiet --compile-bytecode --python
 export PYO3_PYTHON := $(MAIN)/bin/python
 
-.PHONY: demo docs test lint build dist test-dist test-lowest test-safety test-mjlab test-lerobot \
+.PHONY: demo docs test test-quick lint build dist test-dist test-lowest test-safety test-mjlab test-lerobot \
 	test-replaced test-portable test-windows test-aarch64 bench bench-core fuzz
 
 # Installs only rollstore, its dependencies and matplotlib.
@@ -37,6 +37,10 @@ docs: $(UV)
 test: build
 	cargo test -p rollstore-core
 	$(MAIN)/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+# A part of each area's tests, which takes under two minutes on two cores once the module is built.
+test-quick: build
+	$(MAIN)/bin/python -m pytest -n 2 --dist loadfile @tests/quick.txt $(ARGS)
 
 lint: build
 	cargo fmt --all --check

@@ -25,15 +25,16 @@ _CORES = {0: "1 process", 2: "2 processes"}  # for each number of workers
 def run(bench: Bench) -> None:
     torch.set_num_threads(1)  # a second thread slows a network this small, for everyone
     num_envs = bench.size(NUM_ENVS, quick=4)
-    _whole_calls(bench, Job("HalfCheetah-v5", num_envs, bench.scratch))  # first, while no peer has started a thread
+    # The calls come first, while no peer has started a thread.
+    _whole_calls(bench, Job("HalfCheetah-v5", num_envs, bench.scratch))
+    for env_id, envs in (("Pendulum-v1", 1), ("Pendulum-v1", 8), ("HalfCheetah-v5", 8)):
+        _between_gradient_steps(bench, Job(env_id, envs, bench.scratch))
+    _between_gradient_steps(bench, Job("Pendulum-v1", 1, bench.scratch, has_own_module=True))
     # Short episodes, so that those who write an episode at its end do so within the rounds.
     _steady(bench, Job("HalfCheetah-v5", num_envs, bench.scratch, time_limit=100), "collect, slow envs")
     _steady(bench, Job("Pendulum-v1", num_envs, bench.scratch), "collect")
     _steady(bench, Job("CartPole-v1", num_envs, bench.scratch), "step")
     _steady(bench, Job("ALE/Pong-v5", 4, bench.scratch, time_limit=200), "step")
-    for env_id, envs in (("Pendulum-v1", 1), ("Pendulum-v1", 8), ("HalfCheetah-v5", 8)):
-        _between_gradient_steps(bench, Job(env_id, envs, bench.scratch))
-    _between_gradient_steps(bench, Job("Pendulum-v1", 1, bench.scratch, has_own_module=True))
 
 
 class _Setup(NamedTuple):

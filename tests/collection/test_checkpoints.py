@@ -197,3 +197,33 @@ def test_an_array_and_a_tensor_go_on_sharing_their_memory(owner):
         first.rollout(2)
         second.load_state_dict(state := first.state_dict())
         assert state["exact"] and second.rollout(3)["next_obs"][:, 0, 0].tolist() == [3, 4, 5]
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+@pytest.mark.parametrize("steps", [1, 19])
+@pytest.mark.parametrize("is_new", [True, False])
+def test_a_state_keeps_an_episode_whose_first_step_is_not_stored_yet(tmp_path, mode, steps, is_new):
+    def run(buffer=None):
+        env = pendulums(mode)()
+        if buffer is None:
+            buffer = rs.ReplayBuffer(200, env.single_observation_space, env.single_action_space, num_envs=2)
+        return rs.Collector(env, Recurrent(), buffer, seed=0), buffer
+
+    def stored(buffer):
+        episodes = [buffer.episode(position) for position in range(len(buffer.episodes["length"]))]
+        return sorted((episode["obs"].tobytes(), episode["next_obs"].tobytes()) for episode in episodes)
+
+    unbroken, expected = run()
+    unbroken.collect(steps=steps)
+    unbroken.collect(steps=30)
+
+    collector, buffer = run()
+    collector.collect(steps=steps)
+    state = collector.state_dict()
+    if is_new:
+        buffer.save(tmp_path / "buffer")
+        collector, buffer = run(rs.ReplayBuffer.load(tmp_path / "buffer"))
+    collector.load_state_dict(state)
+    collector.collect(steps=30)
+    assert stored(buffer) == stored(expected)
+    assert sorted(buffer.episodes["start"]) == sorted(expected.episodes["start"])

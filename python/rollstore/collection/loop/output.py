@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Set
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -42,6 +41,9 @@ class Output:
     def release(self) -> None:
         """Leave a buffer's lanes to other writers, until the next row."""
 
+    def forget(self) -> None:
+        """Let the next steps go on from what the target has, and not from the rows that this output was given."""
+
     def inherited(self) -> dict[str, Any] | None:
         """Return the episode table of what earlier attempts at this share of a dataset have committed, if it is one."""
         return None
@@ -75,9 +77,11 @@ class TargetOutput(Output):
         if self._lanes is not None:
             block = Block(self._lanes[block.lanes], block.columns, block.infos, block.marks, block.origins)
         if block.origins is not None and not self._takes_ids:  # The other targets number their episodes themselves.
-            block = replace(block, origins={name: own for name, own in block.origins.items() if name != "id"})
+            origins = {name: own for name, own in block.origins.items() if name != "id"}
+            block = Block(block.lanes, block.columns, block.infos, block.marks, origins)
         if self.fields.info and isinstance(block.infos, VectorInfos):
-            block = replace(block, infos=list(block.infos.only(self.fields.info)))
+            infos = list(block.infos.only(self.fields.info))
+            block = Block(block.lanes, block.columns, infos, block.marks, block.origins)
         self._write(block)
 
     def cut(self, lanes: Indices) -> None:
@@ -95,6 +99,10 @@ class TargetOutput(Output):
     def release(self) -> None:
         if self._owned and not isinstance(self.target, DatasetWriter):
             self.target.close()
+
+    def forget(self) -> None:
+        if not isinstance(self.target, DatasetWriter):
+            self._write = writer_of(self.target)
 
     def inherited(self) -> dict[str, Any] | None:
         return dict(self.target.inherited()) if self._takes_ids else None

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from rollstore.collection.envs.base import Arrived
-from rollstore.collection.envs.trees import take
 from rollstore.collection.loop.loop import Loop
 from rollstore.collection.seeds import Seeds
-from rollstore.storage.block import CUT, NO_OBS, UNKNOWN_START
+from rollstore.storage.block import CUT, NO_OBS, UNKNOWN_START, Columns, Indices
 
 
 def lanes_of(loop: Loop) -> dict[str, Any]:
@@ -60,13 +59,25 @@ def restore_lanes(loop: Loop, state: Mapping[str, Any], seed: int, *, continues:
     if state["unstored_step"] is not None:
         loop.held = _block_of(loop, state["unstored_step"], state["ended_by_env"])
 
-    lanes = loop.episodes.open_lanes()
+    loop.output.forget()
+    is_open, has_steps = loop.episodes.is_open, loop.episodes.lengths > 0
+    # A first row is stored only with the step that follows it.
+    lanes = (is_open & ~has_steps).nonzero()[0]
+    if len(lanes):
+        loop.output.write(_starts_of(loop, lanes, loop.episodes.origins(lanes)))
+    lanes = (is_open & has_steps).nonzero()[0]
     if len(lanes) and not continues:
-        obs = loop.actor.nesting.flatten("obs", take(state["obs"], lanes))
-        block = Arrived.of_starts(lanes, obs, [{} for _ in lanes])
+        block = _starts_of(loop, lanes, {"id": loop.episodes.ids[lanes]})
         block.mark(np.ones(len(lanes), np.bool_), UNKNOWN_START)
-        block.origins = {"id": loop.episodes.ids[lanes]}
         loop.output.write(block)
+
+
+def _starts_of(loop: Loop, lanes: Indices, origins: Columns) -> Arrived:
+    newest = loop.features.newest
+    columns = newest.columns_of(lanes)
+    block = Arrived.of_starts(lanes, {name: columns[name] for name in newest.names}, [{} for _ in lanes])
+    block.origins = origins
+    return block
 
 
 def _block_of(loop: Loop, step: Mapping[str, Any], ended_by_env: Any) -> Arrived:

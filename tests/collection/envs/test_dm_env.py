@@ -294,3 +294,17 @@ def test_evaluate_films_the_physics(tmp_path, suite):
         assert video.get_meta_data()["fps"] == 100
         assert video.count_frames() == 4
         assert video.get_data(0).std() > 10
+
+
+def test_a_wrapper_that_cannot_be_copied_names_the_way_through():
+    suite, action_scale = need("dm_control.suite"), need("dm_control.suite.wrappers.action_scale")
+    env = action_scale.Wrapper(suite.load("cartpole", "balance"), -2.0, 2.0)
+    with pytest.raises(TypeError, match="Pass a function"):
+        rs.Collector(env, None, None, num_envs=2).collect(steps=2)
+
+
+def test_envpools_dm_form_is_refused_by_name():
+    code = "import envpool, rollstore as rs; rs.Collector(envpool.make_dm('CartPole-v1', num_envs=2), None, None)"
+    need("envpool")
+    result = subprocess.run([sys.executable, "-c", code + ".collect(steps=2)"], capture_output=True, text=True)
+    assert 'expected an EnvPool made with env_type="gymnasium"' in result.stderr

@@ -115,6 +115,10 @@ class Envs(ABC):
         """Close the envs that were made for this object, and leave the user's own open."""
         return
 
+    def expect_tasks(self) -> None:
+        """Prepare for resets with tasks, or raise if these envs cannot take any."""
+        return
+
     # For envs that cannot start an episode in any lane at any time.
 
     def ready(self) -> NDArray[np.bool_] | None:
@@ -127,10 +131,6 @@ class Envs(ABC):
 
     def regroup(self) -> None:
         """Learn that a run begins with no episode open."""
-        return
-
-    def expect_tasks(self) -> None:
-        """Prepare for resets with tasks, or raise if these envs cannot take any."""
         return
 
     def forget(self) -> None:

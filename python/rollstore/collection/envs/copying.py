@@ -131,7 +131,10 @@ def copy_env(env: Any, salt: int) -> Any:
         _, arguments, attributes, *_ = reduce_faithfully(inner, can_copy)
         memo[id(inner)] = _remake(*arguments)
         _set_attributes(memo[id(inner)], copy.deepcopy(attributes, memo))
-    twin = copy.deepcopy(env, memo)
+    try:
+        twin = copy.deepcopy(env, memo)
+    except RecursionError:  # From a wrapper that forwards every attribute, also before it has an env.
+        raise TypeError(f"env: a {type(env).__name__} cannot be copied. Pass a function that makes one") from None
     for generator in filter(is_generator, list(memo.values())):
         reseeded(generator, salt)
     return twin

@@ -27,6 +27,8 @@ Infos = Sequence[dict[str, Any]]
 class SerialEnvs(Envs):
     """One env object for each lane.
 
+    The constructor calls `spaces_of`, `resetter` and `stepper`. The last two are called again after an env has changed.
+
     Args:
         autoreset: How the user says that a recorded env resets itself.
     """
@@ -55,14 +57,14 @@ class SerialEnvs(Envs):
 
     @abstractmethod
     def spaces_of(self, env: Any) -> tuple[Space[Any], Space[Any]]:
-        """Return the env's observation and action spaces, as Gymnasium's."""
+        """Return the env's observation and action spaces, as Gymnasium's. `widest_space` gives an unbounded one."""
 
     @abstractmethod
     def resetter(self, env: Any) -> Callable[[int | None, Any], Any]:
         """Return a function of a seed and a task, either of which may be None, that resets the env."""
 
     def stepper(self, env: Any) -> Callable[[Any], Any]:
-        """Return a function of one value of the action space that steps the env."""
+        """Return a function of one value of the action space that steps the env. It nests as the space does."""
         step: Callable[[Any], Any] = env.step
         return step
 
@@ -72,7 +74,11 @@ class SerialEnvs(Envs):
 
     @abstractmethod
     def read_steps(self, results: list[Any]) -> tuple[Columns, Infos]:
-        """Return the columns and the infos of what several envs' steps returned. `step_columns` makes the columns."""
+        """Return the columns and the infos of what several envs' steps returned.
+
+        The columns are ``self.observations.stack(obs) | results.step_columns(...)``, which check, cast and copy. Any
+        further column is stored as an extra.
+        """
 
     # The same for every family.
 

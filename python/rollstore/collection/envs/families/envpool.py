@@ -24,6 +24,8 @@ class EnvPoolEnvs(VectorEnvs):
 
     @classmethod
     def count_envs(cls, env: Any) -> int:
+        if not hasattr(env, "observation_space"):
+            raise TypeError(f'env: expected an EnvPool made with env_type="gymnasium", got {type(env).__name__}')
         return check_steps_all(env, int(_config(env)["num_envs"]))
 
     def draw_seed(self, rng: np.random.Generator) -> int | None:

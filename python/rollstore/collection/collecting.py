@@ -225,7 +225,7 @@ def _record(
         "dtypes": {name: dtype_name(f"dtypes[{name!r}]", dtype) for name, dtype in dtypes.items()} if dtypes else None,
         "compress": recorded(checked(compress)),
     }
-    return quota | run_record.of_options(options) | run_record.of_policies(policies) | publishable(storage)
+    return {**quota, **run_record.of_options(options), **run_record.of_policies(policies), **publishable(storage)}
 
 
 def _as_begun(earlier: EarlierCall, options: Options, shares: int) -> Options:

@@ -220,7 +220,7 @@ def _is_constant(value: Any) -> bool:
 
 def _has_weights(value: Any) -> bool:
     if isinstance(value, np.ndarray):
-        return value.dtype.kind == "f"
+        return bool(value.dtype.kind == "f")
     if isinstance(value, type | types.ModuleType):
         return False
     if is_module(value) or kind_of(value) == "torch" or _is_jax_floats(value):

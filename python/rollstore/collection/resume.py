@@ -102,7 +102,7 @@ class EarlierCall:
         recorded = {f"tasks/{number}": _comparable(text) for number, text in self.tasks.items() if text != "null"}
         given = {f"tasks/{number}": _comparable(_task_text(task)) for number, task in enumerate(first)}
         self._compare(recorded, given)
-        if isinstance(tasks, Sized) and rest is not tasks:
+        if rest is not tasks and isinstance(tasks, Sized):
             return tasks
         return itertools.chain(first, rest)
 

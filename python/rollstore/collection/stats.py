@@ -60,7 +60,7 @@ def in_order_of_ending(parts: Sequence[Ended]) -> Ended:
     if ended.moments is None:
         return ended
     order = np.argsort(ended.moments, kind="stable")
-    columns = {name: column[order] for name, column in ended._asdict().items() if isinstance(column, np.ndarray)}
+    columns: dict[str, Any] = {name: own[order] for name, own in ended._asdict().items() if type(own) is np.ndarray}
     if isinstance(ended.infos, InfoColumns):
         columns["infos"] = ended.infos.take(order)
     elif ended.infos is not None:

@@ -119,7 +119,7 @@ def store(arrays: Sequence[tuple[Node, Any]], simulators: Mapping[int, Any]) -> 
         node.update(_library_of(thing))
         spans.append(_span_of(node, on_host(thing)))
     fields = _fields_of(simulators) if any(_is_native_view(thing) for _, thing in arrays) else []
-    blocks = []
+    blocks: list[Any] = []
     for span in _joined(spans):
         field = next((field for field in fields if field.low <= span.low < span.high <= field.high), None)
         if field is not None:

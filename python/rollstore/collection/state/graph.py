@@ -179,7 +179,7 @@ class Graph:
         return {"kind": "call", "class": name_of(cls), "items": self.values(arguments)}
 
     def _object(self, thing: Any) -> Node:
-        kind = objects.base_of(type(thing))
+        kind = objects.base_of(objects.class_of(thing))
         node: Node = {"kind": kind, "class": name_of(type(thing))}
         is_wrapper = kind is None and callable(thing) and hasattr(thing, "__wrapped__")
         is_compiled = is_wrapper or type(thing).__name__ == "PjitFunction"

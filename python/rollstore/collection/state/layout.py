@@ -122,7 +122,7 @@ def check_run(state: State, record: run_record.Record, assume_same: Any) -> None
 
 def _stored_totals(totals: Counters) -> dict[str, Any]:
     ended = joined(list(totals.ended))
-    episodes = {name: ended.tags[:, tag].copy() for name, tag in _TAGS.items()}
+    episodes: dict[str, Any] = {name: ended.tags[:, tag].copy() for name, tag in _TAGS.items()}
     episodes |= {name: getattr(ended, field) for name, field in _COLUMNS.items()}
     if isinstance(ended.infos, InfoColumns):
         episodes["info_columns"] = ended.infos.columns
@@ -149,7 +149,8 @@ def _ended(episodes: Mapping[str, Any]) -> Ended:
     for name, tag in _TAGS.items():
         tags[:, tag] = episodes[name]
     infos = InfoColumns(episodes["info_columns"], count) if "info_columns" in episodes else episodes["infos"]
-    return Ended(tags=tags, infos=infos, **{field: episodes.get(name) for name, field in _COLUMNS.items()})
+    columns: dict[str, Any] = {field: episodes.get(name) for name, field in _COLUMNS.items()}
+    return Ended(tags=tags, infos=infos, **columns)
 
 
 def moment_of(buffer: ReplayBuffer | None, num_envs: int) -> Moment | None:

@@ -63,9 +63,9 @@ def checked_parts(
                 raise error
     # Each worker picks the wrappers of its envs from those of all.
     parts = [Loading({"envs": wrappers, "own": each}, state.seed, state.attributes, trust, False) for each in own]
-    for error in check(parts[:workers]):
-        if error is not None:
-            raise error
+    for refusal in check(parts[:workers]):
+        if refusal is not None:
+            raise refusal
     if obstacle is not None:
         Notice.EPISODES_CUT_ON_LOAD.warn(f"{obstacle}. So the open episodes are cut, and the run goes on with new ones")
     return parts[:workers]

@@ -100,6 +100,11 @@ def base_of(cls: type) -> str | None:
     return next((kind for kind, base in BASES.items() if base is native), None)
 
 
+def class_of(thing: object) -> type:
+    """As `type`, whose result for a value of unknown type mypy does not take to be hashable."""
+    return type(thing)
+
+
 def _is_native(cls: type) -> bool:
     if cls.__module__ == "typing":
         return False
@@ -126,7 +131,7 @@ def _own_dict(thing: Any) -> dict[str, Any] | None:
 def attributes_of(thing: Any) -> dict[str, Any]:
     """An object's own attributes, with those in its slots."""
     found = dict(_own_dict(thing) or {})
-    for name, slot in _slots(type(thing)).items():
+    for name, slot in _slots(class_of(thing)).items():
         with contextlib.suppress(AttributeError):
             found[name] = slot.__get__(thing)
     return found
@@ -134,7 +139,7 @@ def attributes_of(thing: Any) -> dict[str, Any]:
 
 def set_attributes(thing: Any, attributes: dict[str, Any]) -> None:
     """Give an object these attributes, and no others."""
-    slots, own = _slots(type(thing)), _own_dict(thing)
+    slots, own = _slots(class_of(thing)), _own_dict(thing)
     for name, slot in slots.items():
         if name in attributes:
             slot.__set__(thing, attributes[name])

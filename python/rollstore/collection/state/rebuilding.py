@@ -334,7 +334,7 @@ def _constant(node: Node) -> Any:
 def _method(holder: Any, name: str) -> Any:
     """A method of the program's own, of a generator or of a container. An array's `tofile`, for one, is none."""
     member = getattr(type(holder), name, None)
-    if isinstance(member, types.FunctionType) and objects.base_of(type(holder)) is not None:
+    if isinstance(member, types.FunctionType) and objects.base_of(objects.class_of(holder)) is not None:
         return types.MethodType(member, holder)
     is_container = type(holder) in BASES.values() and name in _CONTAINER_METHODS
     if not (is_container or (is_generator(holder) and not name.startswith("_"))):

@@ -67,7 +67,7 @@ class _Trusting(pickle.Unpickler):
         own: dict[str, Any] = {
             "_generator": lambda key, pickled: pickle.loads(pickled),
             "_remake": lambda cls, arguments: cls(*arguments["_ezpickle_args"], **arguments["_ezpickle_kwargs"]),
-            "_set_attributes": lambda env, attributes: vars(env).update(attributes),
+            "_set_attributes": lambda env, attributes: env.__dict__.update(attributes),
             "_same": lambda thing: thing,
             "_tensor_over": lambda *view: _tensor(np.ndarray(*view)),
         }

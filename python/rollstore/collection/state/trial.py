@@ -124,7 +124,7 @@ def _put_backs(graph: Graph) -> list[PutBack]:
         kind = node["kind"]
         if kind in objects.BASES:
             found.append(_guard(thing, objects.attributes_of, objects.set_attributes, _have_same_objects))
-            get, put = (functools.partial(each, kind=kind) for each in (objects.items_of, _set_items))
+            get, put = functools.partial(objects.items_of, kind=kind), functools.partial(_set_items, kind=kind)
             found.append(_guard(thing, get, put, _have_same_objects))
         elif kind == "cell" and objects.contents_of(thing):
             found.append(_guard(thing, objects.contents_of, _set_cell, _have_same_objects))

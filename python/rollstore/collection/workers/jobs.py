@@ -79,9 +79,7 @@ class Collect(Job):
             workers = worker.config.workers
             steps = math.inf if self.steps is None else self.steps
             episodes = math.inf if self.episodes is None else len(range(worker.number, self.episodes, workers))
-            draw = worker.host.draw_tasks if self.asks_for_tasks else None
-            if self.tasks is not None:
-                draw = drawer_of(self.tasks)
+            draw = worker.host.draw_tasks if self.asks_for_tasks else drawer_of(self.tasks)
             quota = Quota(self.first_id + worker.number, workers, steps, episodes, draw)
         quota.is_random = self.random
         return quota

@@ -92,7 +92,8 @@ class Original:
         before = self._sent[id(self._root)].parts
         assert before is not None
         left_out = [value for name, value in before.values.items() if name not in settings]
-        self._root.update({**before.values, **settings})
+        self._root.update(before.values)
+        self._root.update(settings)
         with refusing_unpicklable():
             changes = self._compare(self._held_by(left_out))
             assigned = self._assignments(changes)

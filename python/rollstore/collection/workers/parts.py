@@ -9,7 +9,7 @@ import enum
 import functools
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -132,7 +132,8 @@ def _class_attributes(kind: type) -> dict[Key, Any]:
 
 def _attributes(thing: Any) -> Parts | None:
     try:
-        make, arguments, state, *items = (*thing.__reduce_ex__(2), None)
+        reduced: Sequence[Any] = thing.__reduce_ex__(2)
+        make, arguments, state, *items = [*reduced, None]
     except Exception:  # It may still pickle in another way, as a TorchScript module does.
         return None
     if any(items) or isinstance(thing, _DICTS):

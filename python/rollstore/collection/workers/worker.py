@@ -75,7 +75,7 @@ class Worker:
     def _create_dataset(self, first: Arrived) -> Output:
         """Its fields are those of the first steps, and the extras of the policies that are not acting yet."""
         loop = self.loop
-        columns = {}
+        columns: dict[str, Any] = {}
         for policy in self.config.policies[1:]:
             columns |= loop.actor.extras_of(policy, loop.features.seen.of(first.lanes), first.lanes)
         if first.is_random:

@@ -82,7 +82,7 @@ def test_an_episode_replays_after_a_whole_game(tmp_path, loads):
 
 
 def test_episodes_of_workers_replay_through_atari_preprocessing(tmp_path):
-    pytest.importorskip("cv2")
+    need("cv2")
 
     def make():
         return gym.wrappers.AtariPreprocessing(gym.make("ALE/Breakout-v5", frameskip=1, max_episode_steps=200))

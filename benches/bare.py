@@ -2,13 +2,18 @@
 
 import itertools
 import multiprocessing
+import signal
+import sys
 from typing import Any
 
 import numpy as np
+import torch
 
+import rollstore as rs
 from benches.rollout import Job, Loop, act
 
 _RECORDED = 4
+_SIGINT, _set_handler = int(signal.SIGINT), sys.modules["_signal"].signal  # Ten times as fast as `signal.signal`.
 
 
 class Alone(Loop):
@@ -28,6 +33,39 @@ class Alone(Loop):
                     obs, _ = env.reset()
                 observed.append(obs)
             self.obs = np.array(observed)
+        return steps
+
+
+class Guarded(Loop):
+    """The least that a call with a collector's guarantees does, in one flat loop, and with no statistics.
+
+    It holds Ctrl-C back, lends torch a seeded generator, clips the actions, seeds each episode, and stores the steps.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self.policy = job.policy
+        self.envs = [job.make_env() for _ in range(job.num_envs)]
+        self.space: Any = self.envs[0].action_space
+        self.buffer = rs.ReplayBuffer(10**6, self.envs[0].observation_space, self.space, num_envs=job.num_envs)
+        self.seeds, self.stream = itertools.count(), torch.Generator().get_state()
+        self.obs = np.array([env.reset(seed=next(self.seeds))[0] for env in self.envs])
+
+    def collect(self, steps: int) -> int:
+        handler, users = _set_handler(_SIGINT, print), torch.default_generator.get_state()
+        torch.default_generator.set_state(self.stream)
+        for _ in range(steps // len(self.envs)):
+            actions = np.minimum(np.maximum(act(self.policy, self.obs), self.space.low), self.space.high)
+            stepped = [env.step(action) for env, action in zip(self.envs, actions, strict=True)]
+            observed, rewards, terminated, truncated, _ = zip(*stepped, strict=True)
+            next_obs = np.array(observed)
+            self.buffer.add(self.obs, actions, rewards, next_obs, terminated, truncated)
+            if any(terminated) or any(truncated):
+                for lane in np.flatnonzero(np.logical_or(terminated, truncated)):
+                    next_obs[lane] = self.envs[lane].reset(seed=next(self.seeds))[0]
+            self.obs = next_obs
+        self.stream = torch.default_generator.get_state()
+        torch.default_generator.set_state(users)
+        _set_handler(_SIGINT, handler)
         return steps
 
 

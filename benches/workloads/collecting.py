@@ -9,7 +9,7 @@ import torch
 
 import rollstore as rs
 from benches import peers
-from benches.bare import Alone, Bare
+from benches.bare import Alone, Bare, Guarded
 from benches.halves import Halves
 from benches.harness import OURS, Bench, Contender, expect, seconds
 from benches.results import Role
@@ -120,6 +120,7 @@ def _between_gradient_steps(bench: Bench, job: Job) -> None:
                 return Contender(name, bench.timed(lambda: loop.collect(job.num_envs), length=0.03), role, loop.config)
 
             contenders = [enter(OURS, Collected(collector), "ours"), enter(_ALONE, Alone(job), "limit")]
+            contenders.append(enter("a flat loop with our guarantees", Guarded(job), "reference"))
             contenders += [enter(*peer, "peer") for peer in peers.build(bench, "collect one step", lambda: job)]
             figures = bench.alternate(contenders, rounds=41)
         check_replay(job, buffer)

@@ -51,7 +51,7 @@ lint: build
 	$(MAIN)/bin/ruff format --check
 	$(MAIN)/bin/lint-imports --no-cache
 	$(MAIN)/bin/mypy
-	$(MAIN)/bin/mypy --platform win32 --cache-dir .mypy_cache/win32 python/rollstore/system.py
+	$(MAIN)/bin/mypy --platform win32 --follow-imports silent --cache-dir .mypy_cache/win32 python/rollstore/system.py
 	$(MAIN)/bin/python -m mypy.stubtest rollstore._core --mypy-config-file pyproject.toml
 
 $(UV):

@@ -566,3 +566,16 @@ def test_the_workers_policies_and_hooks_keep_their_own_state_and_get_the_learner
             collector.load_state_dict(state)
     assert state["exact"] and torch.equal(found["reward"], expected["reward"]) and found["reward"][0, 0] == 6
     assert torch.equal(found["own"][..., :2], expected["own"][..., :2]) and (found["own"][..., 2:] == 2).all()
+
+
+def test_sets_are_exact_whatever_their_history():
+    class Visiting(Line):
+        def begin(self):
+            self.words, self.cells = gym.spaces.Text(5), {(number * 7 % 11, number % 5) for number in range(40)}
+            self.left = set(range(100)) - set(range(90))
+
+        def move(self, action):
+            self.left.discard(max(self.left))
+            return len(self.left)
+
+    check_goes_on(Visiting)

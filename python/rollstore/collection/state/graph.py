@@ -166,6 +166,8 @@ class Graph:
             cls, arguments = np.dtype, [thing.str]
         elif cls is np.str_:
             arguments = [str(thing)]
+        elif cls is frozenset:
+            arguments = [objects.members_of(thing)]
         elif cls is complex:
             arguments = [thing.real, thing.imag]
         elif cls is itertools.count and repr(thing)[6:-1].isdigit():

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import datetime
 import decimal
+import enum
 import fractions
 import functools
 import itertools
@@ -14,7 +15,7 @@ import sys
 import sysconfig
 import types
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -156,7 +157,23 @@ def items_of(thing: Any, kind: str) -> list[Any]:
     """A container's items. A dict's are pairs."""
     if kind in DICTS:
         return list(BASES[kind].items(thing))
+    if kind == "set":
+        return members_of(set.__iter__(thing))
     return list(BASES[kind].__iter__(thing)) if kind in SEQUENCES else []
+
+
+def members_of(members: Iterable[Any]) -> list[Any]:
+    """A set's members, in an order that its copy gives too if they are plain values. Its own depends on its history."""
+    found = list(members)
+    if all(map(_is_plain, found)):
+        found.sort(key=repr)
+    return found
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str | bytes | enum.Enum | np.generic | None)
 
 
 def set_items(thing: Any, kind: str, items: list[Any]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rollstore._core import __version__
 from rollstore.storage import spaces
 from rollstore.storage.access import task_texts
 from rollstore.storage.buffer import ReplayBuffer
@@ -121,6 +122,9 @@ def merged_metadata(sources: Sequence[Dataset | ReplayBuffer]) -> tuple[dict[str
         {"path": _name_of(source), "metadata": {key: value for key, value in metadata.items() if key != "saved_from"}}
         for source, metadata in zip(sources, each, strict=True)
     ]
+    earlier = _earlier_versions(each)
+    if earlier:
+        merged["earlier_versions"] = earlier
     if not any(isinstance(metadata.get("policies"), list) for metadata in each):
         return merged, [0] * len(sources)
     # Views of one dataset share its entries.
@@ -133,6 +137,17 @@ def merged_metadata(sources: Sequence[Dataset | ReplayBuffer]) -> tuple[dict[str
         policies += [{"name": "unknown"}] * (int(source._raw_table()["policy"].max(initial=0)) + 1 - len(policies))
     starts = dict(zip(lists, accumulate(map(len, lists.values()), initial=0), strict=False))
     return merged | {"policies": list(chain(*lists.values()))}, [starts[origin] for origin in origins]
+
+
+def _earlier_versions(each: Sequence[dict[str, Any]]) -> list[str]:
+    """The other releases that wrote these steps, through any number of copies. The changelog's corrections apply."""
+    found: list[Any] = []
+    for metadata in each:
+        if isinstance(metadata.get("versions"), dict):
+            found.append(metadata["versions"].get("rollstore"))
+        if isinstance(metadata.get("earlier_versions"), list):
+            found += metadata["earlier_versions"]
+    return sorted({version for version in found if isinstance(version, str)} - {__version__})
 
 
 def _name_of(source: Dataset | ReplayBuffer) -> str | None:

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from rollstore import _core
+from rollstore.arrays import upload
 
 Batch = dict[str, Any]
 # With three, the copy of one batch and the gather of the next never wait for each other.
@@ -19,7 +20,7 @@ _STAGING_BUFFERS = 3
 
 def wrapper(device: torch.device) -> Callable[[NDArray[Any]], torch.Tensor]:
     """What makes a tensor of one array: on the CPU without a copy."""
-    return torch.from_numpy if device.type == "cpu" else lambda array: torch.from_numpy(array).to(device)
+    return torch.from_numpy if device.type == "cpu" else lambda array: upload(array, device)
 
 
 class Staging:

@@ -155,7 +155,7 @@ class Lookup:
             if number in self._checked and _is_changed(found, cast):
                 self._checked.remove(number)
                 self._changed.add(number)
-            cast = cast.to(self._device or "cpu")
+            cast = to_tensor(cast, self._device or torch.device("cpu"))
             if made is not None:
                 is_own = to_tensor(arrays[self._source] == source, cast.device)
                 is_own = is_own.reshape(*is_own.shape, *[1] * (cast.ndim - is_own.ndim))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from rollstore import _core
-from rollstore.arrays import indexable
+from rollstore.arrays import indexable, upload
 from rollstore.nested import map_leaves
 from rollstore.sampling.columns import BatchColumns
 from rollstore.sampling.device import Batch
@@ -60,9 +60,9 @@ class Resident:
             return torch.zeros((len(data) + 1, *values.shape[1:]), dtype=values.dtype, device=device)
 
         while core.passes() == 0 and (batch := core.sample()):
-            ids = batch.pop("step_id").to(device)
+            ids = upload(batch.pop("step_id"), device)
             self._tables = self._tables or map_leaves(make_table, batch)
-            map_leaves(lambda table, new, ids=ids: put_rows(table, ids, new.to(device)), self._tables, batch)
+            map_leaves(lambda table, new, ids=ids: put_rows(table, ids, upload(new, device)), self._tables, batch)
         columns.check_values(core)
 
     def complete(self, drawn: Batch) -> Batch:

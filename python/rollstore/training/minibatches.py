@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rollstore.arguments import whole_number
-from rollstore.arrays import to_numpy
+from rollstore.arrays import indexable, to_numpy, upload
 from rollstore.nested import leaves, map_leaves
 
 _GATHERED_BYTES = 4 << 20
@@ -64,7 +64,7 @@ def _common_shape(shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
 
 
 def _like(leaf: Any, array: Any) -> Any:
-    return sys.modules["torch"].as_tensor(array, device=leaf.device) if hasattr(leaf, "detach") else array
+    return upload(array, leaf.device) if hasattr(leaf, "detach") else array
 
 
 def _padded(leaf: Any, rows: int) -> Any:
@@ -80,13 +80,21 @@ def _taken(flat: dict[str, Any], items: Any, size: int) -> Iterator[dict[str, An
     is_flat = all(type(number) is int for number in numbers.values())
     row_bytes = sum(array[:1].nbytes for array in arrays) * items[:1].size
     together = size * max(1, _GATHERED_BYTES // max(1, size * row_bytes))
+    # The order goes to each device once.
+    devices = {array.device for array in arrays if hasattr(array, "detach")}
+    orders = {device: upload(items, device) for device in devices}
+    own_orders = [orders[array.device] if hasattr(array, "detach") else items for array in arrays]
     for start in range(0, len(items), together):
-        index = items[start : start + together]
-        for parts in zip(*(_split(array, index, size) for array in arrays), strict=True):
+        indices = [order[start : start + together] for order in own_orders]
+        for parts in zip(*(_split(array, index, size) for array, index in zip(arrays, indices, strict=True)), strict=True):
             yield dict(zip(numbers, parts, strict=True)) if is_flat else map_leaves(parts.__getitem__, numbers)
 
 
 def _split(array: Any, index: Any, size: int) -> Any:
     if not hasattr(array, "detach"):
         return np.split(array[index], range(size, len(index), size))
-    return array.index_select(0, _like(array, index.reshape(-1))).unflatten(0, index.shape).split(size)
+    plain = indexable(array)
+    taken = plain.index_select(0, index.reshape(-1))
+    if plain is not array:
+        taken = taken.view(array.dtype)
+    return taken.unflatten(0, index.shape).split(size)

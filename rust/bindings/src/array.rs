@@ -7,6 +7,7 @@ use numpy::npyffi::{self, NPY_TYPES, NpyTypes, PY_ARRAY_API, PyArrayObject, npy_
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+use pyo3::{ffi, intern};
 use rollstore_core::dtype::Dtype;
 
 /// C's `long` has 32 bits on Windows.
@@ -59,6 +60,16 @@ impl<'py> Array<'py> {
     #[inline]
     pub fn of_any_kind(value: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
         static TO_NUMPY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        // SAFETY: it is a live type. NumPy's own types, lists and numbers are not on the heap.
+        let is_foreign = unsafe { ffi::PyType_GetFlags(value.get_type_ptr()) } & ffi::Py_TPFLAGS_HEAPTYPE != 0;
+        if is_foreign && value.hasattr(intern!(value.py(), "detach"))? {
+            // NumPy would get there too, in three times as long.
+            match value.call_method0(intern!(value.py(), "numpy")) {
+                Ok(array) => return Array::of(&array),
+                Err(error) if !error.is_instance_of::<PyException>(value.py()) => return Err(error),
+                Err(_) => {}
+            }
+        }
         Array::of(value).or_else(|error| {
             match error.is_instance_of::<PyException>(value.py()) && value.hasattr("detach")? {
                 true => Array::of(&TO_NUMPY.import(value.py(), "rollstore.arrays", "to_numpy")?.call1((value,))?),

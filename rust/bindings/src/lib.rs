@@ -53,7 +53,7 @@ mod _core {
     #[pymodule_export]
     use super::rollout::{confine, count_step, plain_columns};
     #[pymodule_export]
-    use super::sampler::{Sampler, dismiss_helpers};
+    use super::sampler::Sampler;
     #[pymodule_export]
     use super::source::{Reader, Source, saved_arguments};
     #[pymodule_export]

@@ -84,12 +84,6 @@ fn numbers<T: bytemuck::Pod>(
     Ok((numbers, array.shape().into()))
 }
 
-/// Lets the idle threads that share large batches end, so that the process can fork.
-#[pyfunction]
-pub fn dismiss_helpers() {
-    rollstore_core::os::threads::dismiss_helpers();
-}
-
 #[pymethods]
 impl Sampler {
     /// `wrap` is called on each array.

@@ -328,6 +328,14 @@ impl Layout {
         Ok(Layout { fields, row_size, obs_fields, planes, reward, cost, terminated, truncated })
     }
 
+    /// Each field that lives in the row behind the header: its index, its offset and its size.
+    pub fn in_row(&self) -> impl Iterator<Item = [usize; 3]> {
+        self.fields.iter().enumerate().filter_map(|(index, field)| match field.place {
+            Place::Row { offset: offset @ HEADER_BYTES.. } => Some([index, offset, field.size]),
+            _ => None,
+        })
+    }
+
     /// The bytes that one row takes with its planes, leaving out the heap.
     pub fn bytes_per_row(&self) -> usize {
         self.row_size + self.planes.iter().map(|&index| self.fields[index].stride()).sum::<usize>()

@@ -1,4 +1,11 @@
 //! The ring's protocol under every interleaving and every reordering that loom models.
+//!
+//! Loom has no streaming stores. x86 may make one visible before an earlier store or after a later one, which would undo
+//! the announcement's fence and the publication's release: the faults `NO_WRITER_FENCE` and `RELAXED_PUBLISH` below. An
+//! `sfence` orders all stores before it, of either kind, before all stores after it. The writer puts one after its
+//! announcements and one before its publications (`racy::Stream`), so that streaming stores are ordered at least as the
+//! relaxed stores of this model are. Among themselves they need no order, and here they have none. The writer announces
+//! several lanes before it publishes any, but lanes share no word, so each still sees just what is modelled here.
 
 // Under MinGW, a panic cannot unwind the stacks that loom makes.
 #![cfg(not(all(windows, target_env = "gnu")))]

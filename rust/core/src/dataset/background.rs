@@ -11,6 +11,7 @@ use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
 use std::thread::JoinHandle;
 
 use super::Writer;
+use super::packing::each_packed;
 use crate::episode::Tag;
 use crate::error::{At, fail};
 use crate::intake::{Run, Sink};
@@ -203,7 +204,7 @@ impl Sink for Background {
 
     /// The next step is admitted after each, so that the writer stalls only between whole steps.
     fn store(&mut self, run: Run) -> Result<()> {
-        run.each_packed(&self.layout, &mut Vec::new(), |index, row| {
+        each_packed(run, &self.layout, &mut Vec::new(), |index, row| {
             let (env, row, is_step) = (run.lanes[index], row.to_vec(), run.headers[index].timestep() > 0);
             let fields = 0..self.layout.fields.len();
             let values: Vec<_> = fields.map(|field| run.value(&self.layout, field, index).to_vec()).collect();

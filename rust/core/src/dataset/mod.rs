@@ -9,6 +9,7 @@ pub mod description;
 mod ids;
 pub mod index;
 pub mod name;
+mod packing;
 #[allow(unsafe_code)]
 mod reader;
 mod replace;

@@ -8,6 +8,7 @@ use super::committer::{Committer, Disk, Files};
 use super::ids::Ids;
 use super::index::{self, Commit, Record};
 use super::name::Name;
+use super::packing::each_packed;
 use super::{Dataset, Description, Snapshot, roster};
 use crate::codec::{self, Encoder, FURTHEST_BASE};
 use crate::episode::{End, Tag};
@@ -366,7 +367,7 @@ impl Sink for Writer {
     #[inline]
     fn store(&mut self, run: Run) -> Result<()> {
         let (layout, mut packed) = (self.given.clone(), std::mem::take(&mut self.packed));
-        let outcome = run.each_packed(&layout, &mut packed, |index, row| {
+        let outcome = each_packed(run, &layout, &mut packed, |index, row| {
             self.store_row(run.lanes[index], row, |field| run.value(&layout, field, index))
         });
         self.packed = packed;

@@ -3,9 +3,13 @@
 use super::{Observation, Run};
 use crate::block::{BREAK, Block, SKIP};
 use crate::layout::{Field, Layout, Place};
+use crate::racy;
+use crate::simd::widest;
 
-/// Consecutive lanes are compared and replaced in chunks of about this size, which stay in the cache between the two.
-const CHUNK_BYTES: usize = 8 << 10;
+/// Consecutive lanes are compared and replaced in one pass, in pieces of this size.
+const PIECE_BYTES: usize = 128;
+/// The pieces that come this much later are asked for, since the processor's own guesses stop at each page.
+const AHEAD_BYTES: usize = 1024;
 
 /// One field of the observation, for every lane.
 enum Last {
@@ -41,6 +45,46 @@ fn mark_break(block: &Block, marks: &mut Vec<u8>, row: usize) {
     marks[row - block.rows.start] |= BREAK;
 }
 
+/// Marks the rows in which two pieces differ. They begin at the byte `start` of the block's own values of `size` bytes.
+#[cold]
+fn mark_breaks(block: &Block, marks: &mut Vec<u8>, size: usize, start: usize, own: &[u8], given: &[u8]) {
+    for index in start / size..(start + own.len()).div_ceil(size) {
+        let part = (index * size).saturating_sub(start)..((index + 1) * size - start).min(own.len());
+        if own[part.clone()] != given[part] {
+            mark_break(block, marks, block.rows.start + index);
+        }
+    }
+}
+
+/// Puts `after` in place of `own`. Where a piece of that is not as in `before`, `differ` gets its offset and both.
+#[inline(always)]
+fn replace(own: &mut [u8], before: &[u8], after: &[u8], differ: &mut impl FnMut(usize, &[u8], &[u8])) {
+    let (pieces, rest) = own.as_chunks_mut::<PIECE_BYTES>();
+    let whole = pieces.len() * PIECE_BYTES;
+    if whole > 0 {
+        let given = before.as_chunks::<PIECE_BYTES>().0.iter().zip(after.as_chunks::<PIECE_BYTES>().0);
+        widest(
+            #[inline(always)]
+            || {
+                for (index, (own, (before, after))) in pieces.iter_mut().zip(given).enumerate() {
+                    for piece in [&*own, before, after] {
+                        racy::ask(piece.as_ptr().wrapping_add(AHEAD_BYTES));
+                        racy::ask(piece.as_ptr().wrapping_add(AHEAD_BYTES + 64));
+                    }
+                    if own.iter().zip(before).fold(0, |bits, (own, before)| bits | (own ^ before)) != 0 {
+                        differ(index * PIECE_BYTES, own, before);
+                    }
+                    *own = *after;
+                }
+            },
+        );
+    }
+    if *rest != before[whole..] {
+        differ(whole, rest, &before[whole..]);
+    }
+    rest.copy_from_slice(&after[whole..]);
+}
+
 impl Continuity {
     pub fn new(layout: &Layout, lanes: usize) -> Continuity {
         let last = |field: &Field| match field.place {
@@ -53,28 +97,15 @@ impl Continuity {
     /// Takes one transition for each of the block's lanes, and marks the breaks. `is_range` is true of the lanes.
     #[inline]
     pub fn across(&mut self, layout: &Layout, block: &Block, is_range: bool, marks: &mut Vec<u8>) {
-        let is_dense = is_range && block.all_marks() & SKIP == 0;
+        let is_dense = is_range && !block.rows.is_empty() && block.all_marks() & SKIP == 0;
         for (index, (last, field)) in self.fields.iter_mut().zip(&layout.fields).enumerate() {
             let (before, after, size) = (block.before[index], block.columns[index], field.size());
             if let (Last::Packed(all), true) = (&mut *last, is_dense) {
-                let mut first = block.rows.start;
-                while first < block.rows.end {
-                    let mut count = block.rows.end - first;
-                    if count * size > CHUNK_BYTES {
-                        count = CHUNK_BYTES.div_ceil(size);
-                    }
-                    let own = &mut all[block.lanes[first] * size..][..count * size];
-                    let given = &before.data[first * size..][..own.len()];
-                    if own != given {
-                        for (row, (own, given)) in (first..).zip(own.chunks_exact(size).zip(given.chunks_exact(size))) {
-                            if own != given {
-                                mark_break(block, marks, row);
-                            }
-                        }
-                    }
-                    own.copy_from_slice(&after.data[first * size..][..own.len()]);
-                    first += count;
-                }
+                let bytes = block.rows.start * size..block.rows.end * size;
+                let own = &mut all[block.lanes[block.rows.start] * size..][..bytes.len()];
+                replace(own, &before.data[bytes.clone()], &after.data[bytes], &mut |start, own, given| {
+                    mark_breaks(block, marks, size, start, own, given);
+                });
                 continue;
             }
             for row in block.rows.clone().filter(|&row| block.mark(row) & SKIP == 0) {

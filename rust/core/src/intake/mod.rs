@@ -21,7 +21,7 @@ use crate::error::fail;
 use crate::layout::{Header, Layout, Role};
 
 /// The most rows that a sink is given at once.
-const RUN_ROWS: usize = 512;
+const RUN_ROWS: usize = 256;
 
 /// What each step needs of its lane.
 #[derive(Clone, Copy, Default)]
@@ -200,6 +200,12 @@ impl<S: Sink> Intake<S> {
     /// Fails unless each step has an observation before it.
     #[inline]
     fn check_observations(&self, block: &Block, author: &Author) -> Result<()> {
+        if block.marks.is_empty() && block.own_lanes().iter().all(|&lane| self.tips[lane].is_open()) {
+            return Ok(());
+        }
+        if block.own_marks().iter().filter(|&mark| mark & (START | SKIP) != 0).count() == block.rows.len() {
+            return Ok(());
+        }
         // Whether a lane has one, where a row of this block has changed that.
         let mut changed: Option<HashMap<usize, bool>> = None;
         for (row, &lane) in block.rows.clone().zip(block.own_lanes()) {
@@ -213,7 +219,7 @@ impl<S: Sink> Intake<S> {
                     fail!(Invalid, "env {lane}: expected an episode's first observation before this step, got none");
                 }
             }
-            if mark & (START | NO_OBS) != 0 && mark & SKIP == 0 && row + 1 < block.rows.end {
+            if mark & (START | NO_OBS) != 0 && mark & SKIP == 0 {
                 changed.get_or_insert_default().insert(lane, mark & START != 0);
             }
         }

@@ -31,11 +31,6 @@ fn helpers() -> Option<Arc<ThreadPool>> {
     pool.as_ref()?.get()?.clone()
 }
 
-/// Lets the helpers end, as a process does that wants to fork. The next large job starts new ones.
-pub fn dismiss_helpers() {
-    let _ = POOL.try_lock().map(|mut pool| pool.take());
-}
-
 struct Job {
     task: *const (dyn Fn(usize) + Sync),
     count: usize,

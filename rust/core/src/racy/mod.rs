@@ -6,13 +6,13 @@
 //!
 //! All the memory that is passed here lies in regions that start and end on a multiple of 8 bytes.
 
-mod rows;
+mod stores;
 mod streaming;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-pub use self::rows::Rows;
-pub use self::streaming::{HAS_STREAMING, streaming};
+pub use self::stores::{Bound, Filler, Stores, with_stores};
+pub use self::streaming::Stream;
 
 /// Stores `bytes` and then zeros, to fill `words`.
 #[inline]
@@ -252,8 +252,19 @@ pub fn prefetch_after(end: *const u8, size: usize) {
     }
 }
 
+/// Asks, without waiting, for `size` bytes that are about to be written. `start` need not be valid.
 #[inline(always)]
-fn ask(_address: *const u8) {
+pub fn prefetch(start: *const u8, size: usize) {
+    let (mut line, end) = (start.wrapping_sub(start.addr() % 64), start.wrapping_add(size));
+    while line < end {
+        ask(line);
+        line = line.wrapping_add(64);
+    }
+}
+
+/// Asks, without waiting, for the cache line of an address, which need not be valid.
+#[inline(always)]
+pub fn ask(_address: *const u8) {
     // SAFETY: a prefetch never faults and changes nothing.
     #[cfg(target_arch = "x86_64")]
     unsafe {

@@ -1,23 +1,26 @@
 //! Stores that go around the cache, so that a line which is overwritten whole is not read first.
 //!
-//! x86 orders them with no other store, and Rust's `Release` compiles to nothing there. So [`streaming`] puts an
-//! `sfence` on either side of them, and to everything outside they are relaxed stores. `tests/loom.rs` has the argument.
+//! x86 orders them with no other store, and Rust's `Release` compiles to nothing there. So a [`Stream`] begins and ends
+//! with an `sfence`, and to everything outside it they are relaxed stores. `tests/loom.rs` has the argument.
 
 use std::sync::atomic::AtomicU64;
 
-/// Elsewhere, [`Stream::write`] is [`super::write`].
-pub const HAS_STREAMING: bool = cfg!(target_arch = "x86_64");
+use super::Stores;
 
-/// It exists only between the fences.
+/// The stores before it are visible before its own are, and those before the stores after it.
+///
+/// Until it is dropped, this thread must not otherwise touch the words that it has copied to.
 pub struct Stream(());
 
-/// Every store before `job` is visible before those of its stream are, and those before every store after `job`.
-///
-/// The job must not touch what it has written through the stream.
-#[inline(always)]
-pub fn streaming<T>(job: impl FnOnce(&Stream) -> T) -> T {
-    fence();
-    job(&Stream(()))
+impl Stores {
+    /// A stream, if this processor has such stores.
+    #[inline(always)]
+    pub fn stream(self) -> Option<Stream> {
+        self.can_stream().then(|| {
+            fence();
+            Stream(())
+        })
+    }
 }
 
 impl Drop for Stream {
@@ -37,40 +40,49 @@ fn fence() {
 }
 
 impl Stream {
-    /// Fills `words` with as many `bytes`.
-    #[cfg(not(target_arch = "x86_64"))]
+    /// Fills `to` from as many words.
     #[inline(always)]
-    pub fn write(&self, words: &[AtomicU64], bytes: &[u8]) {
-        super::write(words, bytes);
-    }
-
-    /// Fills `words` with as many `bytes`. A cache line that they fill only in part gets plain stores.
-    #[cfg(target_arch = "x86_64")]
-    #[inline(always)]
-    pub fn write(&self, words: &[AtomicU64], bytes: &[u8]) {
-        assert_eq!(size_of_val(words), bytes.len());
-        let ahead = (words.as_ptr().addr().wrapping_neg() % 64).min(bytes.len());
-        let ((head, rest), (lines, _)) = (words.split_at(ahead / 8), bytes[ahead..].as_chunks::<64>());
-        super::write(head, &bytes[..ahead]);
-        for (to, from) in rest.as_chunks::<8>().0.iter().zip(lines) {
-            // SAFETY: both have 64 bytes, and `to` is aligned to them. The stream ends with a fence.
-            unsafe {
-                std::arch::asm!(
-                    "movdqu {a}, [{from}]",
-                    "movdqu {b}, [{from} + 16]",
-                    "movdqu {c}, [{from} + 32]",
-                    "movdqu {d}, [{from} + 48]",
-                    "movntdq [{to}], {a}",
-                    "movntdq [{to} + 16], {b}",
-                    "movntdq [{to} + 32], {c}",
-                    "movntdq [{to} + 48], {d}",
-                    from = in(reg) from.as_ptr(), to = in(reg) to.as_ptr(),
-                    a = out(xmm_reg) _, b = out(xmm_reg) _, c = out(xmm_reg) _, d = out(xmm_reg) _,
-                    options(nostack, preserves_flags),
-                );
-            }
+    pub fn copy(&self, from: &[AtomicU64], to: &[AtomicU64]) {
+        assert_eq!(from.len(), to.len());
+        // SAFETY: a stream exists only where the processor has AVX2, and the lengths are the same.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            copy(from, to);
         }
-        super::write(&rest[lines.len() * 8..], &bytes[ahead + lines.len() * 64..]);
+    }
+}
+
+/// # Safety
+/// The processor has AVX2, and both are equally long.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+#[inline]
+unsafe fn copy(from: &[AtomicU64], to: &[AtomicU64]) {
+    use std::arch::asm;
+
+    let (mut from, mut to, end) = (from.as_ptr(), to.as_ptr(), to.as_ptr_range().end);
+    /// Copies so many words with these two instructions.
+    macro_rules! copy {
+        ($words:literal, $load:literal, $store:literal, $class:ident) => {{
+            asm!($load, $store, from = in(reg) from, to = in(reg) to, value = out($class) _, options(nostack, preserves_flags));
+            (from, to) = (from.add($words), to.add($words));
+        }};
+    }
+    // SAFETY: each copy ends at `end` or before, and the wide ones start at a multiple of 32.
+    unsafe {
+        while to < end && !to.addr().is_multiple_of(32) {
+            copy!(1, "mov {value}, [{from}]", "movnti [{to}], {value}", reg);
+        }
+        while to.wrapping_add(8) <= end {
+            copy!(4, "vmovdqu {value}, [{from}]", "vmovntdq [{to}], {value}", ymm_reg);
+            copy!(4, "vmovdqu {value}, [{from}]", "vmovntdq [{to}], {value}", ymm_reg);
+        }
+        if to.wrapping_add(4) <= end {
+            copy!(4, "vmovdqu {value}, [{from}]", "vmovntdq [{to}], {value}", ymm_reg);
+        }
+        while to < end {
+            copy!(1, "mov {value}, [{from}]", "movnti [{to}], {value}", reg);
+        }
     }
 }
 
@@ -82,12 +94,15 @@ mod tests {
 
     #[test]
     fn a_stream_fills_just_its_words_at_every_alignment() {
-        let values: Vec<u64> = (1..40).collect();
-        for (start, count) in (0..9).flat_map(|start| (0..40).map(move |count| (start, count))) {
-            let words: Vec<AtomicU64> = (0..50).map(|_| AtomicU64::new(0)).collect();
-            streaming(|stream| stream.write(&words[start..][..count], bytemuck::cast_slice(&values[..count])));
-            let mut expected = vec![0; 50];
-            expected[start..][..count].copy_from_slice(&values[..count]);
+        let values: Vec<AtomicU64> = (1..20).map(AtomicU64::new).collect();
+        for (start, count) in (0..5).flat_map(|start| (0..20).map(move |count| (start, count))) {
+            let (words, mut expected): (Vec<_>, _) = ((0..30).map(|_| AtomicU64::new(0)).collect(), vec![0; 30]);
+            crate::racy::with_stores(|stores| {
+                if let Some(stream) = stores.stream() {
+                    stream.copy(&values[..count], &words[start..][..count]);
+                    expected.splice(start..start + count, 1..=count as u64);
+                }
+            });
             assert_eq!(words.iter().map(|word| word.load(Relaxed)).collect::<Vec<_>>(), expected);
         }
     }

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
+use super::geometry::CONTROL_WORDS;
 use super::heap::{Appender, Usage};
 use super::ids::Ids;
 use super::{Ring, Slots};
 use crate::episode::Tag;
 use crate::error::{At, fail};
 use crate::intake::{Adopted, Observation, Run, Sink};
-use crate::layout::{HEADER_BYTES, Place};
+use crate::layout::Place;
 use crate::os::{self, ByteLocks};
 use crate::view::Spot;
 use crate::{Error, Result, racy};
@@ -28,14 +29,12 @@ const HUGE_PAGE_INTERVAL: usize = 64 << 10;
 
 /// Up to so many lanes, the next row of each stays in the cache from one step until the next.
 const CACHED_LANES: usize = 256;
-/// The most rows that are announced, copied and published together, with plain stores and with streaming ones.
-const PLAIN_ROWS: usize = 64;
-const STREAMED_ROWS: usize = 512;
-/// Streaming stores pay for their fences from this many rows on, and only if rows have whole cache lines.
+/// With more, the row of the lane that comes so many later is asked for.
+const LANES_AHEAD: usize = 12;
+/// Or else they are streamed, which pays for its two fences from this many rows on.
 const LEAST_STREAMED_ROWS: usize = 16;
-const LEAST_STREAMED_BYTES: usize = 128;
-/// An announced row hides an old one from readers, so a lane announces at most this part of its capacity at once.
-const ANNOUNCED_PART: u64 = 16;
+/// A row is put together this many rows before it is streamed, so that loading it waits for no store.
+const STAGED_ROWS: usize = 4;
 
 const UNCLAIMED: &str = "a lane is claimed before it is written";
 
@@ -62,13 +61,11 @@ pub struct Writer {
     /// The highest position that it has published.
     furthest: u64,
     generation: u64,
-    /// For each announced row, its index among the slots of all lanes and its position in its lane.
-    indices: Box<[usize; STREAMED_ROWS]>,
-    positions: Box<[u64; STREAMED_ROWS]>,
-    /// The indices of the announced rows around which to ask for huge pages, once they are written.
-    growing: Vec<usize>,
-    /// Room for rows that are being packed.
-    packed: Vec<u8>,
+    filler: racy::Filler,
+    /// Room for the rows that are being put together for streaming.
+    staged: Vec<AtomicU64>,
+    /// For each row that is being streamed, its index among the slots of all lanes and its position in its lane.
+    places: Vec<(usize, u64)>,
     /// It is there while a block is written whose values live on a device.
     pub slots: Option<Slots>,
 }
@@ -77,6 +74,7 @@ impl Writer {
     pub fn new(ring: Arc<Ring>) -> Writer {
         let cursors = vec![None; ring.lanes()];
         let appenders = std::iter::repeat_with(Vec::new).take(ring.lanes()).collect();
+        let filler = racy::Filler::new(ring.layout.in_row(), ring.layout.row_size / 8);
         Writer {
             ring,
             locks: None,
@@ -88,10 +86,9 @@ impl Writer {
             adopted: Vec::new(),
             furthest: 0,
             generation: os::generation(),
-            indices: Box::new([0; STREAMED_ROWS]),
-            positions: Box::new([0; STREAMED_ROWS]),
-            growing: Vec::new(),
-            packed: Vec::new(),
+            filler,
+            staged: Vec::new(),
+            places: Vec::new(),
             slots: None,
         }
     }
@@ -237,122 +234,149 @@ impl Writer {
     }
 
     #[inline(never)]
-    fn store_slots(&mut self, run: Run) -> Result<()> {
+    fn store_slots(&mut self, run: Run) {
         let mut slots = self.slots.take().expect("the caller has looked");
-        let outcome = self.store_rows(Run { columns: &slots.take(run), ..run });
+        self.store_rows(Run { columns: &slots.take(run), ..run });
         self.slots = Some(slots);
-        outcome
     }
 
-    /// Takes the rows in groups. Each group is announced, copied and then published.
-    #[inline(always)]
-    fn store_rows(&mut self, run: Run) -> Result<()> {
-        let is_cold = self.ring.lanes() > CACHED_LANES;
-        let may_stream = racy::HAS_STREAMING && is_cold && self.ring.layout.row_size >= LEAST_STREAMED_BYTES;
+    #[inline]
+    fn store_rows(&mut self, run: Run) {
+        if run.lanes.len() >= LEAST_STREAMED_ROWS && self.cursors.len() > CACHED_LANES {
+            return self.store_many(run);
+        }
+        self.store_plainly(run);
+    }
+
+    /// Streams each stretch of rising lanes, in which no lane has two rows, if it is long enough.
+    fn store_many(&mut self, run: Run) {
         let mut rest = run;
         while !rest.lanes.is_empty() {
-            let most = if may_stream { STREAMED_ROWS } else { PLAIN_ROWS };
-            let count = self.announce(&rest.lanes[..most.min(rest.lanes.len())]);
-            let group;
-            (group, rest) = rest.split_at(count);
-            if may_stream && count >= LEAST_STREAMED_ROWS {
-                self.stream(group)?;
-            } else {
-                self.copy(group, is_cold);
-            }
-            if !self.ring.geometry.planes.is_empty() || !self.ring.geometry.heaps.is_empty() {
-                self.copy_large(group);
-            }
-            self.publish(group);
-            while let Some(index) = self.growing.pop() {
-                grow(&self.ring, index);
-            }
+            let rising;
+            (rising, rest) = rest.split_at(1 + rest.lanes.windows(2).take_while(|pair| pair[0] < pair[1]).count());
+            racy::with_stores(
+                #[inline(always)]
+                |stores| {
+                    if stores.can_stream() && rising.lanes.len() >= LEAST_STREAMED_ROWS && !self.has_large_fields() {
+                        self.stream(stores, rising);
+                    } else {
+                        self.store_plainly(rising);
+                    }
+                },
+            );
         }
-        Ok(())
     }
 
-    /// Announces a row for each of the first of `lanes`, and returns for how many.
+    #[inline]
+    fn has_large_fields(&self) -> bool {
+        !self.ring.geometry.planes.is_empty() || !self.ring.geometry.heaps.is_empty()
+    }
+
+    #[inline(never)]
+    fn store_plainly(&mut self, run: Run) {
+        racy::with_stores(
+            #[inline(always)]
+            |stores| self.store_each(stores, run),
+        );
+    }
+
+    /// Announces, copies and publishes each row in turn.
     #[inline(always)]
-    fn announce(&mut self, lanes: &[usize]) -> usize {
+    fn store_each(&mut self, stores: racy::Stores, run: Run) {
+        let has_large_fields = self.has_large_fields();
         let (ring, cursors) = (&*self.ring, &mut self.cursors[..]);
-        let (protocol, capacity) = (ring.protocols(), ring.lane_capacity());
-        // A lane can come again only after the lanes have stopped rising.
-        let (mut rounds_left, mut previous) = (capacity.div_ceil(ANNOUNCED_PART), usize::MAX);
-        let places = self.indices.iter_mut().zip(self.positions.iter_mut());
-        for (count, (&lane, (index, position))) in lanes.iter().zip(places).enumerate() {
-            if lane <= previous {
-                if rounds_left == 0 {
-                    return count;
-                }
-                rounds_left -= 1;
-            }
-            previous = lane;
+        let (protocol, table, capacity) = (ring.protocols(), ring.rows(), ring.lane_capacity());
+        let (row_size, mut furthest) = (ring.layout.row_size, self.furthest);
+        let values = self.filler.bind(|field| run.columns[field].data, run.first, run.lanes.len());
+        for (row, (&lane, header)) in run.lanes.iter().zip(run.headers).enumerate() {
             let cursor = cursors[lane].as_mut().expect(UNCLAIMED);
-            (*index, *position) = ((lane as u64 * capacity + cursor.slot) as usize, cursor.position);
-            cursor.position += 1;
-            cursor.slot = if cursor.slot + 1 == capacity { 0 } else { cursor.slot + 1 };
-            if *position == cursor.next_growth {
-                cursor.next_growth = growth_after(ring, *position);
-                self.growing.push(*index);
+            let (index, position) = cursor.take(lane, capacity);
+            let (words, protocol) = (&table[index * (row_size / 8)..][..row_size / 8], protocol(lane));
+            protocol.announce(position + 1);
+            words[0].store(header.0, Relaxed);
+            values.fill(stores, words, row);
+            if has_large_fields {
+                let value = |field| run.value(&ring.layout, field, row);
+                write_planes(ring, index, value);
+                if !ring.geometry.heaps.is_empty() {
+                    let spot = Spot { track: lane, at: position };
+                    self.usage.count_row(write_heaps(ring, &mut self.appenders[lane], spot, words, value));
+                }
             }
-            protocol(lane).announce(*position + 1);
-        }
-        lanes.len()
-    }
-
-    /// Copies what lives in the announced rows, a column at a time.
-    #[inline(always)]
-    fn copy(&mut self, run: Run, is_cold: bool) {
-        let rows = racy::Rows::new(self.ring.rows(), self.ring.layout.row_size, &self.indices[..run.lanes.len()]);
-        if is_cold {
-            rows.touch();
-        }
-        rows.scatter(0, HEADER_BYTES, bytemuck::cast_slice(run.headers));
-        run.each_in_row(&self.ring.layout, |field, offset, values| rows.scatter(offset, field.size(), values));
-        if !is_cold {
-            rows.prefetch_next();
-        }
-    }
-
-    /// As `copy`, around the cache. With this many lanes it would hold no row until the lane's next one.
-    #[inline(never)]
-    fn stream(&mut self, run: Run) -> Result<()> {
-        let (layout, words) = (&*self.ring.layout, self.ring.rows());
-        racy::streaming(|stream| {
-            run.each_packed(layout, &mut self.packed, |index, row| {
-                stream.write(&words[self.indices[index] * (row.len() / 8)..][..row.len() / 8], row);
-                Ok(())
-            })
-        })
-    }
-
-    /// Copies what lives in planes and heaps.
-    #[inline(never)]
-    fn copy_large(&mut self, run: Run) {
-        let (ring, row_words) = (&*self.ring, self.ring.layout.row_size / 8);
-        for (row, &lane) in run.lanes.iter().enumerate() {
-            let value = |field| run.value(&ring.layout, field, row);
-            write_planes(ring, self.indices[row], value);
-            if !ring.geometry.heaps.is_empty() {
-                let spot = Spot { track: lane, at: self.positions[row] };
-                let words = &ring.rows()[self.indices[row] * row_words..][..row_words];
-                self.usage.count_row(write_heaps(ring, &mut self.appenders[lane], spot, words, value));
+            // An episode's first row is published only with its second, so every episode has a step.
+            if header.timestep() > 0 {
+                protocol.publish(position + 1);
+                furthest = furthest.max(position + 1);
             }
-        }
-    }
-
-    /// An episode's first row is published only with its second, so every episode has a step.
-    #[inline(always)]
-    fn publish(&mut self, run: Run) {
-        if run.headers[0].timestep() == 0 {
-            return;
-        }
-        let (protocol, mut furthest) = (self.ring.protocols(), self.furthest);
-        for (&lane, position) in run.lanes.iter().zip(self.positions.iter()) {
-            protocol(lane).publish(position + 1);
-            furthest = furthest.max(position + 1);
+            if position == cursor.next_growth {
+                cursor.next_growth = grow(ring, index, position);
+            }
+            if cursors.len() <= CACHED_LANES {
+                racy::prefetch_after(words.as_ptr_range().end.cast(), row_size);
+            } else if let Some(Some(ahead)) = cursors.get(lane + LANES_AHEAD) {
+                let index = (lane + LANES_AHEAD) * capacity as usize + ahead.slot as usize;
+                racy::prefetch(table.as_ptr().cast::<u8>().wrapping_add(index * row_size), row_size);
+            }
         }
         self.furthest = furthest;
+    }
+
+    /// Announces a step for each of some distinct lanes, streams them all, and then publishes them.
+    #[inline(always)]
+    fn stream(&mut self, stores: racy::Stores, run: Run) {
+        let (ring, cursors, count) = (&*self.ring, &mut self.cursors[..], run.lanes.len());
+        let (protocol, table, capacity) = (ring.protocols(), ring.rows(), ring.lane_capacity());
+        let mut has_growth = false;
+        self.places.clear();
+        self.places.extend(run.lanes.iter().map(|&lane| {
+            let cursor = cursors[lane].as_mut().expect(UNCLAIMED);
+            let (index, position) = cursor.take(lane, capacity);
+            has_growth |= position == cursor.next_growth;
+            protocol(lane).announce(position + 1);
+            (index, position)
+        }));
+
+        let row_words = ring.layout.row_size / 8;
+        self.staged.resize_with(2 * STAGED_ROWS * row_words, AtomicU64::default);
+        let values = self.filler.bind(|field| run.columns[field].data, run.first, run.lanes.len());
+        let (places, staged) = (&self.places[..count], &self.staged[..]);
+        let staged: [_; 2 * STAGED_ROWS] = std::array::from_fn(|row| &staged[row * row_words..][..row_words]);
+        // The next run most likely has the next lanes, whose announcements then miss no cache.
+        let next_lanes = std::ptr::from_ref(protocol(run.lanes[count - 1]).head).wrapping_add(CONTROL_WORDS);
+        let stream = stores.stream().expect("the caller has asked");
+        for row in 0..count + STAGED_ROWS {
+            if let Some(header) = run.headers.get(row) {
+                let words = staged[row % staged.len()];
+                words[0].store(header.0, Relaxed);
+                values.fill(stores, words, row);
+                racy::ask(next_lanes.wrapping_add(row * CONTROL_WORDS).cast());
+            }
+            if let Some(ready) = row.checked_sub(STAGED_ROWS) {
+                stream.copy(staged[ready % staged.len()], &table[places[ready].0 * row_words..][..row_words]);
+            }
+        }
+        drop(stream);
+
+        let mut furthest = self.furthest;
+        for (&lane, &(index, position)) in run.lanes.iter().zip(places) {
+            protocol(lane).publish(position + 1);
+            furthest = furthest.max(position + 1);
+            if has_growth && let Some(cursor) = cursors[lane].as_mut().filter(|it| it.next_growth == position) {
+                cursor.next_growth = grow(ring, index, position);
+            }
+        }
+        self.furthest = furthest;
+    }
+}
+
+impl Cursor {
+    /// Moves on. Returns the index of the row among the slots of all lanes, and its position in `lane`.
+    #[inline(always)]
+    fn take(&mut self, lane: usize, capacity: u64) -> (usize, u64) {
+        let place = ((lane as u64 * capacity + self.slot) as usize, self.position);
+        self.position += 1;
+        self.slot = if self.slot + 1 == capacity { 0 } else { self.slot + 1 };
+        place
     }
 }
 
@@ -362,8 +386,10 @@ fn growth_after(ring: &Ring, position: u64) -> u64 {
     if position < last { next.min(last) } else { u64::MAX }
 }
 
+/// Asks for huge pages around a row that has been written, and returns the position at which to ask again.
 #[cold]
-fn grow(Ring { layout, geometry, backing, .. }: &Ring, index: usize) {
+fn grow(ring: &Ring, index: usize, position: u64) -> u64 {
+    let Ring { layout, geometry, backing, .. } = ring;
     backing.make_huge(geometry.rows + index * layout.row_size);
     for (start, field) in geometry.planes.iter().zip(layout.planes.iter().map(|&field| &layout.fields[field])) {
         if !field.variable {
@@ -372,8 +398,10 @@ fn grow(Ring { layout, geometry, backing, .. }: &Ring, index: usize) {
                 .for_each(|offset| backing.make_huge(start + index * field.stride() + offset));
         }
     }
+    growth_after(ring, position)
 }
 
+#[inline(never)]
 fn write_planes<'a>(Ring { layout, geometry, backing, .. }: &Ring, index: usize, value: impl Fn(usize) -> &'a [u8]) {
     for (&start, &number) in geometry.planes.iter().zip(&layout.planes) {
         let (field, bytes) = (&layout.fields[number], value(number));
@@ -388,6 +416,7 @@ fn write_planes<'a>(Ring { layout, geometry, backing, .. }: &Ring, index: usize,
 }
 
 /// Returns the bytes that the values took.
+#[inline(never)]
 fn write_heaps<'a>(
     ring: &Ring,
     appenders: &mut [Appender],
@@ -462,9 +491,11 @@ impl Sink for Writer {
     #[inline]
     fn store(&mut self, run: Run) -> Result<()> {
         if self.slots.is_none() {
-            return self.store_rows(run);
+            self.store_rows(run);
+        } else {
+            self.store_slots(run);
         }
-        self.store_slots(run)
+        Ok(())
     }
 
     #[inline]

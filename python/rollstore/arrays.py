@@ -52,7 +52,8 @@ def beside(like: Any, values: Array) -> Any:
 
 def upload(values: Any, device: Any) -> Any:
     """An array or a tensor on the host, as a tensor on `device`. The host does not wait for the device's work."""
-    tensor = sys.modules["torch"].as_tensor(values)
+    # Without its device, `as_tensor` would move either to torch's default device.
+    tensor = values if kind_of(values) == "torch" else sys.modules["torch"].as_tensor(values, device="cpu")
     # CUDA has read the memory when the call returns. Apple's GPUs read it later, when it may be gone.
     return tensor.to(device, non_blocking=device.type != "mps")
 

@@ -50,7 +50,7 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 def put_rows(table: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> None:
-    if table.device.type == "mps":  # It has index_copy_ only from torch 2.8 on.
+    if table.is_mps:  # It has index_copy_ only from torch 2.8 on.
         indexable(table)[rows] = indexable(values)
     else:
         indexable(table).index_copy_(0, rows, indexable(values))
@@ -103,12 +103,12 @@ class Checks:
         found: list[Any] = [*flags, *(flag for flag, _ in pending)]
         there: dict[int, torch.Tensor] = {}
         for position, flag in enumerate(found):
-            if kind_of(flag) == "numpy":
+            if not isinstance(flag, torch.Tensor) and kind_of(flag) == "numpy":
                 found[position] = np.asarray(flag, np.bool_)
                 continue
             tensor = to_tensor(flag).bool()
             if tensor.is_cpu:
-                found[position] = to_numpy(tensor)
+                found[position] = tensor.numpy()
             else:
                 there[position] = tensor
         if there:

@@ -1,8 +1,12 @@
-"""Tensors that say they are on a GPU and have real values. Each copy to the host is noted, and devices do not mix."""
+"""Tensors that say they are on a GPU and have real values. Devices do not mix.
+
+Each transfer that makes the host wait is noted: a copy to the host, and an upload without `non_blocking`.
+"""
 
 import contextlib
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -39,6 +43,8 @@ def _call(function, args, kwargs):
             COPIES.append((there[0].dtype, there[0].numel()))
         elif there and name not in ("copy_", "__getitem__") and any(type(t) is not OnGpu and t.ndim for t in inputs):
             raise RuntimeError(f"{name}: expected all tensors to be on the same device")
+        for upload in _blocking_uploads(name, args, kwargs, wanted):
+            COPIES.append((upload.dtype, upload.numel()))
         if wanted:
             args = tuple("cpu" if isinstance(each, str | torch.device) else each for each in args)
             kwargs |= {"device": "cpu"} if "device" in kwargs else {}
@@ -48,6 +54,21 @@ def _call(function, args, kwargs):
         if wanted == "cuda" or (there and not leaves):
             return tree_map_only(torch.Tensor, lambda tensor: tensor.as_subclass(OnGpu), result)
         return result.copy() if there and name == "numpy" else result
+
+
+def _blocking_uploads(name, args, kwargs, wanted):
+    is_on_gpu = bool(args) and type(args[0]) is OnGpu
+    sources = []
+    if kwargs.get("non_blocking"):
+        pass
+    elif name in ("to", "as_tensor", "tensor", "asarray") and wanted == "cuda":
+        sources = args[:1]
+    elif name in ("copy_", "new_tensor") and is_on_gpu:
+        sources = args[1:2]
+    elif name in ("__getitem__", "__setitem__") and is_on_gpu:
+        indices = args[1] if isinstance(args[1], tuple) else args[1:2]
+        sources = [index for index in indices if isinstance(index, list | np.ndarray | torch.Tensor) and np.ndim(index)]
+    return [torch.as_tensor(source, device="cpu") for source in sources if type(source) is not OnGpu]
 
 
 @contextlib.contextmanager

@@ -85,7 +85,9 @@ def random_block(rng, model, author, lanes, numbers, size):
     obs, ends = np.array(obs), np.array(ends)
     columns = {"obs": pictured(obs, size), "action": obs, "reward": obs / 2}
     columns |= {"terminated": ends == "terminated", "truncated": ends == "truncated"}
-    return Block(lanes, columns, (), np.array(marks, np.uint8) if any(marks) else None, {"seed": obs, "policy": policies})
+    return Block(
+        lanes, columns, (), np.array(marks, np.uint8) if any(marks) else None, {"seed": obs, "policy": policies}
+    )
 
 
 def play(rng, target, size, calls):
@@ -157,7 +159,9 @@ def test_rows_of_very_many_lanes(size):
 @pytest.mark.parametrize("capacity", [2, 3, 40])
 def test_a_block_that_laps_its_lane_leaves_the_newest_steps(device, capacity):
     buffer, numbers = rs.ReplayBuffer(capacity, NUMBER, NUMBER, device=device), np.arange(100)
-    columns = dict.fromkeys(["obs", "action", "reward"], numbers) | dict.fromkeys(["terminated", "truncated"], numbers < 0)
+    columns = dict.fromkeys(["obs", "action", "reward"], numbers) | dict.fromkeys(
+        ["terminated", "truncated"], numbers < 0
+    )
     writer_of(buffer)(Block(0 * numbers, columns, marks=(numbers == 0) * np.uint8(START)))
     assert buffer.episode(0)["obs"].tolist() == numbers[-capacity:-1].tolist()
     assert buffer.episode(0)["action"].tolist() == numbers[1 - capacity :].tolist()
@@ -196,7 +200,11 @@ def test_add_and_rows_take_turns_in_a_lane(device):
     buffer.add(7, 0, 1.0, 8, False, False)
     rows.step(0, 0, 1.0, 9)
     found = [buffer.episode(position) for position in range(3)]
-    assert [(own["obs"].tolist(), own["start"]) for own in found] == [([1, 2], "reset"), ([7], "reset"), ([2], "unknown")]
+    assert [(own["obs"].tolist(), own["start"]) for own in found] == [
+        ([1, 2], "reset"),
+        ([7], "reset"),
+        ([2], "unknown"),
+    ]
 
 
 @pytest.mark.parametrize("device", [None, "cpu"])

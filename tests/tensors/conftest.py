@@ -22,6 +22,6 @@ def real_device(request):
 
 @pytest.fixture
 def copies(monkeypatch):
-    """What goes from the device "cuda" to the host."""
+    """The transfers to and from the device "cuda" for which the host waits."""
     with fake_cuda(monkeypatch) as noted:
         yield noted

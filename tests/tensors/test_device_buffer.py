@@ -11,9 +11,13 @@ from gymnasium import spaces
 import rollstore as rs
 from helpers.counting import NUMBERS, plain, play
 from helpers.replay_model import ACTIONS, KINDS, History, random_window
+from helpers.rows import Rows
 from helpers.systems import linux_only
+from rollstore.arrays import upload
 from rollstore.nested import leaves, map_leaves
 from rollstore.sampling import lookup
+from rollstore.storage.block import START, Block
+from rollstore.storage.bulk import writer_of
 
 ORDERS = ["uniform", "epoch", "blocks", "sequential", rs.Prioritized()]
 
@@ -233,3 +237,38 @@ def test_add_sends_only_flags_to_the_host_and_sampling_nothing(copies):
         on_host = rs.Sampler(buffer, 8)
         assert on_host.sample()["obs"].is_cpu and on_host.sample()["obs"].is_cpu
     assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_the_fake_device_notes_blocking_uploads(copies):
+    table, rows = torch.zeros(4, device="cuda"), np.arange(2)
+    torch.zeros(3).to("cuda", non_blocking=True), table[1:], table[upload(rows, table.device)]
+    assert not copies
+    torch.zeros(3).to("cuda"), torch.as_tensor(rows, device="cuda"), table[rows], table.copy_(torch.ones(4))
+    assert copies == [(torch.float32, 3), (torch.int64, 2), (torch.int64, 2), (torch.float32, 4)]
+
+
+def test_rows_samples_and_minibatches_wait_for_nothing(copies):
+    buffer = rs.ReplayBuffer(40, spaces.Box(0, 99, (3,), np.uint16), NUMBERS, num_envs=4, device="cuda")
+    write, lanes = writer_of(buffer), np.arange(4)
+    for step in range(20):
+        obs, ends = torch.full((4, 3), step, dtype=torch.uint16, device="cuda"), lanes == step % 7
+        columns = {"obs": obs, "action": lanes, "reward": lanes + 1.0, "terminated": ends, "truncated": ends & False}
+        write(Block(lanes, columns, marks=np.full(4, START * (step == 0), np.uint8)))
+        write(Block(lanes[ends], {"obs": obs[: ends.sum()]}, marks=np.full(ends.sum(), START, np.uint8)))
+    fields = ["obs", "next_obs", "return_to_go"]
+    for options in ({}, {"order": rs.Prioritized(), "n_step": 2, "gamma": 0.9}, {"sequence_length": 3}):
+        batch = rs.Sampler(buffer, 8, fields=fields, device="cuda", **options).sample()
+    parts = list(rs.minibatches(batch, 4, seed=0)) + list(rs.minibatches(batch, 4, sequence_length=3, seed=0))
+    assert not copies
+    assert all((part["next_obs"].cpu().numpy() == part["obs"].cpu().numpy() + 1).all() for part in parts[:6])
+
+
+def test_it_goes_on_outside_inference_mode(real_device):
+    with torch.inference_mode():
+        buffer = play(rs.ReplayBuffer(20, NUMBERS, NUMBERS, device=real_device), 0, 2)
+        rows, sampler = Rows(buffer), rs.Sampler(buffer, 4, device=real_device)
+        rows.start(0, 5)
+        sampler.sample()
+    rows.step(0, 0, 1.0, 6)
+    buffer.add(6, 0, 1.0, 7, False, False)
+    assert buffer.episode(-1)["obs"].tolist() == [5, 6] and not sampler.sample()["obs"].is_inference()

@@ -86,6 +86,7 @@ class OnDevice(DeviceTarget, Source):
 
         with self._values.turn():
             self._source.load(path, fill)
+            self._values.note_load()
 
     def _reader(self, keys: Sequence[str], source: _core.Source | None = None) -> Any:
         return _HostReader(self._slots, self._values, {key: stored_tree(self._schema, key) for key in keys})

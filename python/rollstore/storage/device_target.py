@@ -15,15 +15,15 @@ import torch
 from numpy.typing import ArrayLike
 
 from rollstore import _core
-from rollstore.arrays import Array, checked_cast, kind_of, to_numpy
+from rollstore.arrays import Array, checked_cast, to_numpy
 from rollstore.interrupts import deferred
 from rollstore.nested import matched
 from rollstore.storage.autoreset import Suspects
 from rollstore.storage.block import BREAK, SKIP, START, Block, Columns, Indices, Transitions
 from rollstore.storage.bulk import columns_after, columns_of
-from rollstore.storage.device_values import FLAGS, DeviceValues, Fields, any_in_rows, differs, take_rows
+from rollstore.storage.device_values import FLAGS, DeviceValues, Fields, any_in_rows, as_array, differs, take_rows
 from rollstore.storage.ring import RingTarget
-from rollstore.tensors import Checks, put_rows, to_tensor
+from rollstore.tensors import Checks, put_rows
 
 
 class DeviceTarget(RingTarget):
@@ -100,7 +100,7 @@ class DeviceTarget(RingTarget):
             is_break, earns, *flags = checks.fetch(is_break, earns, *flags)
             if block.autoreset == "next_step":
                 # What an invented step would follow is no longer the lane's last row.
-                is_break = is_break & ~(values.has_whole_episode[lanes] & (_earlier_rows(block) < 0))
+                is_break = is_break & ((values.has_whole_episode[lanes] == 0) | (_earlier_rows(block) >= 0))
             marks = is_break * np.uint8(BREAK)
             if block.marks is not None:
                 marks |= block.marks
@@ -118,10 +118,9 @@ class DeviceTarget(RingTarget):
 
             def copy_values(first_slots: Array, slots: Array) -> None:
                 self._observations = ()
-                if len(lanes) and first_slots.min() != values.nowhere:
+                if np.count_nonzero(first_slots != values.nowhere):
                     values.write(values.upload(first_slots), before)
                 values.write(values.upload(slots), after)
-                values.has_whole_episode[lanes[slots != values.nowhere]] = block.is_whole
 
             self._observations = before, after
             self._store(None, for_ring, copy_values)
@@ -160,7 +159,7 @@ class DeviceTarget(RingTarget):
         slots.fill(self._values.nowhere)
         with deferred():
             try:
-                self._write_slots(author, block, self._values.counts, slots)
+                self._write_slots(author, block, self._values.lane_table, slots)
             finally:
                 copy_values(slots[:count], slots[count:])
 
@@ -202,7 +201,6 @@ class _RowWriter:
                 if has_steps:
                     self._copy_first_rows(first_slots, lanes, earlier, obs)
                     values.write(values.upload(slots), fields)
-                    values.has_whole_episode[lanes[slots != values.nowhere]] = False
 
             with deferred():
                 target._store(self._author, Block(lanes, columns, (), block.marks, block.origins), copy_values)
@@ -244,13 +242,14 @@ def _ring_columns(lanes: Indices, reward: Array, *flags: Array) -> Columns:
 
 
 def _conform_flag(name: str, flag: Any, leading: tuple[int, ...], checks: Checks) -> Any:
-    is_on_host = kind_of(flag) == "numpy"
-    flag = np.asarray(flag) if is_on_host else to_tensor(flag)
+    flag = as_array(flag)
     if flag.shape != leading:
         raise ValueError(f"{name}: expected shape {leading}, got {tuple(flag.shape)}")
     if flag.dtype is torch.bool or flag.dtype == np.bool_:
         return flag
-    return checked_cast(name, flag, np.bool_)[0] if is_on_host else checks.cast(name, flag, np.bool_, None)
+    if isinstance(flag, np.ndarray):
+        return checked_cast(name, flag, np.bool_)[0]
+    return checks.cast(name, flag, np.bool_, None)
 
 
 def _earlier_rows(block: Block) -> Indices:

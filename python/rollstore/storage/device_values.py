@@ -34,14 +34,15 @@ class DeviceValues:
 
     Attributes:
         counts: The slots that each lane has taken.
-        has_whole_episode: For each lane, whether `add_episode` has written its last row.
+        newest_slots: The slot that each lane has taken last.
+        has_whole_episode: For each lane, 1 if `add_episode` has written that slot.
         nowhere: The last slot.
     """
 
     def __init__(self, schema: Schema, capacity: int, lanes: int, device: torch.device) -> None:
         self.device, self._schema, self._lanes, self._length = device, schema, lanes, capacity // lanes
-        self.counts = np.zeros(lanes, np.int64)
-        self.has_whole_episode = np.zeros(lanes, np.bool_)
+        self.lane_table = np.zeros((3, lanes), np.int64)  # The native write keeps it up to date.
+        self.counts, self.newest_slots, self.has_whole_episode = self.lane_table
         self.nowhere = 1 + self._length * lanes
         self.obs_fields = [number for number, field in enumerate(schema.fields) if field.role == "obs"]
         numbers = [number for number, field in enumerate(schema.fields) if field.name not in FLAGS]
@@ -72,9 +73,13 @@ class DeviceValues:
                     self._stream.wait_stream(before)
             yield
 
+    def note_load(self) -> None:
+        """Work out the rest from the `counts` and the tables that were loaded."""
+        self.newest_slots[:] = 1 + (self.counts - 1) % self._length * self._lanes + np.arange(self._lanes)
+
     def newest(self, lanes: Array) -> Fields:
         """The observation in each lane's last row."""
-        slots = self.upload((self.counts[lanes] - 1) % self._length * self._lanes + lanes + 1)
+        slots = self.upload(self.newest_slots[lanes])
         return {number: self.read(number, slots) for number in self.obs_fields}
 
     def later(self, slots: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
@@ -89,12 +94,12 @@ class DeviceValues:
     ) -> torch.Tensor:
         """A field's values with one leading axis, as they are stored. `prefix` comes before its name in messages."""
         field, table = self._schema.fields[number], self.tables[number]
-        name, shape = prefix + field.name, (*leading, *field.shape)
-        value = np.asarray(value) if kind_of(value) == "numpy" else to_tensor(value)
+        shape = (*leading, *field.shape)
+        value = as_array(value)
         if value.shape != shape:
-            raise ValueError(f"{name}: expected shape {shape}, got {tuple(value.shape)}")
+            raise ValueError(f"{prefix}{field.name}: expected shape {shape}, got {tuple(value.shape)}")
         if value.dtype is not table.dtype or value.device != self.device:
-            value = to_tensor(self._cast(name, number, value, checks), self.device)
+            value = to_tensor(self._cast(prefix + field.name, number, value, checks), self.device)
         if len(leading) != 1:
             value = value.reshape((math.prod(leading), *field.shape))
         return value  # type: ignore[no-any-return]
@@ -121,10 +126,9 @@ class DeviceValues:
 
     def read(self, number: int, slots: torch.Tensor) -> torch.Tensor:
         table = self.tables[number]
-        found: torch.Tensor = indexable(table).index_select(0, slots.reshape(-1))
-        return (
-            found.view(table.dtype).view(*slots.shape, *table.shape[1:]) if slots.ndim > 1 else found.view(table.dtype)
-        )
+        if slots.ndim == 1:
+            return _take(table, slots)
+        return _take(table, slots.reshape(-1)).view((*slots.shape, *table.shape[1:]))
 
     def write(self, slots: torch.Tensor, fields: Fields) -> None:
         for number, values in fields.items():
@@ -142,6 +146,13 @@ class DeviceValues:
         return to_numpy(self.read(number, self.upload(slots)))  # type: ignore[no-any-return]
 
 
+def as_array(value: Any) -> Any:
+    """A tensor for a tensor or a JAX array, and a NumPy array for anything else."""
+    if isinstance(value, torch.Tensor) or kind_of(value) == "jax":
+        return to_tensor(value)
+    return np.asarray(value)
+
+
 def _is_float(value: Array | torch.Tensor) -> bool:
     if isinstance(value, torch.Tensor):
         return value.is_floating_point()
@@ -152,8 +163,14 @@ def _refuse_rounded_integers(name: str, dtype: str) -> None:
     raise ValueError(f"{name}: expected values that {dtype} holds exactly, got larger integers")
 
 
+def _take(table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    plain: torch.Tensor = indexable(table)
+    found = plain.index_select(0, rows)
+    return found if plain is table else found.view(table.dtype)
+
+
 def take_rows(fields: Fields, rows: torch.Tensor) -> Fields:
-    return {number: indexable(values).index_select(0, rows).view(values.dtype) for number, values in fields.items()}
+    return {number: _take(values, rows) for number, values in fields.items()}
 
 
 def differs(first: Fields, second: Fields, count: int) -> torch.Tensor | Array:

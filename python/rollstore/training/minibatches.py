@@ -86,7 +86,9 @@ def _taken(flat: dict[str, Any], items: Any, size: int) -> Iterator[dict[str, An
     own_orders = [orders[array.device] if hasattr(array, "detach") else items for array in arrays]
     for start in range(0, len(items), together):
         indices = [order[start : start + together] for order in own_orders]
-        for parts in zip(*(_split(array, index, size) for array, index in zip(arrays, indices, strict=True)), strict=True):
+        for parts in zip(
+            *(_split(array, index, size) for array, index in zip(arrays, indices, strict=True)), strict=True
+        ):
             yield dict(zip(numbers, parts, strict=True)) if is_flat else map_leaves(parts.__getitem__, numbers)
 
 

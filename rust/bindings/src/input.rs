@@ -199,7 +199,7 @@ impl Arguments {
             if let Some(column) = columns.get_item(name)? {
                 self.convert(index, prefix, &column, Some(count), &mut leaves[index])?;
                 found += 1;
-            } else if !self.info.contains(&index) && !(self.optional_cost && self.layout.cost == Some(index)) {
+            } else if !self.is_optional(index) {
                 let message = format!("{prefix}{}: expected a value for each step, got none", field.name);
                 return Err(PyValueError::new_err(message));
             }
@@ -208,6 +208,10 @@ impl Arguments {
             return Err(unexpected_keys("columns", self.names.iter(), columns));
         }
         Ok(())
+    }
+
+    fn is_optional(&self, field: usize) -> bool {
+        self.info.contains(&field) || (self.optional_cost && self.layout.cost == Some(field))
     }
 
     fn walk_extras<'py>(

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use numpy::PyReadwriteArray1;
+use numpy::{PyReadwriteArray1, PyReadwriteArray2};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
@@ -329,22 +329,26 @@ impl Target {
 
     /// As `_write`, for a ring whose values live on a device, and whose transitions have been compared there.
     ///
-    /// It adds to the `counts` of slots that the lanes have taken, and fills `slots` as `Slots::answer` says, also if it
-    /// raises. The caller keeps other threads out.
+    /// `lane_table` has each lane's count of slots, its last slot, and whether that is of a whole episode. It is brought
+    /// up to date and `slots` is filled as `Slots::answer` says, also if this raises. The caller keeps other threads out.
     fn _write_slots(
         this: &Bound<'_, Self>,
         author: Option<&Author>,
         block: &Bound<'_, PyAny>,
-        mut counts: PyReadwriteArray1<i64>,
+        mut lane_table: PyReadwriteArray2<i64>,
         mut slots: PyReadwriteArray1<i64>,
     ) -> PyResult<()> {
-        let (py, given) = (this.py(), GivenBlock::new(block, author)?);
-        let (counts, slots) = (counts.as_slice_mut()?, slots.as_slice_mut()?);
-        this.get().replace_slots(py, |capacity| Some(ring::Slots::new(counts.to_vec(), capacity, slots.len() / 2)))?;
+        let (py, given, lanes) = (this.py(), GivenBlock::new(block, author)?, this.get().setup()?.envs.count);
+        let (table, slots) = (lane_table.as_slice_mut()?, slots.as_slice_mut()?);
+        let fresh = |capacity| Some(ring::Slots::new(table[..lanes].to_vec(), capacity, slots.len() / 2));
+        this.get().replace_slots(py, fresh)?;
         let outcome = Target::write(this, &given, true);
         if let Some(taken) = this.get().replace_slots(py, |_| None)? {
-            counts.copy_from_slice(&taken.counts);
-            slots.copy_from_slice(&taken.answer());
+            let is_whole = i64::from(matches!(given.kind, Kind::Episodes));
+            taken.each_lane(|lane, count, slot| {
+                (table[lane], table[lanes + lane], table[2 * lanes + lane]) = (count, slot, is_whole);
+            });
+            taken.answer(slots);
         }
         outcome
     }

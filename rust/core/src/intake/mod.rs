@@ -5,7 +5,7 @@ mod continuity;
 mod sink;
 mod transitions;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use self::author::Author;
@@ -200,27 +200,23 @@ impl<S: Sink> Intake<S> {
     /// Fails unless each step has an observation before it.
     #[inline]
     fn check_observations(&self, block: &Block, author: &Author) -> Result<()> {
-        if block.marks.is_empty() && block.own_lanes().iter().all(|&lane| self.tips[lane].is_open()) {
+        let has_one = |&lane: &usize| self.tips[lane].is_open() || self.can_begin(lane, author);
+        if block.marks.is_empty() && block.own_lanes().iter().all(has_one) {
             return Ok(());
         }
         if block.own_marks().iter().filter(|&mark| mark & (START | SKIP) != 0).count() == block.rows.len() {
             return Ok(());
         }
         // Whether a lane has one, where a row of this block has changed that.
-        let mut changed: Option<HashMap<usize, bool>> = None;
+        let mut changed = BTreeMap::new();
         for (row, &lane) in block.rows.clone().zip(block.own_lanes()) {
-            let (mark, tip) = (block.mark(row), self.tips[lane]);
-            if mark & (START | SKIP) == 0 {
-                let has_one = match changed.as_ref().and_then(|changed| changed.get(&lane)) {
-                    Some(&has_one) => has_one,
-                    None => tip.is_open() || self.can_begin(lane, author),
-                };
-                if !has_one {
-                    fail!(Invalid, "env {lane}: expected an episode's first observation before this step, got none");
-                }
+            let mark = block.mark(row);
+            let is_step = mark & (START | SKIP) == 0;
+            if is_step && !changed.get(&lane).copied().unwrap_or_else(|| has_one(&lane)) {
+                fail!(Invalid, "env {lane}: expected an episode's first observation before this step, got none");
             }
             if mark & (START | NO_OBS) != 0 && mark & SKIP == 0 {
-                changed.get_or_insert_default().insert(lane, mark & START != 0);
+                changed.insert(lane, mark & START != 0);
             }
         }
         Ok(())

@@ -12,7 +12,7 @@ const SLOT_FIELDS: usize = 2;
 /// The slots that one block takes.
 pub struct Slots {
     /// How many slots each lane has taken.
-    pub counts: Vec<i64>,
+    counts: Vec<i64>,
     capacity: i64,
     /// The slot of each of the block's rows.
     column: Vec<i64>,
@@ -52,16 +52,21 @@ impl Slots {
         columns
     }
 
-    /// For each of the block's rows the slot of the observation before it, and then for each the slot of its values.
+    /// Calls `note` with each lane that has taken a slot, with its count and with the last of them.
+    pub fn each_lane(&self, mut note: impl FnMut(usize, i64, i64)) {
+        for &(_, lane, count) in &self.taken {
+            note(lane, count + 1, self.slot(lane, count));
+        }
+    }
+
+    /// Gives each of the block's rows the slot of the observation before it, and after all those the slot of its values.
     ///
-    /// What was not stored, or is overwritten already, gets the slot after the last, which nobody reads.
-    pub fn answer(&self) -> Vec<i64> {
-        let mut slots = vec![1 + self.capacity * self.counts.len() as i64; 2 * self.column.len()];
+    /// What was not stored, or is overwritten already, is left as it is in `slots`.
+    pub fn answer(&self, slots: &mut [i64]) {
         for &(place, lane, count) in &self.taken {
             if count + self.capacity >= self.counts[lane] {
                 slots[place] = self.slot(lane, count);
             }
         }
-        slots
     }
 }

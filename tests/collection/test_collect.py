@@ -272,6 +272,7 @@ def discrete():
         ({"policy": [(None, 4)]}, "sum"),
         ({"policy": lambda obs: np.zeros(len(obs))}, r"action: expected shape \(1, 1\).*got \(1,\)"),
         ({"policy": lambda obs: np.zeros(len(obs)), "workers": 1}, "action: expected shape"),
+        ({"policy": lambda obs: (np.zeros((len(obs), 1)), None)}, r"action: expected one array .*got a tuple"),
         ({"policy": lambda obs: np.full(len(obs), 0.5), "env": discrete}, "action: expected int64 values, got 0.5"),
         ({"env": Misshapen}, r"obs: expected shape \(2,\), got \(\)"),
         ({"env": Graphs}, "obs/links"),

@@ -84,7 +84,7 @@ class ArrayLeaf(Leaf):
         if self._arrays.device is not None:
             return self._conform_on_device(column, count)
         if type(column) is not np.ndarray:
-            column = np.asarray(to_numpy(column))
+            column = self._as_array(column, count)
         if column.shape != (count, *self.shape):
             raise self._wrong_shape(column, count)
         if column.dtype != self.dtype:
@@ -93,13 +93,23 @@ class ArrayLeaf(Leaf):
 
     def _conform_on_device(self, column: Any, count: int) -> Any:
         is_on_host = kind_of(column) == "numpy"
-        column = np.asarray(to_numpy(column)) if is_on_host else self._arrays.take_in(column)
+        column = self._as_array(column, count) if is_on_host else self._arrays.take_in(column)
         if column.shape != (count, *self.shape):
             raise self._wrong_shape(column, count)
         if is_on_host:
             return self._arrays.take_in(self._cast(column))
         if_rounded = None if self._rounds_freely else functools.partial(self._warn_of_rounding, column.dtype)
         return self._arrays.checks.cast(self.name, column, self.dtype, if_rounded)
+
+    def _as_array(self, column: Any, count: int) -> NDArray[Any]:
+        values = to_numpy(column)
+        try:
+            return np.asarray(values)
+        except ValueError:
+            raise ValueError(
+                f"{self.name}: expected one array of shape {(count, *self.shape)}, "
+                f"got a {type(column).__name__} of parts with different shapes: {column!r:.80}"
+            ) from None
 
     def _wrong_shape(self, column: Any, count: int) -> ValueError:
         problem = (

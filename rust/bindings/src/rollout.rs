@@ -65,8 +65,7 @@ pub fn confine<'py>(
     };
     let (mut confined, mut outside, mut is_nan) = (Blank::new(py, dtype, batch.shape())?, false, false);
     if dtype == Dtype::Float32 && batch.shape()[0] > 1 && !batch.bytes().is_empty() {
-        let (values, outside, is_nan) = confine_floats(batch.bytes(), low.bytes(), high.bytes(), clip);
-        confined.push(&values);
+        let (outside, is_nan) = confine_floats(&mut confined, batch.bytes(), low.bytes(), high.bytes(), clip);
         return Ok((confined.finish(), outside, is_nan));
     }
     let bounds = low.bytes().chunks_exact(dtype.size()).zip(high.bytes().chunks_exact(dtype.size())).cycle();
@@ -84,11 +83,12 @@ pub fn confine<'py>(
 }
 
 /// The usual actions, in a loop that is vectorised: thousands of envs have too many for one that asks for the dtype.
-fn confine_floats(batch: &[u8], low: &[u8], high: &[u8], clip: bool) -> (Vec<u8>, bool, bool) {
-    let rows = 1024usize.div_ceil(low.len()).min(batch.len() / low.len());
-    let (low, high, mut values, mut outside, mut is_nan) =
-        (low.repeat(rows), high.repeat(rows), batch.to_vec(), false, false);
-    for chunk in values.chunks_mut(low.len()) {
+fn confine_floats(confined: &mut Blank, batch: &[u8], low: &[u8], high: &[u8], clip: bool) -> (bool, bool) {
+    let rows = 4096usize.div_ceil(low.len()).min(batch.len() / low.len());
+    let (low, high) = (low.repeat(rows), high.repeat(rows));
+    let (mut chunk, mut outside, mut is_nan) = (Vec::new(), false, false);
+    for given in batch.chunks(low.len()) {
+        given.clone_into(&mut chunk);
         let bounds = low.as_chunks::<4>().0.iter().zip(high.as_chunks::<4>().0);
         for (slot, (&low, &high)) in chunk.as_chunks_mut::<4>().0.iter_mut().zip(bounds) {
             let (value, low, high) = (f32::from_le_bytes(*slot), f32::from_le_bytes(low), f32::from_le_bytes(high));
@@ -96,8 +96,9 @@ fn confine_floats(batch: &[u8], low: &[u8], high: &[u8], clip: bool) -> (Vec<u8>
             let raised = if clip & (value < low) { low } else { value };
             *slot = if clip & (raised > high) { high } else { raised }.to_le_bytes();
         }
+        confined.push(&chunk);
     }
-    (values, outside, is_nan)
+    (outside, is_nan)
 }
 
 /// Adds a step of `envs` to their `lengths` and `returns`. Gives the rows in which a flag is set, if there are any.

@@ -105,7 +105,7 @@ class VectorStep:
             columns = {name: copy_of(column) for name, column in self.obs.items()} | self._columns
         else:
             columns = take_columns(self.obs | self._columns, lanes)
-        was_reset = None if has_final_obs is None else self.done[lanes]
+        was_reset = None if has_final_obs is None else self.done.take(lanes)
         infos = VectorInfos(self.info, lanes, was_reset)
         cost = self._costs(lanes, infos, was_reset)
         if cost is not None:
@@ -114,11 +114,12 @@ class VectorStep:
         if has_final_obs is None or was_reset is None:
             return block
 
-        rows = (was_reset & has_final_obs[lanes]).nonzero()[0]
+        ended = was_reset.nonzero()[0]
+        rows = ended[has_final_obs[lanes[ended]]]
         if len(rows):
             for name, final in self.final_obs(lanes[rows]).items():
                 block.columns[name] = put_rows(block.columns[name], rows, final)
-        if len(rows) < np.count_nonzero(was_reset):
+        if len(rows) < len(ended):
             block.mark(was_reset & ~has_final_obs[lanes], NO_OBS)
         return block
 

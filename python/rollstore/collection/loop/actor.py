@@ -146,7 +146,7 @@ class Actor:
         """Return the columns of the actions and of the policy's extras. `stages` are the run's `Stage.chosen`."""
         actions, memory = self._envs.actions, self.memory
         mask = None if self.masks is None else self.masks.flags[lanes]
-        context = Context(self._numbers[lanes], self.rng, self._deterministic, mask)
+        context = Context(self._numbers.take(lanes), self.rng, self._deterministic, mask)
         result = self._act(obs, memory and memory.of(lanes), context)
         if not isinstance(result, tuple) or len(result) != 3:
             raise _no_result(result)

@@ -61,6 +61,15 @@ def test_a_half_finished_collect_resumes(tmp_path, workers, release):
     assert scenarios.table_of(data) == RELEASES[release]["resumed"]
 
 
+def test_a_dataset_and_its_copies_show_which_release_wrote_the_steps(data, tmp_path):
+    old = rs.Dataset(FOLDER / "release-907b257/half-finished")
+    assert old.metadata["versions"]["rollstore"] == "0.1.0" != rs.__version__
+    copy = rs.save(rs.save(old, tmp_path / "first"), tmp_path / "second")
+    assert copy.metadata["versions"]["rollstore"] == rs.__version__
+    assert copy.metadata["earlier_versions"] == ["0.1.0"]
+    assert "earlier_versions" not in rs.save(data.select([0]), tmp_path / "new").metadata
+
+
 def passed_by_users(name, parameters):
     """Without `self`, and without the constructor of `Stats`, which only rollstore calls."""
     if parameters is None or name == "rollstore.Stats":

@@ -1,5 +1,6 @@
 """Values that stay on a torch device, where only flags come back from. Importing this imports torch."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -42,7 +43,13 @@ def to_tensor(value: Any, device: torch.device | None = None) -> torch.Tensor:
 
 
 def torch_dtype(dtype: DTypeLike) -> torch.dtype:
-    return getattr(torch, np.dtype(dtype).name)  # type: ignore[no-any-return]
+    return _torch_dtype(np.dtype(dtype))
+
+
+@functools.cache
+def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    """NumPy takes microseconds to work out a dtype's name."""
+    return getattr(torch, dtype.name)  # type: ignore[no-any-return]
 
 
 def widest_float(device: torch.device) -> torch.dtype:
@@ -50,10 +57,12 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 def put_rows(table: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> None:
+    if not table.dtype.is_signed:
+        table, values = indexable(table), indexable(values)
     if table.is_mps:  # It has index_copy_ only from torch 2.8 on.
-        indexable(table)[rows] = indexable(values)
+        table[rows] = values
     else:
-        indexable(table).index_copy_(0, rows, indexable(values))
+        table.index_copy_(0, rows, values)
 
 
 def changes(values: torch.Tensor, cast: torch.Tensor) -> torch.Tensor:
@@ -64,6 +73,12 @@ def changes(values: torch.Tensor, cast: torch.Tensor) -> torch.Tensor:
     if values.dtype.is_signed != cast.dtype.is_signed:
         differs |= (values if values.dtype.is_signed else cast) < 0
     return differs.any()
+
+
+@functools.cache
+def _may_change(given: torch.dtype, wanted: torch.dtype) -> bool:
+    own = np.dtype("float32" if given == torch.bfloat16 else str(given).removeprefix("torch."))
+    return not np.can_cast(own, str(wanted).removeprefix("torch.")) or own.itemsize == 8
 
 
 class Checks:
@@ -89,9 +104,8 @@ class Checks:
             return values
         if values.is_complex():
             raise ValueError(f"{name}: expected {np.dtype(dtype)} values, got {values.dtype}")
-        own = np.dtype(str(values.dtype)[6:] if values.dtype != torch.bfloat16 else "float32")
         cast = values.to(wanted)
-        if not np.can_cast(own, dtype) or own.itemsize == 8:
+        if _may_change(values.dtype, wanted):
             self.when(changes(values, cast), lambda: checked_cast(name, to_numpy(values), dtype))
             if if_rounded is not None and cast.is_floating_point():
                 self.when(((indexable(cast.to(values.dtype)) != indexable(values)) & ~cast.isnan()).any(), if_rounded)
@@ -106,7 +120,7 @@ class Checks:
             if not isinstance(flag, torch.Tensor) and kind_of(flag) == "numpy":
                 found[position] = np.asarray(flag, np.bool_)
                 continue
-            tensor = to_tensor(flag).bool()
+            tensor = flag if flag.dtype is torch.bool else to_tensor(flag).bool()
             if tensor.is_cpu:
                 found[position] = tensor.numpy()
             else:

@@ -25,6 +25,8 @@ from rollstore.storage.device_values import FLAGS, DeviceValues, Fields, any_in_
 from rollstore.storage.ring import RingTarget
 from rollstore.tensors import Checks, put_rows
 
+_BREAK = np.array(BREAK, np.uint8)
+
 
 class DeviceTarget(RingTarget):
     """What a buffer on a device and its handles share.
@@ -101,7 +103,7 @@ class DeviceTarget(RingTarget):
             if block.autoreset == "next_step":
                 # What an invented step would follow is no longer the lane's last row.
                 is_break = is_break & ((values.has_whole_episode[lanes] == 0) | (_earlier_rows(block) >= 0))
-            marks = is_break * np.uint8(BREAK)
+            marks = is_break * _BREAK
             if block.marks is not None:
                 marks |= block.marks
             for_ring = Transitions(

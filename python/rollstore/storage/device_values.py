@@ -12,7 +12,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,7 @@ class DeviceValues:
         self._warned: set[int] = set()
         self._narrowed = {number for number, field in enumerate(schema.fields) if field.name in schema.about["dtypes"]}
         self._lock, self._pid = threading.RLock(), os.getpid()
+        self._is_cuda = device.type == "cuda"
         self._stream: Any = None
 
     def new_tables(self, numbers: Iterable[int], rows: int) -> dict[int, torch.Tensor]:
@@ -61,16 +62,18 @@ class DeviceValues:
                 tables[number] = torch.zeros((rows, *field.shape), dtype=torch_dtype(field.dtype), device=self.device)
         return tables
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
+    def turn(self) -> AbstractContextManager[object]:
         """Keeps other threads from the ring and the tables, and orders this work after theirs on the device."""
         if self._pid != os.getpid():
             raise RuntimeError(f"a buffer on {self.device} belongs to the process that made it, and this is a fork")
+        return self._turn_on_cuda() if self._is_cuda else self._lock
+
+    @contextmanager
+    def _turn_on_cuda(self) -> Iterator[None]:
         with self._lock:
-            if self.device.type == "cuda":
-                before, self._stream = self._stream, torch.cuda.current_stream(self.device)
-                if before is not None and before != self._stream:
-                    self._stream.wait_stream(before)
+            before, self._stream = self._stream, torch.cuda.current_stream(self.device)
+            if before is not None and before != self._stream:
+                self._stream.wait_stream(before)
             yield
 
     def note_load(self) -> None:
@@ -148,9 +151,9 @@ class DeviceValues:
 
 def as_array(value: Any) -> Any:
     """A tensor for a tensor or a JAX array, and a NumPy array for anything else."""
-    if isinstance(value, torch.Tensor) or kind_of(value) == "jax":
-        return to_tensor(value)
-    return np.asarray(value)
+    if isinstance(value, torch.Tensor) and not value.requires_grad:
+        return value
+    return np.asarray(value) if kind_of(value) == "numpy" else to_tensor(value)
 
 
 def _is_float(value: Array | torch.Tensor) -> bool:
@@ -164,9 +167,10 @@ def _refuse_rounded_integers(name: str, dtype: str) -> None:
 
 
 def _take(table: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    if table.dtype.is_signed:
+        return table.index_select(0, rows)
     plain: torch.Tensor = indexable(table)
-    found = plain.index_select(0, rows)
-    return found if plain is table else found.view(table.dtype)
+    return plain.index_select(0, rows).view(table.dtype)
 
 
 def take_rows(fields: Fields, rows: torch.Tensor) -> Fields:

@@ -145,7 +145,8 @@ impl Batches {
         matches!(self.spec.shape, Shape::Cross(_))
             && with_view!(&filler.source.view(), |view| {
                 let Ok(spot) = naming.spot(view, first) else { return true };
-                view.span(spot, 2).is_none_or(|span| span.last == spot.at + 1)
+                // A step that was overwritten meanwhile may have shown any span.
+                view.span(spot, 2).is_none_or(|span| span.last == spot.at + 1) || !view.intact(spot)
             })
     }
 

@@ -1,6 +1,7 @@
 """The native write of blocks, against a plain model of what each lane holds."""
 
 import itertools
+import os
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,6 +10,7 @@ from gymnasium import spaces
 
 import rollstore as rs
 from helpers.rows import Rows
+from helpers.systems import linux_only
 from rollstore.storage.block import CUT, NO_OBS, SKIP, START, UNKNOWN_START, Block
 from rollstore.storage.bulk import writer_of
 
@@ -221,6 +223,28 @@ def test_a_step_goes_on_with_a_loaded_episode(tmp_path, device):
         rows.step(2, 0, 1.0, 9)
     assert [buffer.episode(position)["obs"].tolist() for position in range(4)] == [[1, 2], [4], [7], [5]]
     assert buffer.episodes["start"].tolist() == ["reset", "reset", "reset", "unknown"]
+
+
+@linux_only
+def test_a_forked_child_goes_on_from_the_observation_that_it_knows():
+    buffer, (reading, writing) = rs.ReplayBuffer(30, NUMBER, NUMBER), os.pipe()
+    rows = Rows(buffer)
+    rows.start(0, 1)
+    rows.step(0, 0, 1.0, 2)
+    child = os.fork()
+    if not child:
+        try:
+            os.read(reading, 1)
+            rows.step(0, 0, 1.0, 9)
+        finally:
+            os._exit(0)
+    rows.step(0, 0, 1.0, 3)
+    buffer.close()
+    os.write(writing, b"!")
+    os.waitpid(child, 0)
+    os.close(reading), os.close(writing)
+    assert [buffer.episode(position)["obs"].tolist() for position in range(2)] == [[1, 2], [2]]
+    assert buffer.episodes["start"].tolist() == ["reset", "unknown"]
 
 
 def test_cuts_claim_no_lane():

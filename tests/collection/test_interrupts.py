@@ -2,8 +2,6 @@
 
 import functools
 import itertools
-import signal
-import sys
 import threading
 import time
 
@@ -12,7 +10,7 @@ import numpy as np
 import pytest
 
 import rollstore as rs
-from helpers.systems import ctrl_c
+from helpers.systems import ctrl_c, interrupt_at
 from helpers.toy_envs import Count, check_episodes, children, slow_env, varied_env
 
 
@@ -64,28 +62,6 @@ def test_at_any_moment_of_a_collector(tmp_path, capfd, workers, times, into):
             assert collector.collect(steps=5).steps == 5
     check_episodes(buffer if into == "buffer" else rs.Dataset(target))
     assert "Traceback" not in capfd.readouterr().err and children() <= before
-
-
-def interrupt_at(number, call):
-    """Python runs signal handlers as a function starts and as a built-in returns. Ctrl-C comes at that one of them.
-
-    Returns whether the call has so many.
-    """
-    points = itertools.count()
-
-    def profile(frame, event, _):
-        is_ours = frame.f_globals.get("__name__", "").startswith("rollstore.")
-        if is_ours and event in ("call", "c_return") and next(points) == number:
-            signal.raise_signal(signal.SIGINT)
-
-    sys.setprofile(profile)
-    try:
-        call()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.setprofile(None)
-    return False
 
 
 @pytest.mark.parametrize(("method", "steps"), [("collect", 2), ("collect", 5), ("rollout", 2)])

@@ -1,5 +1,6 @@
 """How tests start, kill and interrupt processes on each system, and which tests a system cannot run."""
 
+import itertools
 import multiprocessing
 import os
 import signal
@@ -37,3 +38,22 @@ def overwrite(file, content):
     """Changes a file's bytes without shortening it first, which Windows refuses while it is mapped."""
     with open(file, "r+b") as opened:
         opened.write(content)
+
+
+def interrupt_at(number, call):
+    """Send Ctrl-C at that one of the points where Python runs signal handlers. Returns whether the call has so many."""
+    points = itertools.count()
+
+    def profile(frame, event, _):
+        is_ours = frame.f_globals.get("__name__", "").startswith(("rollstore.", "contextlib"))
+        if is_ours and event in ("call", "c_return") and next(points) == number:
+            signal.raise_signal(signal.SIGINT)
+
+    sys.setprofile(profile)
+    try:
+        call()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.setprofile(None)
+    return next(points) > number

@@ -16,7 +16,7 @@ from gymnasium import spaces
 import rollstore as rs
 from helpers.optional import need
 from helpers.pictures import ACTIONS, numbers_in, picture
-from helpers.systems import PROCESSES, linux_only, unix_only
+from helpers.systems import PROCESSES, interrupt_at, linux_only, unix_only
 
 need("av")
 from rollstore.storage import video  # noqa: E402
@@ -58,25 +58,6 @@ def in_child(function, *arguments):
     child.kill()
     child.join()
     assert child.exitcode == 0
-
-
-def interrupt_at(number, call):
-    """Send Ctrl-C at that one of the points where Python runs signal handlers. Returns whether the call has so many."""
-    points = itertools.count()
-
-    def profile(frame, event, _):
-        is_ours = frame.f_globals.get("__name__", "").startswith(("rollstore.", "contextlib"))
-        if is_ours and event in ("call", "c_return") and next(points) == number:
-            signal.raise_signal(signal.SIGINT)
-
-    sys.setprofile(profile)
-    try:
-        call()
-    except KeyboardInterrupt:
-        pass
-    finally:
-        sys.setprofile(None)
-    return next(points) > number
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,8 @@ from rollstore.collection.running_sums import RunningSums
 from rollstore.collection.stats import Counters, Ended, joined
 
 _BLOCK = 1024  # Episodes are joined, and leave the memory, so many at a time.
-_BLOCKS_IN_MEMORY = 16  # A call with fewer makes no file.
+_BLOCKS_IN_MEMORY = 16  # A call with fewer makes no file, unless it has infos.
+_INFO_WEIGHT = 4  # An info may hold anything, so its episode counts as so many.
 
 
 class _File:
@@ -77,7 +78,8 @@ class EpisodeLog:
         with self._lock:
             self._recent.append(ended)
             # Joining brings returns from their device, which is not to happen at each step.
-            self._count += len(ended.lengths) if type(ended.returns) is np.ndarray else 1
+            count = len(ended.lengths) if type(ended.returns) is np.ndarray else 1
+            self._count += count * _INFO_WEIGHT if type(ended.infos) is list else count
             if self._count >= _BLOCK:
                 self._settle()
 
@@ -102,7 +104,7 @@ class EpisodeLog:
         self._recent, self._count = [], 0
         if self._keep is not None:
             self._keep_newest(self._keep)
-        elif self._file is not None or len(self._blocks) >= _BLOCKS_IN_MEMORY:
+        elif self._file is not None or len(self._blocks) >= _BLOCKS_IN_MEMORY or type(self._blocks[-1].infos) is list:
             # What cannot be written stays in memory.
             with contextlib.suppress(OSError, TypeError, pickle.PicklingError):
                 self._file = self._file or _File()

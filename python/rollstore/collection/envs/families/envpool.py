@@ -43,11 +43,11 @@ class EnvPoolEnvs(VectorEnvs):
 
     def follow_reset(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         chosen = keywords.get("env_id", arguments[0] if arguments else None)
-        if chosen is None:
+        if chosen is None and len(self.chosen_by(arguments, keywords)) == self.num_envs:
             return super().follow_reset(arguments, keywords)
-        lanes = np.atleast_1d(chosen).astype(np.int64)
         result = self._in_env(lambda: self.env.reset(*arguments, **keywords))
         obs, info = self.read_reset(result)
+        lanes = np.asarray(info["env_id"], np.int64)  # It returns only the envs that it has reset.
         rows = np.argsort(lanes)
         self._is_first[lanes], self._is_last[lanes] = True, False
         columns = take_columns(self.observations.conform(obs, len(lanes)), rows)

@@ -218,7 +218,7 @@ def test_engine_and_resources_are_passed_on(monkeypatch):
     from rollstore.collection.workers import engines
 
     asked = []
-    monkeypatch.setattr(engines, "choose", lambda *given: asked.append(given) or engines.LocalGroup)
+    monkeypatch.setattr(engines, "choose", lambda *given, **_: asked.append(given) or engines.LocalGroup)
     run("collect", "CartPole-v1", "data", "--steps=9", "--workers=3", "--engine=ray", "--resources", "GPU=0.25")
     assert asked == [("ray", 3, {"GPU": 0.25})]
 

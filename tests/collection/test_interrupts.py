@@ -12,6 +12,7 @@ import pytest
 import rollstore as rs
 from helpers.systems import ctrl_c, interrupt_at
 from helpers.toy_envs import Count, check_episodes, children, slow_env, varied_env
+from rollstore.collection.workers.fork import forking
 
 
 class Interrupted(gym.vector.VectorWrapper):
@@ -130,8 +131,10 @@ def test_at_every_point_of_start_and_stop(tmp_path, workers, stride):
 
 def test_while_workers_are_replaced(tmp_path):
     before = children()
+    with forking() as can_fork:
+        stride = 37 if can_fork else 601  # Each point starts four workers.
     with rs.Collector(lambda: Failing(2), None, tmp_path / "data", workers=2, seed=0) as collector:
-        for point in itertools.count(0, 37):
+        for point in itertools.count(0, stride):
             collector.call("__setattr__", "left_to_failure", 2)
             with pytest.raises(rs.WorkerError):
                 collector.collect(steps=20)

@@ -85,7 +85,7 @@ def test_episodes_of_workers_replay_through_atari_preprocessing(tmp_path):
     need("cv2")
 
     def make():
-        return gym.wrappers.AtariPreprocessing(gym.make("ALE/Breakout-v5", frameskip=1, max_episode_steps=200))
+        return gym.wrappers.AtariPreprocessing(gym.make("ale_py:ALE/Breakout-v5", 200, frameskip=1))
 
     check_all(collect(tmp_path, make, episodes=4, workers=2), make)
 

@@ -132,6 +132,13 @@ def test_large_batches_are_whole_while_another_process_overwrites_the_buffer():
 
 
 @linux_only
+def test_a_child_that_is_forked_while_another_thread_prepares_its_first_draw_does_not_hang():
+    sampler = rs.Sampler(long_buffer(1000), 8, device=None)
+    with sampler._arriving:
+        assert in_a_child(lambda: len(sampler.sample()["obs"])) == 8
+
+
+@linux_only
 def test_a_child_that_is_forked_during_another_threads_draw_does_not_hang():
     sampler, done = rs.Sampler(long_buffer(1000), 200_000, device=None), threading.Event()
     thread = threading.Thread(target=lambda: [sampler.sample() and None for _ in iter(done.is_set, True)])

@@ -483,6 +483,7 @@ _LIVE: weakref.WeakSet[Sampler] = weakref.WeakSet()
 def _after_fork() -> None:
     """The child may be a DataLoader worker, which each sampler finds out before it next draws."""
     for sampler in _LIVE:
+        sampler._arriving = threading.Lock()  # Its holder is not in this process.
         sampler._leave()
 
 

@@ -202,7 +202,8 @@ def test_a_large_table_streams(tmp_path, kind):
     ],
 )
 def test_files_that_people_published(tmp_path, name, episodes, steps, total):
-    data = convert(shared_fixture(f"public/{name}"), tmp_path / "data")
+    options = {"done": "terminated"} if name == "rllib_cartpole.json" else {}  # It has only done flags.
+    data = convert(shared_fixture(f"public/{name}"), tmp_path / "data", **options)
     assert (len(data.episodes["id"]), len(data), data["reward"].sum()) == (episodes, steps, pytest.approx(total))
 
 

@@ -148,6 +148,8 @@ def test_stable_baselines_flags_starts(tmp_path, done):
 )
 def test_public_files(tmp_path, name, format, episodes, steps, total):
     need("h5py")
-    data = convert(shared_fixture(f"public/{name}"), tmp_path / "data")
+    # These have only done flags.
+    limits = {"imitation_cartpole_final.npz": 500, "imitation_pendulum_final.npz": 200}
+    data = convert(shared_fixture(f"public/{name}"), tmp_path / "data", episode_length=limits.get(name))
     assert (data.metadata["source"]["format"], len(data.episodes["id"]), len(data)) == (format, episodes, steps)
     assert data.episodes["return"].sum() == pytest.approx(total, abs=1e-3)

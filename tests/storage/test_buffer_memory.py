@@ -98,7 +98,7 @@ def test_more_than_the_memory_is_refused_with_the_sizes():
 
 def test_a_compressed_buffer_that_will_not_fit_says_so_early():
     noise = np.random.default_rng(0).integers(256, size=1 << 20, dtype=np.uint8)
-    buffer = rs.ReplayBuffer(10**7, spaces.Box(0, 255, (1 << 20,), np.uint8), STAMPS, compress=True)
+    buffer = rs.ReplayBuffer(10**6, spaces.Box(0, 255, (1 << 20,), np.uint8), STAMPS, compress=True)
     with pytest.raises(MemoryError, match=r"needs \d+ bytes and the memory holds .*lower capacity"):
         for step in range(300):
             buffer.add(np.roll(noise, step), step, 0, np.roll(noise, step + 1), False, False)

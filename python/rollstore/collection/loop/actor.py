@@ -55,9 +55,12 @@ def initial_state(policy: Policy, count: int) -> Any:
     return state
 
 
-def _no_result(result: Any) -> TypeError:
-    got = f"{len(result)} values" if isinstance(result, tuple) else type(result).__name__
-    return TypeError(f"policy.act: expected (action, state, extras), got {got}")
+def _checked(result: Any) -> tuple[Any, Any, Any]:
+    """Return what a policy's `act` returned, if that is an action, a state and extras."""
+    if not isinstance(result, tuple) or len(result) != 3:
+        got = f"{len(result)} values" if isinstance(result, tuple) else type(result).__name__
+        raise TypeError(f"policy.act: expected (action, state, extras), got {got}")
+    return result
 
 
 class Actor:
@@ -145,12 +148,8 @@ class Actor:
     def act(self, lanes: Indices, obs: Any, stages: Sequence[Callable[..., Columns]]) -> Columns:
         """Return the columns of the actions and of the policy's extras. `stages` are the run's `Stage.chosen`."""
         actions, memory = self._envs.actions, self.memory
-        mask = None if self.masks is None else self.masks.flags[lanes]
-        context = Context(self._numbers.take(lanes), self.rng, self._deterministic, mask)
-        result = self._act(obs, memory and memory.of(lanes), context)
-        if not isinstance(result, tuple) or len(result) != 3:
-            raise _no_result(result)
-        action, state, extras = result
+        context = Context(self._numbers.take(lanes), self.rng, self._deterministic, self._mask_of(lanes))
+        action, state, extras = _checked(self._act(obs, memory and memory.of(lanes), context))
         if (state is None) != (memory is None):
             raise ValueError("state: expected act() to return a state exactly when initial_state() does")
         if memory is not None:
@@ -202,10 +201,8 @@ class Actor:
             self._numbers.take(lanes), np.random.default_rng(0), self._deterministic, self._mask_of(lanes)
         )
         shown, state = self.copy_for_policy(obs, policy), initial_state(policy, len(lanes))
-        result = self._guarded(policy)(shown, state, context)
-        if not isinstance(result, tuple) or len(result) != 3:
-            raise _no_result(result)
-        return to_numpy(self._extra_columns(result[2] or {}, len(lanes)))  # type: ignore[no-any-return]
+        _, _, extras = _checked(self._guarded(policy)(shown, state, context))
+        return to_numpy(self._extra_columns(extras or {}, len(lanes)))  # type: ignore[no-any-return]
 
     def state(self) -> dict[str, Any]:
         return {

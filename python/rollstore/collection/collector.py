@@ -108,10 +108,8 @@ class Collector:
     ) -> None:
         options = parse(rollout)
         adapted = as_policy(policy, trust=options.trust)
-        make_group, workers = (
-            engines.choose(engine, options.workers, resources, for_one_job=False),
-            max(1, options.workers),
-        )
+        make_group = engines.choose(engine, options.workers, resources, for_one_job=False)
+        workers = max(1, options.workers)
         self._is_local = make_group is LocalGroup
         self._keep = None if keep_episodes is None else whole_number("keep_episodes", keep_episodes)
         self._buffer = into if isinstance(into, ReplayBuffer) else None
